@@ -1,0 +1,36 @@
+"""What became of another process."""
+
+import os
+import threading
+import time
+
+import psutil
+
+_ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+
+
+def _status(pid: int) -> str:
+    try:
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return psutil.STATUS_DEAD
+
+
+def is_alive(pid: int) -> bool:
+    return _status(pid) not in _ENDED
+
+
+def is_working(pid: int) -> bool:
+    """Tell whether waiting for a process makes sense: it is neither gone nor stopped."""
+    return _status(pid) not in (*_ENDED, psutil.STATUS_STOPPED)
+
+
+def exit_with(pid: int) -> None:
+    """End this process when another ends, however that happens."""
+
+    def watch() -> None:
+        while is_alive(pid):
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="ssdcache-parent", daemon=True).start()

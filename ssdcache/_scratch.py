@@ -1,0 +1,82 @@
+"""Finding the node's own disk."""
+
+import functools
+import logging
+import os
+import string
+from collections.abc import Iterator
+
+import psutil
+
+log = logging.getLogger("ssdcache")
+
+_SITES = (
+    "$SLURM_TMPDIR",
+    "$LOCAL_SCRATCH",
+    "$L_SCRATCH",
+    "$L_SCRATCH_JOB",
+    "/lscratch/$SLURM_JOB_ID",
+    "/scratch/$USER/job_$SLURM_JOB_ID",
+    "/mnt/bb/$USER",
+    "/local/scratch",
+    "/raid",
+    "/opt/dlami/nvme",
+    "/mnt/local",
+    "$TMPDIR",
+    "/tmp",
+    "/var/tmp",
+)
+_RAM = {"tmpfs", "ramfs"}
+_NETWORK = {
+    *("9p", "afs", "beegfs", "ceph", "cifs", "dvs", "fuse", "glusterfs", "gpfs", "lustre"),
+    *("nfs", "nfs4", "panfs", "pvfs2", "smb3", "smbfs", "virtiofs", "wekafs"),
+}
+
+
+def file_system(path: str) -> str:
+    """Return the type of the file system that holds, or would hold, a path."""
+    path = os.path.join(os.path.realpath(path), "")
+    best, found = "", "unknown"
+    for mount in psutil.disk_partitions(all=True):  # a later mount covers an earlier one
+        point = os.path.join(mount.mountpoint, "")
+        if path.startswith(point) and len(point) >= len(best):
+            best, found = point, mount.fstype
+    return found
+
+
+def is_network(kind: str) -> bool:
+    return kind.partition(".")[0] in _NETWORK and "overlay" not in kind
+
+
+def _candidates() -> Iterator[str]:
+    for site in _SITES:
+        try:
+            path = string.Template(site).substitute(os.environ)
+        except KeyError:
+            continue
+        if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK):
+            yield path
+
+
+def default_directory() -> str:
+    for path in _candidates():
+        if not is_network(file_system(path)):
+            return path
+    raise OSError(
+        "ssdcache found no writable folder on this node's own disk. Set SSDCACHE_DIR to one."
+    )
+
+
+@functools.cache  # so that each directory is announced once
+def announce(directory: str) -> None:
+    kind = file_system(directory)
+    log.info("Caching in %s (%s).", directory, kind)
+    if is_network(kind):
+        problem = "on a network file system (%s), so it saves little time"
+    elif kind in _RAM:
+        problem = "on a RAM disk (%s), so cached data takes up memory"
+    else:
+        return
+    log.warning(
+        f"The cache directory %s is {problem}. Set SSDCACHE_DIR to a local SSD.", directory, kind
+    )
