@@ -1,0 +1,1 @@
+"""Which sample goes where and when. No I/O."""
