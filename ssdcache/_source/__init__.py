@@ -1,0 +1,1 @@
+"""Reading the slow storage. Knows no cache."""

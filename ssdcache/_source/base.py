@@ -1,0 +1,65 @@
+"""What every kind of source answers."""
+
+import errno
+import struct
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+
+class Stat(NamedTuple):
+    size: int
+    version: int  #: changes whenever the contents do; 0 if the source cannot tell
+
+
+def version_of(size: int, stamp: object) -> int:
+    return xxh3_64_intdigest(f"{size} {stamp}".encode()) or 1 if stamp is not None else 0
+
+
+class ChangedError(OSError):
+    """The file is not the version that the read began with."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(arguments or (errno.ESTALE, "The file changed while it was being read")))
+
+
+class Listing(NamedTuple):
+    """One folder's entries, sorted by their bytes."""
+
+    files: list[bytes]
+    versions: list[int]  #: for each file, or empty if listing does not reveal them
+    folders: list[bytes]
+    targets: list[bytes]  #: for each folder, its real path if it is a link
+
+    def encode(self) -> bytes:
+        counts = struct.pack("<QQQ", len(self.files), len(self.versions), len(self.folders))
+        names = b"\0".join((*self.files, *self.folders, *self.targets))
+        return counts + np.array(self.versions, "<u8").tobytes() + names
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Listing":
+        files, versions, folders = struct.unpack_from("<QQQ", data)
+        names = data[24 + 8 * versions :].split(b"\0")
+        return cls(
+            names[:files],
+            np.frombuffer(data, "<u8", versions, 24).tolist(),
+            names[files : files + folders],
+            names[files + folders : files + 2 * folders],
+        )
+
+
+Wanted = Callable[[Stat], bool]
+
+
+class Backend(Protocol):
+    endpoint: bytes  #: tells apart servers whose URLs look alike
+
+    def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
+        """Return a file's stat, and its bytes if `wanted`, which is unlikely when `cached`."""
+
+    def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        """Return part of the given version of a file, or raise ChangedError."""
+
+    def list(self, folder: bytes) -> Listing: ...
