@@ -1,0 +1,1 @@
+"""The cache folder on the SSD. Knows no source."""

@@ -1,0 +1,97 @@
+"""The private folder that holds one user's cache."""
+
+import contextlib
+import os
+import secrets
+import stat
+import weakref
+from collections.abc import Callable
+
+from ssdcache._watch.board import Notice
+
+FORMAT_VERSION = 1
+_SUBFOLDERS = ("packs", "stream", "lists", "runs")
+
+Warn = Callable[[Notice, str], None]
+
+
+class ForeignFolderError(PermissionError):
+    """The cache folder's name is taken by something that is not this user's own folder."""
+
+
+def new_id() -> int:
+    """Return a number that names a pack or a run, and is its byte in the lock file."""
+    return secrets.randbits(60) | 1 << 60
+
+
+def folder_path(directory: str) -> str:
+    return os.path.join(directory, f"ssdcache-v{FORMAT_VERSION}-{os.geteuid()}")
+
+
+class Folder:
+    """All access goes through one checked descriptor, so nobody can swap the folder for theirs.
+
+    While the folder cannot be opened that descriptor is /dev/null, and every path in it fails.
+    """
+
+    def __init__(self, directory: str, warn: Warn) -> None:
+        self.path = folder_path(directory)
+        self._warn = warn
+        self._descriptor = os.open(os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._base = f"/proc/self/fd/{self._descriptor}"
+        self.open()
+
+    def at(self, name: str) -> str:
+        return f"{self._base}/{name}"
+
+    def names(self, subfolder: str) -> list[str]:
+        try:
+            return os.listdir(self.at(subfolder))
+        except OSError:
+            return []
+
+    def remove(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            os.unlink(self.at(name))
+
+    def open(self) -> None:
+        """Open the folder, making whatever is missing of it."""
+        try:
+            os.makedirs(os.path.dirname(self.path), exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(self.path, 0o700)
+            descriptor = os.open(self.path, os.O_PATH | os.O_NOFOLLOW)
+            try:
+                self._check(os.fstat(descriptor))
+                os.dup2(descriptor, self._descriptor, inheritable=False)
+            finally:
+                os.close(descriptor)
+            if os.stat(self._base).st_mode & 0o077:
+                os.chmod(self._base, 0o700)
+            for name in _SUBFOLDERS:
+                os.makedirs(self.at(name), 0o700, exist_ok=True)
+        except ForeignFolderError:
+            raise
+        except OSError as error:
+            self.unwritable(error)
+
+    def _check(self, status: os.stat_result) -> None:
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            raise ForeignFolderError(
+                f"{self.path} is not a folder that you own (its owner is uid {status.st_uid}), so "
+                "its contents cannot be trusted. Choose another cache directory."
+            )
+
+    def unwritable(self, error: OSError) -> None:
+        self._warn(
+            Notice.UNWRITABLE,
+            f"Cannot write to the cache in {self.path}: {error.strerror or error}. "
+            "Reading from the source until that is mended.",
+        )
+
+    def damaged(self, what: str) -> None:
+        self._warn(
+            Notice.DAMAGE,
+            f"The cache in {self.path} is damaged: {what}. What was lost is being fetched again.",
+        )

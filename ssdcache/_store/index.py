@@ -1,0 +1,223 @@
+"""The index: a hash table in one file, a page to a bucket.
+
+A lookup is one read and takes no lock. Writers take the lock to keep each other's rows, not for
+safety: a torn, stale or junk row fails its CRC or its checksum, and reads as a miss. So they go on
+without it when its holder is stuck. Rows are never deleted; a full bucket makes the table be
+written anew, without the rows whose packs are gone.
+"""
+
+import contextlib
+import os
+import time
+import weakref
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdcache import _libc as libc
+from ssdcache._settings import Settings
+from ssdcache._store.entry import CHECKED_SIZE, NOTHING, ROW, ROW_SIZE, UNREAD_AT, Entry, encode
+from ssdcache._store.folder import Folder, new_id
+from ssdcache._store.locks import Locks
+from ssdcache._store.space import Space, Use
+
+_PAGE = 4096
+_ROWS = _PAGE // ROW_SIZE
+_FEWEST_BUCKETS = 4
+_ROWS_AFTER_REBUILD = 18  # a bucket's mean; one of them is full when the mean nears 30
+_BUCKETS_AT_ONCE = 1024
+_EMPTY_ROW = bytes(ROW_SIZE)
+_FIELDS = np.dtype(
+    {
+        "names": ["hash", "pack", "length", "claimed", "kind"],
+        "formats": [">u4", "<u8", "<u8", "<u4", "u1"],
+        "offsets": [0, 16, 24, 64, 68],
+        "itemsize": ROW_SIZE,
+    }
+)
+
+Read = Callable[[int, int, int], bytes]
+
+
+class Index:
+    def __init__(self, folder: Folder, locks: Locks, space: Space, settings: Settings) -> None:
+        self._folder, self._locks, self._space, self._settings = folder, locks, space, settings
+        self._descriptor = os.open(os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._buckets = 0
+        self._no_rebuild_until = 0.0
+        self.is_malformed = False
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Follow the table to its current file. Until then, lookups may miss."""
+        if self._buckets and libc.linked_size(self._descriptor) == self._buckets * _PAGE:
+            return
+        path = self._folder.at("index")
+        try:
+            descriptor = os.open(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
+        except OSError:
+            self._buckets = 0
+            return
+        buckets, rest = divmod(os.fstat(descriptor).st_size, _PAGE)
+        # Else read-ahead makes large folios, and each small write dirties a whole one.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        os.dup2(descriptor, self._descriptor, inheritable=False)  # other threads may be reading
+        os.close(descriptor)
+        self._buckets = buckets if buckets.bit_count() == 1 and not rest else 0
+        self.is_malformed = not self._buckets
+        if self.is_malformed:
+            self._folder.damaged("its index has the wrong size")
+
+    def read_ahead(self) -> None:
+        """Bring a table of moderate size into the page cache."""
+        for start in range(0, min(self._buckets * _PAGE, 512 << 20), 128 << 10):
+            libc.will_need(self._descriptor, start, 128 << 10)
+
+    def get(self, key: bytes, read: Read = libc.pread) -> Entry:
+        start = (int.from_bytes(key[:4], "big") * self._buckets >> 32) * _PAGE
+        try:
+            page = read(self._descriptor, _PAGE if self._buckets else 0, start)
+        except OSError:
+            return NOTHING
+        at = page.find(key)
+        if at < 0 or at + ROW_SIZE > len(page):
+            return NOTHING
+        row = ROW.unpack_from(page, at)
+        if row[9] != zlib.crc32(page[at : at + CHECKED_SIZE]):
+            return NOTHING
+        return tuple.__new__(Entry, row)
+
+    def mark_read(self, key: bytes) -> None:
+        with contextlib.suppress(OSError):
+            start, page = self._bucket(key)
+            if (at := page.find(key)) >= 0:
+                libc.pwrite(self._descriptor, b"\0", start + at + UNREAD_AT)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._locks.exclusive("index", self._settings):
+            self.refresh()
+            yield
+
+    def put(self, key: bytes, entry: Entry) -> bool:
+        """Set a key's row, inside `writing`. Return whether it was stored."""
+        try:
+            place = self._place(key)
+            if place is None and self.rebuild():
+                place = self._place(key)
+            if place is not None:
+                libc.pwrite(self._descriptor, encode(key, entry), place)
+        except OSError as error:
+            self._folder.unwritable(error)
+            return False
+        return place is not None
+
+    def entries(self) -> Iterator[tuple[bytes, Entry, bool]]:
+        """Yield the key and entry of each row that points at bytes, and whether it is sound."""
+        self.refresh()
+        for rows in self._scan(max(1, self._buckets // _BUCKETS_AT_ONCE)):
+            for row in rows[rows.view(_FIELDS)["pack"] != 0].tolist():
+                entry = Entry(*ROW.unpack(row))
+                yield row[:16], entry, entry.crc == zlib.crc32(row[:CHECKED_SIZE])
+
+    def live_bytes(self) -> dict[int, int]:
+        """Return, for each pack, the size of the rows that point into it."""
+        self.refresh()
+        totals: dict[int, int] = {}
+        for rows in self._scan(max(1, self._buckets // _BUCKETS_AT_ONCE)):
+            fields = rows.view(_FIELDS)
+            packs, which = np.unique(fields["pack"], return_inverse=True)
+            sizes = np.bincount(which, np.maximum(fields["length"], 1), len(packs))
+            for pack, size in zip(packs.tolist(), sizes.tolist()):
+                totals[pack] = totals.get(pack, 0) + int(size)
+        return totals
+
+    def rebuild(self) -> bool:
+        """Write the table anew at the size that suits its live rows, inside `writing`."""
+        if time.monotonic() < self._no_rebuild_until:
+            return False
+        self._no_rebuild_until = time.monotonic() + 2  # stands if this attempt fails
+        names = self._folder.names("packs") + self._folder.names("stream")
+        packs = np.array(sorted({pack_id(name) for name in names} - {0}), np.uint64)
+        pieces = max(1, self._buckets // _BUCKETS_AT_ONCE)
+        count = sum(len(_live(rows, packs)) for rows in self._scan(pieces))
+        buckets = max(_FEWEST_BUCKETS, pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
+        number = new_id()
+        name = f"lists/{number:016x}.new"
+        self._locks.hold(number)
+        try:
+            if not self._space.create(Use.SPARE, {name: buckets * _PAGE}):
+                return False
+            with open(self._folder.at(name), "r+b", buffering=0) as file:
+                share = buckets // pieces
+                for piece, rows in enumerate(self._scan(pieces)):
+                    for at, page in enumerate(_pages(_live(rows, packs), buckets, piece, share)):
+                        libc.pwrite(file.fileno(), page.tobytes(), (piece * share + at) * _PAGE)
+            os.rename(self._folder.at(name), self._folder.at("index"))
+        finally:
+            self._folder.remove(name)
+            self._locks.release(number)
+        self._no_rebuild_until = 0
+        self.refresh()
+        return True
+
+    def _bucket(self, key: bytes) -> tuple[int, bytes]:
+        start = (int.from_bytes(key[:4], "big") * self._buckets >> 32) * _PAGE
+        return start, libc.pread(self._descriptor, _PAGE, start) if self._buckets else b""
+
+    def _place(self, key: bytes) -> int | None:
+        start, page = self._bucket(key)
+        if len(page) < _PAGE:
+            return None
+        at = page.find(key)
+        if at < 0:  # Rows fill a bucket from the front, and may end in zeros.
+            at = -(-page.find(_EMPTY_ROW + b"\0") // ROW_SIZE) * ROW_SIZE
+            if page[at : at + ROW_SIZE] != _EMPTY_ROW:
+                if ROW.unpack_from(page)[9] != zlib.crc32(page[:CHECKED_SIZE]):
+                    self._folder.damaged("its index holds junk")
+                return None
+        return start + at
+
+    def _scan(self, pieces: int) -> Iterator[NDArray[Any]]:
+        size = self._buckets // pieces * _PAGE
+        for piece in range(pieces):
+            try:
+                data = os.pread(self._descriptor, size, piece * size)
+            except OSError:
+                data = b""
+            pages = np.frombuffer(data, np.uint8, len(data) // _PAGE * _PAGE).reshape(-1, _PAGE)
+            rows = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
+            fields = rows.view(_FIELDS)
+            yield rows[(fields["pack"] != 0) | (fields["claimed"] != 0)]
+
+
+def pack_id(name: str) -> int:
+    """Return the id that a file's name starts with, or 0 if we did not name it."""
+    try:
+        return int(name[:16], 16) if name[0] == "1" else 0
+    except ValueError:
+        return 0
+
+
+def _live(rows: NDArray[Any], packs: NDArray[np.uint64]) -> NDArray[Any]:
+    fields = rows.view(_FIELDS)
+    claims = (fields["pack"] == 0) & (np.abs(fields["claimed"] - time.time()) < 3600)
+    kept: NDArray[Any] = rows[claims | np.isin(fields["pack"], packs)]
+    return kept
+
+
+def _pages(rows: NDArray[Any], buckets: int, piece: int, share: int) -> NDArray[np.uint8]:
+    """Sort rows into the `share` buckets of one piece. A bucket is the top bits of a key."""
+    bucket = (rows.view(_FIELDS)["hash"].astype(np.int64) * buckets >> 32) - piece * share
+    order = np.argsort(bucket)
+    bucket = bucket[order]
+    slot = np.arange(len(bucket)) - np.searchsorted(bucket, bucket)
+    fits = (slot < _ROWS) & (bucket >= 0) & (bucket < share)
+    pages = np.zeros((share, _PAGE), np.uint8)
+    table = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
+    table[bucket[fits], slot[fits]] = rows[order[fits]]
+    return pages

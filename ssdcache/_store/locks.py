@@ -1,0 +1,112 @@
+"""Locks between the processes that share a cache folder.
+
+They are POSIX byte locks, because flock and OFD locks outlive a killed holder through its forked
+children. Closing any descriptor of the file drops them all, so a process opens it only once.
+"""
+
+import contextlib
+import fcntl
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+
+from ssdcache import _libc as libc
+from ssdcache._processes import is_working
+from ssdcache._settings import Settings
+from ssdcache._store.folder import Folder
+from ssdcache._watch.stall import Stall
+
+_BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt")
+_PATIENCE = 30.0
+_PATIENCE_WITH_STRANGERS = 3.0  # we cannot see whether a process in another container is stopped
+
+
+class Locks:
+    def __init__(self) -> None:
+        self._descriptor = os.open(os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._usable = False
+        self._forget()
+
+    def _forget(self) -> None:
+        self._mutexes = {name: threading.Lock() for name in (*_BYTES, "open")}
+        self._held: set[int] = set()
+        self._given_up: dict[str, int] = {}
+
+    def open(self, folder: Folder) -> bool:
+        """Make sure that the lock file is the current one. Return False if it had been deleted."""
+        with self._mutexes["open"]:
+            if self._usable and libc.linked_size(self._descriptor) >= 0:
+                return True
+            was_usable, self._usable = self._usable, False
+            try:
+                # The spare descriptor is closed before any lock is taken.
+                descriptor = os.open(folder.at("lock"), os.O_RDWR | os.O_CREAT, 0o600)
+                os.dup2(descriptor, self._descriptor, inheritable=False)
+                os.close(descriptor)
+                self._usable = True
+                for number in list(self._held):
+                    libc.set_lock(self._descriptor, number)
+            except OSError as error:
+                folder.unwritable(error)
+            return not was_usable
+
+    def hold(self, number: int) -> None:
+        """Show that a pack's writer or a run is alive, until `release` or this process's end."""
+        self._held.add(number)
+        libc.set_lock(self._descriptor, number)
+
+    def release(self, number: int) -> None:
+        self._held.discard(number)
+        libc.set_lock(self._descriptor, number, fcntl.F_UNLCK)
+
+    def is_held(self, number: int) -> bool:
+        return number in self._held or libc.lock_holder(self._descriptor, number) is not None
+
+    @contextlib.contextmanager
+    def exclusive(self, name: str, settings: Settings) -> Iterator[bool]:
+        """Take a lock, and yield whether that worked: a stuck holder is not waited for."""
+        byte = _BYTES.index(name)
+        with self._mutexes[name]:
+            try:
+                yield libc.set_lock(self._descriptor, byte) or self._wait(name, byte, settings)
+            finally:
+                libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
+
+    def _wait(self, name: str, byte: int, settings: Settings) -> bool:
+        holder = None
+        stall = Stall(settings, lambda: f"the cache's {name} lock, held by process {holder}")
+        while self._usable:
+            holder = libc.lock_holder(self._descriptor, byte)
+            waited = stall.seconds
+            if holder is not None and holder == self._given_up.get(name) and waited > 0.002:
+                return False
+            patience = _PATIENCE if holder else _PATIENCE_WITH_STRANGERS
+            if waited > patience or (holder and waited > 0.2 and not is_working(holder)):
+                self._given_up[name] = holder or 0
+                return False
+            stall.check()
+            time.sleep(min(0.02, 0.0001 + waited / 8))
+            if libc.set_lock(self._descriptor, byte):
+                self._given_up.pop(name, None)
+                return True
+        return False
+
+
+_by_folder: "weakref.WeakValueDictionary[str, Locks]" = weakref.WeakValueDictionary()
+
+
+def locks_of(folder: Folder) -> Locks:
+    locks = _by_folder.setdefault(folder.path, Locks())
+    locks.open(folder)
+    return locks
+
+
+def _after_fork() -> None:
+    for locks in _by_folder.values():
+        locks._forget()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,128 @@
+"""Reading packs. Nothing leaves here unless its checksum matches."""
+
+import errno
+import mmap
+import os
+import resource
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from ssdcache import _libc as libc
+from ssdcache._store.entry import ALONE, PACKED, PART, PART_SIZE, STREAMED, Entry
+from ssdcache._store.folder import Folder
+
+Bytes = NDArray[np.uint8]
+
+checksum: Callable[[Any], int] = xxh3_64_intdigest
+
+_MADV_POPULATE_READ = 22  # Linux 5.14
+
+
+def file_name(entry: Entry, name: bytes = b"") -> str:
+    """Return the file that holds an entry. One that stands alone ends as its source's name does."""
+    if entry.kind in (ALONE, PART):
+        endings = name.rpartition(b"/")[2].split(b".")[1:][-2:]
+        suffix = b"".join(b"." + ending for ending in endings if len(ending) <= 32)
+        return f"packs/{entry.pack:016x}-file{os.fsdecode(suffix)}"
+    return f"{'stream' if entry.kind == STREAMED else 'packs'}/{entry.pack:016x}.pack"
+
+
+class _Open:
+    """An open pack. It closes with its last user, and its map with the last view."""
+
+    descriptor = -1
+
+    def __init__(self, path: str, mapped: bool) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        self.size = os.fstat(self.descriptor).st_size
+        self.map = None
+        if mapped and self.size:
+            self.map = mmap.mmap(self.descriptor, self.size, prot=mmap.PROT_READ)
+            self.bytes: Bytes = np.frombuffer(self.map, np.uint8)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+class Packs:
+    def __init__(self, folder: Folder, use_mmap: bool, pin: Callable[[int], None]) -> None:
+        self._folder, self._pin = folder, pin
+        self._open: dict[int, _Open] = {}
+        self._most_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
+        self._most_mapped = self._most_open // 2 if use_mmap else 0
+        self._can_populate = True
+
+    def read(self, entry: Entry, name: bytes = b"") -> Bytes | None:
+        """Return an entry's bytes, read-only, or None if they are gone or damaged."""
+        pack_id, length, expected, _, _, offset, _, _, kind, _, _ = entry
+        if kind == PART:
+            offset *= PART_SIZE
+        try:
+            pack = self._open.get(pack_id) or self._opened(entry, name)
+            if pack.map is not None and length:
+                self._touch(pack, pack.map, offset, length)
+                data = pack.bytes[offset : offset + length]
+            else:
+                data = np.frombuffer(os.pread(pack.descriptor, length, offset), np.uint8)
+            if checksum(data) == expected:
+                return data
+        except (OSError, ValueError):
+            pass
+        self._open.pop(pack_id, None)
+        return None
+
+    def expect(self, entry: Entry) -> bool:
+        """Start reading a packed entry into the page cache. Return whether its pack is there."""
+        try:
+            pack = self._open.get(entry.pack) or self._opened(entry, b"")
+        except (OSError, ValueError):
+            return False
+        if entry.length:
+            libc.will_need(pack.descriptor, entry.offset, entry.length)
+        return entry.offset + entry.length <= pack.size
+
+    def exists(self, entry: Entry, name: bytes) -> bool:
+        if entry.kind == PACKED:
+            return self.expect(entry)
+        return bool(entry.kind) and os.path.exists(self._folder.at(file_name(entry, name)))
+
+    def drop_changed(self) -> None:
+        """Let go of deleted packs, whose space is not free until then, and of shortened ones."""
+        for pack_id, pack in list(self._open.items()):
+            if libc.linked_size(pack.descriptor) != pack.size:
+                self._open.pop(pack_id, None)
+
+    def stop_mapping(self) -> None:
+        self._most_mapped = 0
+        self.close()
+
+    def close(self) -> None:
+        self._open.clear()
+
+    def _opened(self, entry: Entry, name: bytes) -> _Open:
+        kept = entry.kind == PACKED and len(self._open) < self._most_open
+        mapped = kept and len(self._open) < self._most_mapped
+        pack = _Open(self._folder.at(file_name(entry, name)), mapped)
+        if entry.kind != STREAMED:
+            self._pin(entry.pack)
+        if kept:
+            self._open[entry.pack] = pack
+        return pack
+
+    def _touch(self, pack: _Open, memory: mmap.mmap, offset: int, length: int) -> None:
+        """Fault pages in so that a short pack or a bad sector is an error rather than SIGBUS."""
+        if self._can_populate:
+            lead = offset % mmap.PAGESIZE
+            try:
+                return memory.madvise(_MADV_POPULATE_READ, offset - lead, length + lead)
+            except OSError as error:
+                if error.errno != errno.EINVAL:
+                    raise
+                self._can_populate = False
+        if os.fstat(pack.descriptor).st_size < offset + length:
+            raise OSError(errno.EIO, "the pack is too short")

@@ -1,0 +1,123 @@
+"""The cap. Every file of any size is presized here, under one lock, before it is filled."""
+
+import contextlib
+import os
+import shutil
+import struct
+from enum import Enum
+
+from ssdcache._settings import Settings
+from ssdcache._store.folder import Folder
+from ssdcache._store.locks import Locks
+
+_BLOCK = 4096
+# The count and its complement. It only ever errs upwards, since nothing is subtracted when a file
+# goes; when it says that there is no room, the files are counted again.
+_LEDGER = struct.Struct("<qq")
+
+
+class Use(Enum):
+    KEEP = "samples and manifests, which leave room for the two below"
+    SPARE = "a new index or a compacted pack, which briefly stands beside the old one"
+    STREAM = "temporary packs, which have a slice of the cap to themselves"
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+class Space:
+    def __init__(self, folder: Folder, locks: Locks, settings: Settings) -> None:
+        self._folder, self._locks, self._settings = folder, locks, settings
+
+    def cap(self, used: int | None = None) -> int:
+        """Return the most that the folder may hold: the setting, or less on a crowded disk."""
+        try:
+            total, _, free = shutil.disk_usage(self._folder.at(""))
+        except OSError:
+            return 0
+        wanted = self._settings.max_size
+        within_reach = free + (self._counted() if used is None else used)
+        if wanted is None:
+            return max(0, within_reach - total // 10)
+        return min(within_reach, int(wanted * total) if isinstance(wanted, float) else wanted)
+
+    def stream_slice(self, cap: int) -> int:
+        return min(cap // 14, 8 << 30)
+
+    def has_room_for_notes(self) -> bool:
+        """Tell whether the cap's margin holds the catalog and the records of runs."""
+        return self.cap() >= 1 << 20
+
+    def limit(self, use: Use, used: int | None = None) -> int:
+        cap = self.cap(used)
+        if use is Use.STREAM:
+            return self.stream_slice(cap)
+        margin = (192 << 10) + min(cap // 64, 16 << 20) if cap >= 1 << 20 else 48 << 10
+        limit = cap - self.stream_slice(cap) - margin
+        return limit if use is Use.SPARE else limit - max(2 * self._size("index"), cap // 50)
+
+    def room(self, use: Use) -> int:
+        used = self._sum("stream") if use is Use.STREAM else self.recount()
+        return self.limit(use, None if use is Use.STREAM else used) - used
+
+    def is_over_cap(self) -> bool:
+        return self._counted() > self.limit(Use.SPARE) and self.room(Use.SPARE) < 0
+
+    def create(self, use: Use, sizes: dict[str, int]) -> bool:
+        """Create files of the given names and sizes if the cap allows. May raise OSError."""
+        need = sum(map(on_disk, sizes.values()))
+        with self._locks.exclusive("space", self._settings) as locked:
+            if not locked:
+                return False
+            if use is Use.STREAM:
+                if need > self.room(use):
+                    return False
+            elif not self._charge(use, need):
+                return False
+            try:
+                for name, size in sizes.items():
+                    self._presize(name, size)
+            except OSError:
+                for name in sizes:
+                    self._folder.remove(name)
+                raise
+        return True
+
+    def recount(self) -> int:
+        return sum(map(self._sum, ("", "packs", "lists")))
+
+    def _charge(self, use: Use, need: int) -> bool:
+        used = self._counted()
+        if used + need > self.limit(use, used):
+            used = self.recount()
+        fits = used + need <= self.limit(use, used)
+        used += need * fits
+        descriptor = os.open(self._folder.at("usage"), os.O_WRONLY | os.O_CREAT, 0o600)
+        with open(descriptor, "wb") as ledger:
+            ledger.write(_LEDGER.pack(used, ~used))
+        return fits
+
+    def _counted(self) -> int:
+        with contextlib.suppress(OSError, struct.error), open(self._folder.at("usage"), "rb") as f:
+            used, complement = _LEDGER.unpack(f.read(_LEDGER.size))
+            if used == ~complement:
+                return int(used)
+        return self.recount()
+
+    def _presize(self, name: str, size: int) -> None:
+        descriptor = os.open(self._folder.at(name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            if size:
+                os.posix_fallocate(descriptor, 0, size)
+        finally:
+            os.close(descriptor)
+
+    def _size(self, name: str) -> int:
+        try:
+            return on_disk(os.lstat(self._folder.at(name)).st_size)
+        except OSError:
+            return 0
+
+    def _sum(self, subfolder: str) -> int:
+        return sum(self._size(f"{subfolder}/{name}") for name in self._folder.names(subfolder))

@@ -1,0 +1,113 @@
+"""Checking and evicting on request."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ssdcache._store import catalog, reclaim
+from ssdcache._store.entry import ALONE, PACKED, PART
+from ssdcache._store.index import pack_id
+from ssdcache._store.store import Store
+from ssdcache._store.writer import parse_names, read_names
+
+
+@dataclass
+class Verified:
+    checked: int = 0  #: files, parts of large files, and listings
+    bytes: int = 0
+    damaged: int = 0
+    examples: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Evicted:
+    files: int = 0
+    bytes_freed: int = 0
+    bytes_spared: int = 0  #: in use by live jobs
+
+
+def is_file(name: bytes) -> bool:
+    """Tell a file from a listing or a resolved folder, by the name that it is stored under."""
+    return not name.endswith((b"/", b"/."))
+
+
+def verify(store: Store) -> Verified:
+    """Read everything that the index points at, and drop what fails its checksum."""
+    result = Verified()
+    on_disk = {pack_id(name): name for name in store.folder.names("packs") if "-file" in name}
+    present = set(map(pack_id, store.folder.names("packs")))
+    lost: dict[int, list[bytes]] = {}
+    for key, entry, sound in store.index.entries():
+        name = os.fsencode(on_disk.get(entry.pack, ""))
+        if sound and entry.kind == ALONE:
+            sound = store.packs.exists(entry, name)
+        elif sound and (entry.kind == PACKED or (entry.kind == PART and name)):
+            result.checked += 1
+            result.bytes += entry.length
+            sound = store.packs.read(entry, name) is not None
+        if not sound:
+            store.index.refresh()
+            now = store.index.get(key)
+            if now.pack == entry.pack or not now.crc:  # it has not just been moved or evicted
+                result.damaged += 1
+                if entry.pack in present:
+                    lost.setdefault(entry.pack, []).append(key)
+    for pack, keys in lost.items():
+        names = {key: name for key, _, name in parse_names(read_names(store.folder, pack))}
+        named = names.values() if pack in on_disk else [names[key] for key in keys if key in names]
+        result.examples += list(map(os.fsdecode, named))[: 20 - len(result.examples)]
+        reclaim.forget(store, keys)
+    if store.index.is_malformed:
+        result.damaged += 1
+    if result.damaged:
+        with store.index.writing():
+            store.index.rebuild()
+    return result
+
+
+def evict(store: Store, sources: Sequence[bytes], unused_for: float) -> Evicted:
+    """Delete what lies under any of the sources, if given, and has not been used for so long."""
+
+    def is_meant(name: bytes) -> bool:
+        return not sources or name.startswith(folders) or name in sources
+
+    folders = tuple(source.rstrip(b"/") + b"/" for source in sources)
+    result = Evicted()
+    with store.mutex, store.locks.exclusive("reclaim", store.settings):
+        reclaim.sweep(store)
+        before = store.space.recount()
+        pinned, roots = store.runs.needed()
+        left: set[bytes] = set()
+        for pack in reclaim.inventory(store, idle=False):
+            records = list(parse_names(read_names(store.folder, pack.id)))
+            meant = [record for record in records if is_meant(record[2])]
+            in_use = pack.id in pinned or store.locks.is_held(pack.id)
+            if records and not meant:
+                continue
+            if pack.used > time.time() - unused_for and unused_for:
+                left.update(name[: name.rfind(b"/") + 1] for _, _, name in meant)
+            elif in_use or reclaim.holds_any(store, pack, roots):
+                result.bytes_spared += sum(length for _, length, _ in meant)
+                left.update(name[: name.rfind(b"/") + 1] for _, _, name in meant)
+            else:
+                result.files += sum(is_file(name) for _, _, name in meant)
+                if len(meant) == len(records):
+                    reclaim.remove(store, pack)
+                else:
+                    own = [key for key, _, _ in meant if store.index.get(key).pack == pack.id]
+                    reclaim.forget(store, own)
+                    reclaim.move_out(store, pack)
+        with store.index.writing():
+            store.index.rebuild()
+
+        def is_gone(dataset: dict[str, object]) -> bool:
+            root = os.fsencode(str(dataset["root"]))
+            in_use = dataset["manifest"] in pinned or any(one.startswith(root) for one in left)
+            return is_meant(root) and not in_use
+
+        catalog.forget(store, is_gone)
+        if not (sources or unused_for):
+            reclaim.remove_manifests(store, pinned)
+        result.bytes_freed = max(0, before - store.space.recount())
+    return result

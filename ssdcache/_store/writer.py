@@ -1,0 +1,122 @@
+"""Appending to packs.
+
+No fsync: after a power cut an entry may point at bytes that never reached the disk. Its checksum
+then fails, which reads as a miss.
+"""
+
+import contextlib
+import errno
+import os
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ssdcache import _libc as libc
+from ssdcache._store.entry import PACKED, Entry
+from ssdcache._store.folder import Folder
+from ssdcache._store.packs import Bytes, file_name
+
+_ALIGNMENT = 64  # so that a view can be cast to any array type
+_PADDING = bytes(_ALIGNMENT)
+_IOV_MAX = 1024
+
+
+class File(NamedTuple):
+    key: bytes
+    name: bytes
+    data: bytes | Bytes
+
+
+def padded(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT
+
+
+def name_record(key: bytes, length: int, name: bytes) -> bytes:
+    return b"%s %d %s\0" % (key.hex().encode(), length, name)
+
+
+def read_names(folder: Folder, pack: int) -> bytes:
+    for ending in ("open", "names"):  # in the order in which it is renamed
+        with (
+            contextlib.suppress(OSError),
+            open(folder.at(f"packs/{pack:016x}.{ending}"), "rb") as f,
+        ):
+            return f.read().rstrip(b"\0")
+    return b""
+
+
+def parse_names(names: bytes) -> Iterator[tuple[bytes, int, bytes]]:
+    """Yield the key, length and name of each file that was written to a pack."""
+    for record in names.split(b"\0"):
+        with contextlib.suppress(ValueError):
+            key, length, name = record.split(b" ", 2)
+            if len(key) == 32:
+                yield bytes.fromhex(key.decode()), int(length), name
+
+
+def seal(folder: Folder, pack: int, used: int | None = None) -> None:
+    """Give back the unused end of a pack whose writer has finished or died."""
+    stem = folder.at(f"packs/{pack:016x}")
+    names = read_names(folder, pack)
+    if used is None:
+        used = sum(padded(length) for _, length, _ in parse_names(names))
+    with contextlib.suppress(OSError):
+        if used < os.stat(f"{stem}.pack").st_size:
+            os.truncate(f"{stem}.pack", used)
+        os.truncate(f"{stem}.open", len(names) + 1)
+        os.rename(f"{stem}.open", f"{stem}.names")
+
+
+def write_all(descriptor: int, buffers: Sequence[bytes | Bytes], offset: int) -> None:
+    for start in range(0, len(buffers), _IOV_MAX):
+        group = buffers[start : start + _IOV_MAX]
+        size = sum(map(len, group))
+        if os.pwritev(descriptor, group, offset) != size:  # type: ignore[arg-type,unused-ignore]
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        offset += size
+
+
+class PackWriter:
+    """Fills one presized pack. A temporary pack has no list of names."""
+
+    def __init__(self, folder: Folder, pack: int, kind: int, size: int, names_size: int) -> None:
+        self.pack, self.kind, self.size, self.used = pack, kind, size, 0
+        self._folder = folder
+        self._names_size, self._names_used = names_size, 0
+        self._descriptor = os.open(folder.at(file_name(Entry(pack, kind=kind))), os.O_WRONLY)
+        self._names = -1
+        if kind == PACKED:
+            try:
+                self._names = os.open(folder.at(f"packs/{pack:016x}.open"), os.O_WRONLY)
+            except OSError:
+                os.close(self._descriptor)
+                raise
+
+    def append(self, files: Sequence[File]) -> list[int]:
+        """Write as many of the files as fit, and return their offsets."""
+        if libc.linked_size(self._descriptor) != self.size:
+            return []
+        offsets, records = [], []
+        buffers: list[bytes | Bytes] = []
+        end, names_end = self.used, self._names_used
+        for key, name, data in files:
+            size = padded(len(data))
+            record = name_record(key, len(data), name) if self.kind == PACKED else b""
+            if end + size > self.size or names_end + len(record) > self._names_size:
+                break
+            offsets.append(end)
+            records.append(record)
+            buffers += (data, _PADDING[: size - len(data)])
+            end += size
+            names_end += len(record)
+        # The names go first, so that sealing after a kill never cuts off an indexed file.
+        if self.kind == PACKED:
+            libc.pwrite(self._names, b"".join(records), self._names_used)
+        write_all(self._descriptor, buffers, self.used)
+        self.used, self._names_used = end, names_end
+        return offsets
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+        if self.kind == PACKED:
+            os.close(self._names)
+            seal(self._folder, self.pack, self.used)

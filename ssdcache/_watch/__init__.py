@@ -1,0 +1,1 @@
+"""Counters, warnings and log lines: why is the GPU waiting?"""

@@ -1,0 +1,101 @@
+"""The trainer's thread that logs for the run, and keeps its record for `status` and `report`."""
+
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+from ssdcache._order.launcher import job_name, ranks
+from ssdcache._store.store import Store
+from ssdcache._watch import epochs
+from ssdcache._watch.board import STARTED, Board
+from ssdcache._watch.epochs import Epoch
+
+log = logging.getLogger("ssdcache")
+
+_TICK = 0.5
+_MOST_POINTS = 160  # when the timeline is full, every other point goes
+_EPOCHS_KEPT = 12
+_WAIT_FOR_PEERS = 5.0
+
+
+class Monitor:
+    def __init__(self, board: Board, store: Store) -> None:
+        self._board, self._store = board, store
+        self.datasets: list[str] = []
+        self.readers: dict[int, str] = {}
+        self._epochs: list[Epoch] = []
+        self._unlogged: list[tuple[float, Epoch]] = []
+        self._timeline: list[list[float]] = [[0] * 5]
+        self._spacing = _TICK / 2
+        self._saved: object = None
+        self._mutex = threading.Lock()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="ssdcache-monitor", daemon=True)
+        self.tick()
+        self._thread.start()
+
+    def tick(self, *ended: Epoch, last: bool = False) -> None:
+        with self._mutex:
+            self._board.show_warnings()
+            new = [*ended, *epochs.finished(self._board, self.readers)]
+            self._epochs = (self._epochs + new)[-_EPOCHS_KEPT:]
+            self._save(changed=bool(new) or last)
+            if new and ranks().local_rank == 0:
+                self._unlogged += [(time.monotonic(), epoch) for epoch in new]
+            self._log_epochs(last)
+
+    def close(self) -> None:
+        self._stopped.set()
+        self._thread.join(2)
+        self.tick(last=True)
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(_TICK):
+            self._store.tend()
+            self.tick()
+
+    def _save(self, changed: bool) -> None:
+        stats = self._board.stats()
+        started = self._board.header[STARTED] / 1e9
+        elapsed = time.time() - started
+        waited = stats["source_wait_s"], stats["ssd_wait_s"]
+        point = [round(x, 2) for x in (elapsed, stats["hits"], stats["misses"], *waited)]
+        if elapsed >= self._timeline[-1][0] + self._spacing:
+            self._timeline.append(point)
+        if len(self._timeline) > _MOST_POINTS:
+            self._timeline = self._timeline[::2]
+            self._spacing = elapsed / len(self._timeline)
+        state = (stats, len(self.datasets), elapsed // 5)
+        if (changed or state != self._saved) and self._store.space.has_room_for_notes():
+            self._saved = state
+            record: dict[str, Any] = {"pid": os.getpid(), "job": job_name(), "rank": ranks().rank}
+            record |= {"started": started, "datasets": self.datasets[:8], "stats": stats}
+            record |= {"epochs": self._epochs, "timeline": [*self._timeline, point]}
+            self._store.runs.save(record)
+
+    def _log_epochs(self, last: bool) -> None:
+        """Log each epoch once the node's other ranks have saved theirs, or have had time to."""
+        while self._unlogged:
+            since, epoch = self._unlogged[0]
+            node = [epoch, *self._peers(epoch)]
+            patience = 1.0 if last else _WAIT_FOR_PEERS
+            if len(node) >= ranks().local_size or time.monotonic() > since + patience:
+                log.info("%s", epochs.describe(node, self._store.settings))
+                del self._unlogged[0]
+            elif last:
+                time.sleep(0.05)
+            else:
+                return
+
+    def _peers(self, epoch: Epoch) -> list[Epoch]:
+        place, earliest = ranks(), self._board.header[STARTED] / 1e9 - 600
+        by_rank = {
+            record["rank"]: Epoch(*theirs)
+            for record in (self._store.runs.records() if place.local_size > 1 else ())
+            if record["job"] == job_name() and record["rank"] != place.rank
+            for theirs in record["epochs"]
+            if tuple(theirs[:2]) == epoch[:2] and record["started"] > earliest
+        }
+        return list(by_rank.values())

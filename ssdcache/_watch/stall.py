@@ -1,0 +1,54 @@
+"""Never wait in silence."""
+
+import contextlib
+import functools
+import importlib
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ssdcache._order.launcher import ranks
+from ssdcache._settings import Settings
+
+log = logging.getLogger("ssdcache")
+
+
+class Stall:
+    """Times one wait. The waiter calls `check` now and then, and `progress` when it gets on."""
+
+    def __init__(self, settings: Settings, awaited: Callable[[], str]) -> None:
+        self._settings = settings
+        self._awaited = awaited
+        self.progress()
+
+    def progress(self) -> None:
+        self._since = time.monotonic()
+        self._next_warning = self._settings.stall_warning
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._since
+
+    def check(self) -> None:
+        waited = self.seconds
+        if 0 < self._settings.stall_timeout <= waited:
+            raise TimeoutError(f"{self._message()}; SSDCACHE_STALL_TIMEOUT allows no more.")
+        if 0 < self._next_warning <= waited:
+            self._next_warning = 2 * waited
+            log.warning("%s.", self._message())
+
+    def _message(self) -> str:
+        waited = f"{self.seconds:.1f} s"
+        return f"ssdcache stall: rank {ranks().rank} has waited {waited} for {self._awaited()}"
+
+
+@functools.cache
+def _nvtx() -> Any:
+    with contextlib.suppress(ImportError):
+        return importlib.import_module("nvtx")
+
+
+def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Mark a wait on Nsight's timeline, where nvtx is installed."""
+    return _nvtx().annotate(name, domain="ssdcache") if _nvtx() else contextlib.nullcontext()
