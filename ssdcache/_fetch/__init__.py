@@ -1,0 +1,1 @@
+"""The one place where the source meets the store."""

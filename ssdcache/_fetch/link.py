@@ -1,0 +1,150 @@
+"""Telling the helper what will be needed, and starting it if there is none.
+
+The helper listens on an abstract Unix socket named after the run. Binding that name elects the
+process that starts it, and the name goes when the helper does. Messages are only hints: a reader
+gets its bytes whether or not they arrive.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from ssdcache._processes import is_alive
+from ssdcache._watch.board import CLOSED, HELPER, Board, Notice
+
+if TYPE_CHECKING:
+    from ssdcache._fetch.session import Run
+
+_MOST_UNSENT = 65536
+
+
+def peer(connection: socket.socket) -> int:
+    """Return the pid at a socket's other end. Messages are pickles, so it must be our user's."""
+    facts = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    pid, uid, _ = struct.unpack("3i", facts)
+    if uid != os.geteuid():
+        raise PermissionError(f"the helper's socket is in use by uid {uid}")
+    return int(pid)
+
+
+class Link:
+    def __init__(self, run: "Run", board: Board) -> None:
+        self._run, self._board = run, board
+        self._address = f"\0ssdcache-{run.id:x}"
+        self._unsent: deque[object] = deque(maxlen=_MOST_UNSENT)
+        self._ready = threading.Event()
+        self._mutex = threading.Lock()
+        self._sender: threading.Thread | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def send(self, message: object) -> None:
+        """Return at once, even if the helper is starting or stuck."""
+        self._unsent.append(message)
+        self._ready.set()
+        if self._sender is None:
+            with self._mutex:
+                if self._sender is None:
+                    self._sender = threading.Thread(target=self._deliver, daemon=True)
+                    self._sender.name = "ssdcache-link"
+                    self._sender.start()
+
+    def close(self) -> None:
+        """Stop sending. Once the run has ended, also see the helper out."""
+        self._closed = True
+        self._ready.set()
+        if self._sender:
+            self._sender.join(0.5)
+        helper = self._board.header[HELPER]
+        if self._board.header[CLOSED] and helper and self._is_listening():
+            deadline = time.monotonic() + 2
+            while is_alive(helper) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            if self._is_listening():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(helper, signal.SIGKILL)
+        if self._child:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(1)
+
+    def _is_listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self._address) != 111  # ECONNREFUSED
+
+    def _deliver(self) -> None:
+        pause = 0.01
+        while not self._closed:
+            began = time.monotonic()
+            try:
+                with self._connect() as connection:
+                    while self._ready.wait() and not self._closed:
+                        self._ready.clear()
+                        while self._unsent:
+                            connection.send(self._unsent[0])
+                            self._unsent.popleft()
+            except (OSError, pickle.PicklingError, TypeError, AttributeError) as error:
+                pause = 0.01 if time.monotonic() - began > 10 else min(2 * pause, 30)
+                if pause > 1:
+                    self._board.warn(
+                        Notice.HELPER,
+                        f"The process that fetches ahead keeps failing ({error}). "
+                        "Samples are being fetched only when they are needed.",
+                    )
+                time.sleep(pause)
+
+    def _connect(self) -> Connection:
+        if self._board.header[CLOSED]:
+            self._closed = True
+            raise ConnectionAbortedError
+        with socket.socket(socket.AF_UNIX) as client:
+            if client.connect_ex(self._address):
+                self._start_helper()
+                client.connect(self._address)
+            peer(client)
+            client.setblocking(True)
+            return Connection(client.detach())
+
+    def _start_helper(self) -> None:
+        run = self._run if is_alive(self._run.trainer) else self._run._replace(trainer=os.getpid())
+        briefing = pickle.dumps(run)  # through a pipe, since it may hold credentials
+        with _starting, socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(self._address)
+            except OSError:  # another process is starting it
+                return
+            listener.listen(1024)
+            if self._child:
+                self._child.poll()
+            passed = (listener.fileno(), self._board.descriptor)
+            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", "ssdcache._fetch.helper", *map(str, passed)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=passed,
+                cwd="/",
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the trainer, whose end is the helper's
+            )
+            self._board.header[HELPER] = self._child.pid
+            assert self._child.stdin
+            with self._child.stdin as pipe:
+                pipe.write(briefing)
+
+
+# A child forked in the middle of a start would keep the socket's name alive, and Popen waiting.
+_starting = threading.Lock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)

@@ -1,0 +1,91 @@
+"""The threads that wait on the source. They come with the work and go when idle."""
+
+import _thread
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from ssdcache._fetch.throttle import Throttle
+
+_MOST_THREADS = 128  # more lose time over the GIL
+_IDLE_SECONDS = 2.0
+
+Task = tuple[Callable[[Any], Any], Any, "SimpleQueue[Any]"]
+
+
+class Pool:
+    def __init__(self, throttle: Throttle) -> None:
+        self._throttle = throttle
+        self._tasks: deque[Task] = deque()
+        self._calls: SimpleQueue[None] = SimpleQueue()
+        self._mutex = threading.Lock()
+        self._awake = self._parked = self._busy = 0
+        self._renew_at = 0.0
+        self.width = 0  #: how many requests the throttle allows now
+
+    def submit(self, function: Callable[[Any], Any], argument: Any, to: "SimpleQueue[Any]") -> None:
+        """Queue a call, which must not raise, and whose result goes to `to`. Call `tend` next."""
+        self._tasks.append((function, argument, to))
+
+    def tend(self, settle: bool = False) -> None:
+        """Keep the lease alive and as many threads at work as it allows."""
+        with self._mutex:
+            queued = len(self._tasks)
+            wanted = min(queued + self._busy, _MOST_THREADS)
+            due = (wanted or self.width) and (settle or time.monotonic() > self._renew_at)
+            if wanted > self.width or due:
+                self.width = min(self.width, wanted)
+                self.width = self._throttle.renew(wanted, self._awake if queued else self._busy)
+                self._renew_at = time.monotonic() + 0.05
+            for _ in range(min(self.width - self._awake, queued)):
+                if self._parked:
+                    self._parked -= 1
+                    self._calls.put(None)
+                elif not self._start():
+                    break
+                self._awake += 1
+
+    def _start(self) -> bool:
+        try:
+            # Not threading.Thread, whose start() waits for the new thread to get the GIL.
+            _thread.start_new_thread(self._work, ())
+        except RuntimeError:  # the process is at its limit; the threads that it has will do
+            if not self._awake:
+                raise
+            return False
+        return True
+
+    def _work(self) -> None:
+        while True:
+            while self._awake <= self.width and self._run_one():
+                pass
+            with self._mutex:
+                self._awake -= 1
+                self._parked += 1
+            if not self._is_called():
+                return
+
+    def _run_one(self) -> bool:
+        try:
+            function, argument, results = self._tasks.popleft()
+        except IndexError:
+            return False
+        self._busy += 1
+        result = function(argument)
+        self._busy -= 1
+        results.put(result)
+        return True
+
+    def _is_called(self) -> bool:
+        while True:
+            try:
+                self._calls.get(timeout=_IDLE_SECONDS)
+                return True
+            except Empty:
+                with self._mutex:
+                    if self._parked:  # otherwise a call is on its way to us
+                        self._parked -= 1
+                        return False

@@ -1,0 +1,61 @@
+"""Sharing `max_in_flight` among the processes of a job on one node."""
+
+import os
+import struct
+import time
+import weakref
+
+from xxhash import xxh3_64_intdigest
+
+from ssdcache import _libc as libc
+from ssdcache._order.launcher import job_name, ranks
+from ssdcache._store.folder import new_id
+from ssdcache._store.store import Store
+
+# A lease: job, holder, requests it may have open, requests it would like, time of renewal.
+# One that is not renewed lapses, so a killed or stopped process keeps nothing for long.
+_LEASE = struct.Struct("<QQIId")
+_LAPSE = 2.0
+_MOST_LEASES = 255
+
+
+class Throttle:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._limit = store.settings.max_in_flight
+        self._job, self._holder = xxh3_64_intdigest(job_name().encode()), new_id()
+        self._descriptor = os.open(os.devnull, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._opened = False
+
+    def renew(self, wanted: int, open_now: int) -> int:
+        """Return how many requests this process may have open until it next asks."""
+        with self._store.locks.exclusive("throttle", self._store.settings):
+            try:
+                return self._renew(wanted, open_now)
+            except OSError:
+                return min(wanted, max(1, self._limit // (2 * ranks().local_size)))
+
+    def _renew(self, wanted: int, open_now: int) -> int:
+        if not self._opened or libc.linked_size(self._descriptor) < 0:
+            descriptor = os.open(self._store.folder.at("throttle"), os.O_RDWR | os.O_CREAT, 0o600)
+            os.dup2(descriptor, self._descriptor, inheritable=False)
+            os.close(descriptor)
+            self._opened = True
+        now = time.time()
+        data = libc.pread(self._descriptor, _LEASE.size * (_MOST_LEASES + 1), 0)
+        stored = data[_LEASE.size :][: data[0] * _LEASE.size if data else 0]
+        leases = [
+            lease
+            for lease in _LEASE.iter_unpack(stored[: len(stored) - len(stored) % _LEASE.size])
+            if abs(now - lease[4]) < _LAPSE and lease[1] != self._holder
+        ][: _MOST_LEASES - 1]
+        peers = [(held, wants) for job, _, held, wants, _ in leases if job == self._job]
+        even = max(1, self._limit // (len(peers) + 1))
+        share = max(even, self._limit - sum(min(wants, even) for _, wants in peers))
+        granted = max(0, min(wanted, share, self._limit - sum(held for held, _ in peers)))
+        if wanted or open_now:
+            leases.append((self._job, self._holder, max(granted, open_now), wanted, now))
+        count = bytes([len(leases)]).ljust(_LEASE.size, b"\0")
+        libc.pwrite(self._descriptor, count + b"".join(_LEASE.pack(*one) for one in leases), 0)
+        return granted
