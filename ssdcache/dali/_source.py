@@ -1,0 +1,164 @@
+"""The callbacks that `fn.external_source` calls, in a worker or in the trainer."""
+
+import multiprocessing
+import os
+import pickle
+import secrets
+import shutil
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ssdcache._dataset import Dataset
+from ssdcache._fetch.read import Tally
+from ssdcache._fetch.samples import Plan
+from ssdcache._order.permutation import Indices
+from ssdcache._order.schedule import Schedule
+from ssdcache._processes import exit_with
+from ssdcache._store.packs import Bytes
+from ssdcache._watch import epochs
+from ssdcache._watch.board import Notice
+from ssdcache.dali._npy import view_of
+
+
+class Source:
+    """A callback that gives a batch of bytes and labels, and fetches the next ones ahead.
+
+    For `fn.external_source(source, num_outputs=2, batch=True, batch_info=True, parallel=True)`.
+    It ends each epoch with StopIteration.
+    """
+
+    def __init__(self, data: Dataset, schedule: Schedule) -> None:
+        if schedule._count != len(data):
+            raise ValueError(f"The schedule is for {schedule._count} samples, not {len(data)}.")
+        if not len(schedule):
+            raise ValueError(
+                f"With last_batch='drop' there is no step: {data.root} has {len(data)} samples, "
+                "which is less than one batch for each shard."
+            )
+        self.data, self.schedule = data, schedule
+        self._plan = pickle.dumps(Plan(data._samples, schedule._plain()))
+        self._id = secrets.randbits(60) + 1
+        self._maker = self._called_in = os.getpid()
+        if monitor := data.cache._monitor:
+            monitor.readers[self._id] = data.root
+
+    def __call__(self, info: Any) -> Any:
+        if not hasattr(info, "epoch_idx") or hasattr(info, "idx_in_batch"):
+            raise TypeError("Pass batch=True and batch_info=True to fn.external_source.")
+        if info.iteration >= len(self.schedule):
+            raise StopIteration
+        return self._outputs(*self._read(info.epoch_idx, info.iteration))
+
+    def names(self, epoch: int, step: int) -> list[str]:
+        """Return the names of the files in one batch."""
+        return [self.data.name(index) for index in self._indices(epoch, step)]
+
+    def _indices(self, epoch: int, step: int) -> Indices:
+        return self.schedule.batch(epoch, step)
+
+    def _outputs(self, indices: Indices, samples: list[Bytes]) -> Any:
+        labels = self.data._manifest.labels[indices].astype(np.int32)
+        return samples, list(labels.reshape(-1, 1))
+
+    def _read(self, epoch: int, step: int) -> tuple[Indices, list[Bytes]]:
+        began, tally = time.monotonic_ns(), Tally()
+        session, steps = self.data.cache._session, len(self.schedule)
+        session.link.send((self._plan, epoch * steps + step))
+        indices = self._indices(epoch, step)
+        if self._called_in != os.getpid():
+            self._called_in = os.getpid()
+            self._enter_worker()
+        samples = self.data._read(indices, tally)
+        amounts = (tally.samples, tally.hits, tally.source_wait, tally.ssd_wait)
+        epochs.add_batch(session.board, self._id, epoch, steps, began, amounts)
+        return indices, samples
+
+    def _enter_worker(self) -> None:
+        """DALI's workers outlive a killed trainer unless they watch it."""
+        parent = multiprocessing.parent_process()
+        if parent and parent.pid and _is_dali_worker():
+            exit_with(parent.pid)
+
+
+def _is_dali_worker() -> bool:
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    return str(getattr(target, "__module__", "")).startswith("nvidia.dali")
+
+
+class Reader(Source):
+    """Stands in for a native reader: it never ends, and every batch is full."""
+
+    def __init__(self, data: Dataset, schedule: Schedule, start_epoch: int, pad: bool) -> None:
+        super().__init__(data, schedule)
+        self.start_epoch, self.pad = start_epoch, pad
+        self.queued = 2  #: how many batches DALI holds at once
+        self._lent: deque[Any] = deque()
+        self._checked_memory = False
+
+    def __call__(self, info: Any) -> Any:
+        indices, samples = self._read(*self.place(info.epoch_idx, info.iteration))
+        outputs = self._outputs(indices, samples)
+        if os.getpid() == self._maker:  # DALI reads these in place, a few steps from now
+            self._lent.append(outputs)
+            if len(self._lent) > self.queued + 2:
+                self._lent.popleft()
+        elif not self._checked_memory:
+            self._checked_memory = True
+            self._check_shared_memory(sum(map(len, samples)))
+        return outputs
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if _is_dali_worker():
+            self._called_in = os.getpid()
+            self._enter_worker()
+
+    def place(self, resets: int, iteration: int) -> tuple[int, int]:
+        epoch, step = divmod(iteration, len(self.schedule))
+        return self.start_epoch + resets + epoch, step
+
+    def _indices(self, epoch: int, step: int) -> Indices:
+        schedule = self.schedule
+        if self.pad or step < len(schedule) - 1:
+            return schedule.batch(epoch, step)
+        # Without pad_last_batch, the native reader runs on into its next epoch.
+        real, following = schedule._real(epoch, step, schedule.shard_id), self._first(epoch + 1)
+        return np.concatenate([real, np.resize(following, schedule.batch_size - len(real))])
+
+    def _first(self, epoch: int) -> Indices:
+        return self.schedule._real(epoch, 0, self.schedule.shard_id)
+
+    def _outputs(self, indices: Indices, samples: list[Bytes]) -> Any:
+        return samples, self.data._manifest.labels[indices].astype(np.int32).reshape(-1, 1)
+
+    def _check_shared_memory(self, batch_bytes: int) -> None:
+        need, free = self.queued * batch_bytes * 5 // 4, shutil.disk_usage("/dev/shm").free
+        if need > free:
+            self.data.cache._session.board.warn(
+                Notice.SHARED_MEMORY,
+                f"/dev/shm has {free >> 20} MiB free, but DALI's queues for {self.data.root} need "
+                f"about {need >> 20} MiB, and its workers die when it is full. Enlarge it (docker "
+                "run --shm-size), or pass parallel=False to the reader.",
+            )
+
+
+class ArrayReader(Reader):
+    def _outputs(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
+        arrays: list[NDArray[Any]] = []
+        try:
+            for sample in samples:
+                array = view_of(sample)
+                if arrays and (array.dtype != arrays[0].dtype or array.ndim != arrays[0].ndim):
+                    raise ValueError(
+                        f"it is {array.ndim}-D {array.dtype}, but {self.data.name(indices[0])} "
+                        f"in the same batch is {arrays[0].ndim}-D {arrays[0].dtype}"
+                    )
+                arrays.append(array)
+        except ValueError as error:
+            path = self.data._path(indices[len(arrays)])
+            raise ValueError(f"Cannot read {path}: {error}.") from None
+        return arrays
