@@ -1,0 +1,148 @@
+"""The command line. A command imports what it needs when it runs, so that --help is quick."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ssdcache import _parse as parse
+from ssdcache._cli.output import FAILED, INVALID, printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        logging.basicConfig(format="ssdcache: %(message)s")
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (OSError, ValueError, ImportError) as error:
+            click.echo(f"ssdcache: {printable(str(error))}", err=True)
+            ctx.exit(INVALID if type(error) is ValueError else FAILED)
+
+
+def _parsed(convert: Callable[[object, str], Any]) -> Any:
+    return lambda _, option, value: None if value is None else convert(value, option.opts[0])
+
+
+def _shared(command: Any) -> Any:
+    place = "Where the cache is. [default: $SSDCACHE_DIR, else node-local scratch]"
+    command = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")(
+        command
+    )
+    return click.option("--cache-dir", metavar="DIR", help=place)(command)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="ssdcache")
+def main() -> None:
+    """Make training data on slow network storage feel local."""
+
+
+@main.command()
+@click.argument("sources", metavar="SOURCE...", nargs=-1)
+@click.option("--file-list", metavar="FILE", help="Only the files it names, relative to SOURCE.")
+@click.option("--name-column", metavar="NAME", help="The list's column of file names.")
+@click.option("--filter", "filters", metavar="GLOB", multiple=True, help="Only matching names.")
+@click.option("--shard", metavar="I/N|auto", help="Only share I (from 0) of N, or this node's.")
+@click.option("--max-size", metavar="SIZE", help="The cache's cap, such as 500G or 80%.")
+@click.option("--max-in-flight", type=click.IntRange(1), metavar="N", help="Requests at once.")
+@click.option("--bwlimit", metavar="SIZE", callback=_parsed(parse.size), help="Bytes a second.")
+@click.option("--deadline", metavar="TIME", callback=_parsed(parse.seconds), help="Stop after it.")
+@click.option("--processes", type=click.IntRange(1), metavar="N", help="[default: by the cores]")
+@click.option("--dry-run", is_flag=True, help="List and count, but fetch no file.")
+@_shared
+def warm(**options: Any) -> None:
+    """Fetch folders, URLs or the files of a list into the cache.
+
+    A SOURCE that ends in .txt, .lst, .csv or .tsv is read as a list.
+
+    Exit codes: 0 all is readable from the SSD, 1 something failed, 2 bad arguments or list,
+    3 something did not fit, 4 the deadline passed, 130 or 143 stopped by a signal.
+    """
+    from ssdcache._cli.warm import run
+
+    run(**options)
+
+
+@main.command()
+@click.option("--watch", is_flag=True, help="Show the live jobs, every second.")
+@click.option("--prometheus", is_flag=True, help="Print metrics for the node exporter.")
+@_shared
+def status(**options: Any) -> None:
+    """Show the cached datasets and the live jobs. Exits 0."""
+    from ssdcache._cli.status import run
+
+    run(**options)
+
+
+@main.command()
+@_shared
+def verify(**options: Any) -> None:
+    """Check every checksum, and drop what is damaged.
+
+    Exit codes: 0 all is sound, 1 damage was found and dropped.
+    """
+    from ssdcache._cli.upkeep import verify
+
+    verify(**options)
+
+
+@main.command()
+@click.argument("sources", metavar="[SOURCE]...", nargs=-1)
+@click.option("--older-than", metavar="TIME", callback=_parsed(parse.seconds), help="Such as 7d.")
+@click.option("--all", "everything", is_flag=True, help="Evict everything.")
+@_shared
+def evict(**options: Any) -> None:
+    """Delete cached data by source, by age or both. What a live job uses is spared.
+
+    Exit codes: 0 done, 2 bad arguments.
+    """
+    from ssdcache._cli.upkeep import evict
+
+    evict(**options)
+
+
+@main.command()
+@click.argument("source")
+@click.option("--file-list", metavar="FILE", help="The files to try, relative to SOURCE.")
+@_shared
+def doctor(**options: Any) -> None:
+    """Measure the source and this node, and suggest settings.
+
+    Exit codes: 0 measured, 1 the source cannot be read.
+    """
+    from ssdcache._cli.doctor import run
+
+    run(**options)
+
+
+@main.command()
+@click.option(
+    "-o",
+    "--output",
+    "output_path",
+    metavar="FILE",
+    default="ssdcache-report.html",
+    show_default=True,
+)
+@_shared
+def report(**options: Any) -> None:
+    """Write an HTML page of the latest run.
+
+    Exit codes: 0 written, 1 there is no run to report.
+    """
+    from ssdcache._cli.report import run
+
+    run(**options)
+
+
+@main.command()
+@click.argument("folder", required=False)
+@click.option("--latency-ms", type=click.FloatRange(0), default=2.0, show_default=True)
+def demo(**options: Any) -> None:
+    """Decode two epochs through DALI with and without the cache, at a simulated latency."""
+    from ssdcache._cli.demo import run
+
+    run(**options)

@@ -1,0 +1,182 @@
+"""`ssdcache doctor`."""
+
+import dataclasses
+import itertools
+import os
+import random
+import resource
+import shlex
+import shutil
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from ssdcache import _scratch as scratch
+from ssdcache import _settings
+from ssdcache._cache import Cache
+from ssdcache._cli import output
+from ssdcache._fetch.item import LARGEST_PACKED
+from ssdcache._fetch.session import Session
+from ssdcache._fetch.survey import Recipe
+from ssdcache._fetch.walk import refuse_cache_inside
+from ssdcache._fetch.warm import find
+from ssdcache._order.launcher import ranks
+from ssdcache._source.listfile import Format
+from ssdcache._source.location import as_folder, location_of, show
+from ssdcache._source.source import retrying
+from ssdcache._source.trees import Rules
+from ssdcache._store.entry import PART_SIZE
+from ssdcache._store.folder import new_id
+from ssdcache._store.space import Use
+from ssdcache._store.store import Store
+
+_LEVELS = (1, 4, 16, 64, 128)
+_SECONDS_A_LEVEL, _SECONDS_LISTING, _SECONDS_SILENT = 1.0, 3.0, 8.0
+
+
+def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool) -> None:
+    root, list_file = location_of(source), location_of(file_list) if file_list else None
+    if not list_file:
+        refuse_cache_inside(as_folder(root), _settings.resolve(cache_dir).directory)
+    with Cache(cache_dir, immutable=False) as cache:
+        session = cache._session
+        session.settings = dataclasses.replace(session.settings, stall_timeout=_SECONDS_SILENT)
+        recipe = Recipe(root, Rules(), list_file, Format(ignore_labels=True))
+        facts: dict[str, Any] = {"source": _source(cache, recipe), "ssd": _ssd(session.store)}
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    facts["limits"] = {"shm_free_bytes": shutil.disk_usage("/dev/shm").free}
+    facts["limits"] |= {"descriptors": soft, "descriptors_hard": hard}
+    facts["ranks"] = ranks()._asdict()
+    facts |= _advice(facts)
+    output.emit(as_json, facts, _lines(facts))
+
+
+def _source(cache: Cache, recipe: Recipe) -> dict[str, Any]:
+    files: list[bytes] = []
+    stop, complete = time.monotonic() + _SECONDS_LISTING, True
+    for locations, _ in find(cache, recipe, (0, 1)):
+        files += locations
+        if time.monotonic() > stop:
+            complete = False
+            break
+    # Each level gets other files while they last, since a second read may come from memory.
+    supply = itertools.cycle(random.Random().sample(files, min(len(files), 50_000)))
+    levels = [_probe(cache._session, supply, threads) for threads in _LEVELS]
+    sizes = [size for reads, _ in levels for _, size, _ in reads]
+    return {
+        "root": show(recipe.root),
+        "files": len(files),
+        "listing_complete": complete,
+        "mean_file_bytes": round(statistics.mean(sizes)),
+        "file_latency_ms": round(1000 * statistics.median(r[0] for r in levels[0][0]), 3),
+        "rates": [
+            {
+                "in_flight": threads,
+                "files_per_s": round(len(reads) / seconds, 1),
+                "bytes_per_s": round(sum(read[2] for read in reads) / seconds),
+            }
+            for threads, (reads, seconds) in zip(_LEVELS, levels)
+        ],
+    }
+
+
+def _probe(
+    session: Session, files: Iterator[bytes], threads: int
+) -> tuple[list[tuple[float, int, int]], float]:
+    """Return each read's seconds, file size and bytes read, and the seconds that all took."""
+    reads: list[tuple[float, int, int]] = []
+    errors: list[OSError] = []
+
+    def read(location: bytes) -> tuple[int, int]:
+        backend = session.source.backend(location)
+        stat, data = backend.read(location, lambda stat: stat.size <= LARGEST_PACKED, False)
+        data = backend.read_range(location, stat, 0, PART_SIZE) if data is None else data
+        return stat.size, len(data)
+
+    def work() -> None:
+        while (start := time.monotonic()) < began + _SECONDS_A_LEVEL and not errors:
+            location = next(files)
+            try:
+                sizes = retrying(location, lambda: read(location), lambda *_: False)  # noqa: B023
+                reads.append((time.monotonic() - start, *sizes))
+            except OSError as error:
+                errors.append(error)
+
+    began = time.monotonic()
+    workers = [threading.Thread(target=work, daemon=True) for _ in range(threads)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        patience = 1.5 * _SECONDS_A_LEVEL if reads else _SECONDS_SILENT
+        worker.join(max(0, began + patience - time.monotonic()))
+    if errors or not reads:
+        raise errors[0] if errors else TimeoutError("The source lists its files, but sends none.")
+    return list(reads), time.monotonic() - began
+
+
+def _ssd(store: Store) -> dict[str, Any]:
+    directory, room = store.settings.directory, max(0, store.space.room(Use.KEEP))
+    facts = {"directory": directory, "file_system": scratch.file_system(directory)}
+    speeds: dict[str, Any] = {"write_bytes_per_s": None, "read_bytes_per_s": None}
+    block, blocks = os.urandom(1 << 20), min(128, room >> 20)
+    store.locks.hold(number := new_id())
+    name = f"lists/{number:016x}.new"
+    if blocks and store.create({name: blocks << 20}):
+        with open(store.folder.at(name), "r+b", buffering=0) as file:
+            began = time.monotonic()
+            for _ in range(blocks):
+                file.write(block)
+            os.fsync(file.fileno())
+            written = time.monotonic()
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            for at in range(blocks):
+                os.pread(file.fileno(), 1 << 20, at << 20)
+            seconds = (written - began, time.monotonic() - written)
+            speeds = {name: round((blocks << 20) / one) for name, one in zip(speeds, seconds)}
+        store.folder.remove(name)
+    store.locks.release(number)
+    return {**facts, "room_bytes": room, **speeds}
+
+
+def _advice(facts: dict[str, Any]) -> dict[str, Any]:
+    source, ssd, limits = facts["source"], facts["ssd"], facts["limits"]
+    total, rates = source["files"] * source["mean_file_bytes"], source["rates"]
+    best = max(rate["files_per_s"] for rate in rates)
+    enough = next(rate for rate in rates if rate["files_per_s"] >= 0.9 * best)
+    speed = min(max(rate["bytes_per_s"] for rate in rates), ssd["write_bytes_per_s"] or 1e18)
+    notes = []
+    if total > ssd["room_bytes"]:
+        notes.append("The data is larger than the cache's room. Each node needs only its share.")
+    if limits["shm_free_bytes"] < 12 * 256 * source["mean_file_bytes"]:
+        notes.append("/dev/shm is small for batches of 256: enlarge it, or pass parallel=False.")
+    if limits["descriptors"] < 1024:
+        notes.append("Raise the limit on open files: ulimit -n 4096.")
+    return {
+        "expected_warm_seconds": round(max(source["files"] / best, total / max(speed, 1)), 1),
+        "settings": {
+            "SSDCACHE_DIR": ssd["directory"],
+            "SSDCACHE_MAX_IN_FLIGHT": max(16, 2 * enough["in_flight"]),
+        },
+        "notes": notes,
+    }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    source, ssd, limits, place = (facts[name] for name in ("source", "ssd", "limits", "ranks"))
+    size, least = output.size, "" if source["listing_complete"] else "at least "
+    yield f"Source: {source['root']}"
+    yield f"  {least}{source['files']:,} files of about {size(source['mean_file_bytes'])}"
+    yield f"  {source['file_latency_ms']:.2f} ms to open and read one"
+    for rate in source["rates"]:
+        speed = f"{rate['files_per_s']:>9,.0f} files/s {size(rate['bytes_per_s']):>9}/s"
+        yield f"  {rate['in_flight']:>3} in flight: {speed}"
+    yield f"SSD: {ssd['directory']} ({ssd['file_system']}), room for {size(ssd['room_bytes'])}"
+    if ssd["write_bytes_per_s"]:
+        yield f"  writes {size(ssd['write_bytes_per_s'])}/s, reads {size(ssd['read_bytes_per_s'])}/s"
+    yield f"Limits: {size(limits['shm_free_bytes'])} of /dev/shm, {limits['descriptors']} open files"
+    yield "Ranks: {rank} of {world_size}, local {local_rank} (launcher: {launcher})".format(**place)
+    yield from facts["notes"]
+    yield f"Expected time to warm: {least}{facts['expected_warm_seconds']:,.0f} s"
+    yield "Use: " + " ".join(f"{k}={shlex.quote(str(v))}" for k, v in facts["settings"].items())

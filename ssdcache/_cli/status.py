@@ -1,0 +1,142 @@
+"""`ssdcache status`. It never touches a source."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import click
+import numpy as np
+
+from ssdcache._cli import output
+from ssdcache._cli.upkeep import open_store
+from ssdcache._fetch.samples import Samples
+from ssdcache._source.location import show
+from ssdcache._source.source import key_of
+from ssdcache._store import catalog, manifest, reclaim
+from ssdcache._store.entry import ALONE, PACKED
+from ssdcache._store.store import Store, part_count, part_key
+from ssdcache._watch.board import COUNTERS
+
+_COUNTED_EXACTLY = 100_000  # of a larger dataset, about this many files are looked up
+
+
+def run(watch: bool, prometheus: bool, cache_dir: str | None, as_json: bool) -> None:
+    if prometheus and (watch or as_json):
+        raise ValueError("--prometheus goes with neither --watch nor --json.")
+    store = open_store(cache_dir)
+    reclaim.sweep(store)
+    if watch:
+        with contextlib.suppress(KeyboardInterrupt):
+            while True:
+                facts = _totals(store)
+                if not as_json:
+                    click.clear()
+                output.emit(as_json, facts, _lines(facts))
+                time.sleep(1)
+                store.tend()
+        return
+    facts = {**_totals(store), "datasets": list(_datasets(store))}
+    if prometheus:
+        click.echo("\n".join(_metrics(facts)))
+    else:
+        output.emit(as_json, facts, _lines(facts))
+
+
+def _totals(store: Store) -> dict[str, Any]:
+    jobs = []
+    for record in store.runs.records():
+        if record["live"]:
+            then, now = record["timeline"][-5:][0], record["timeline"][-1]
+            seconds = max(time.time() - record["started"] - then[0], 1e-3)
+            hits, misses, source, ssd = (b - a for a, b in zip(then[1:], now[1:]))
+            job = {name: record[name] for name in ("run", "pid", "rank", "started", "datasets")}
+            recent = {
+                "rate": (hits + misses) / seconds,
+                "waiting": min(1, (source + ssd) / seconds),
+            }
+            jobs.append(job | recent | {"stats": record["stats"]})
+    sizes = {"bytes": store.space.recount(), "max_size": store.space.cap()}
+    return {"cache_dir": store.settings.directory, **sizes, "jobs": jobs}
+
+
+def _datasets(store: Store) -> Iterator[dict[str, Any]]:
+    packs = {pack.id for pack in reclaim.inventory(store, idle=False)}
+    seen = set()
+    for record in catalog.datasets(store):
+        found, root = manifest.load(store, record["manifest"]), os.fsencode(record["root"])
+        if found is None or (root, found.fingerprint) in seen:
+            continue
+        seen.add((root, found.fingerprint))
+        chosen = found.by_home[:: -(-len(found) // _COUNTED_EXACTLY)].astype(np.int64)
+        sizes = []
+        for location in map(Samples(root, found, 0).location, found.names(chosen)):
+            key = key_of(record["endpoint"].encode(), location)
+            entry = store.index.get(key)
+            parts = range(part_count(entry) if entry.kind == ALONE else 0)
+            is_whole = all(store.index.get(part_key(key, entry, n)).kind for n in parts)
+            if entry.kind in (PACKED, ALONE) and entry.pack in packs and is_whole:
+                sizes.append(entry.length)
+        scale = len(found) / len(chosen)
+        yield {
+            "root": show(root).removesuffix("/") or "/",
+            "fingerprint": found.fingerprint,
+            "files": len(found),
+            "cached_files": round(len(sizes) * scale),
+            "bytes": round(sum(sizes) * scale),
+            "share_cached": len(sizes) / len(chosen),
+            "estimated": scale > 1,
+        }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    yield f"{facts['cache_dir']}: {output.size(facts['bytes'])} of {output.size(facts['max_size'])}"
+    if datasets := facts.get("datasets"):
+        rows = [
+            (
+                one["root"],
+                f"{one['files']:,}",
+                output.size(one["bytes"]),
+                f"{one['share_cached']:.1%}",
+            )
+            for one in datasets
+        ]
+        yield from ("", *output.table([("dataset", "files", "bytes", "cached"), *rows]))
+    jobs = [
+        (
+            *(", ".join(job["datasets"]) or "-", job["pid"], job["rank"], f"{job['rate']:,.0f}"),
+            *(f"{job['stats']['hit_rate']:.0%}", f"{job['waiting']:.0%}"),
+            output.size(job["stats"]["bytes_fetched"]),
+        )
+        for job in facts["jobs"]
+    ]
+    heading = ("live job", "pid", "rank", "samples/s", "hits", "waiting", "fetched")
+    yield from ("", *(output.table([heading, *jobs]) if jobs else ["No live jobs."]))
+
+
+def _metrics(facts: dict[str, Any]) -> Iterator[str]:
+    def family(name: str, about: str, samples: list[tuple[dict[str, Any], float]]) -> Iterator[str]:
+        yield f"# HELP ssdcache_{name} {about}"
+        yield f"# TYPE ssdcache_{name} {'counter' if name.endswith('_total') else 'gauge'}"
+        for labels, value in samples:
+            pairs = {"cache_dir": facts["cache_dir"], "uid": os.geteuid(), **labels}.items()
+            yield f"ssdcache_{name}{{{','.join(f'{k}={_quoted(v)}' for k, v in pairs)}}} {value}"
+
+    yield from family("size_bytes", "Disk space in use.", [({}, facts["bytes"])])
+    yield from family("max_size_bytes", "The cap.", [({}, facts["max_size"])])
+    yield from family("live_jobs", "Runs that use the cache now.", [({}, len(facts["jobs"]))])
+    datasets = [({k: one[k] for k in ("root", "fingerprint")}, one) for one in facts["datasets"]]
+    for name, fact in (("files", "files"), ("bytes", "bytes"), ("cached_ratio", "share_cached")):
+        samples = [(labels, one[fact]) for labels, one in datasets]
+        yield from family(f"dataset_{name}", f"A dataset's {name.replace('_', ' ')}.", samples)
+    jobs = [({k: job[k] for k in ("run", "pid", "rank")}, job["stats"]) for job in facts["jobs"]]
+    for counter in COUNTERS:
+        fact, name = (f"{counter}_s", f"{counter}_seconds") if "wait" in counter else [counter] * 2
+        samples = [(labels, stats[fact]) for labels, stats in jobs]
+        yield from family(f"{name}_total", f"A live run's {name.replace('_', ' ')}.", samples)
+
+
+def _quoted(value: object) -> str:
+    text = str(value).encode(errors="backslashreplace").decode()
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'

@@ -1,0 +1,159 @@
+"""`ssdcache warm`."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Sequence
+
+import click
+
+from ssdcache import _settings
+from ssdcache._cache import Cache
+from ssdcache._cli import output
+from ssdcache._fetch.survey import Recipe
+from ssdcache._fetch.walk import refuse_cache_inside
+from ssdcache._fetch.warm import Progress, Share, warm
+from ssdcache._order.launcher import node_share, ranks
+from ssdcache._source.listfile import Format
+from ssdcache._source.location import as_folder, location_of, parent
+from ssdcache._source.trees import Rules
+
+_LISTS = (b".txt", b".lst", b".csv", b".tsv")
+_LOG_EVERY = 10.0
+
+
+class _Watcher:
+    """Shows progress, and knows why to stop."""
+
+    def __init__(self, deadline: float | None) -> None:
+        self.began = time.monotonic()
+        self.stopped_by = 0  #: an exit code
+        self._deadline, self._log_at = deadline, self.began + _LOG_EVERY
+        self._bar = None
+        if sys.stderr.isatty():
+            from tqdm import tqdm
+
+            self._bar = tqdm(unit=" files", leave=False, smoothing=0.1, miniters=0)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda number, _: setattr(self, "stopped_by", 128 + number))
+
+    def carry_on(self, progress: Progress) -> bool:
+        now, files = time.monotonic(), progress.counts["files"]
+        if self._bar is not None:
+            self._bar.total = files
+            self._bar.set_description_str("" if progress.listed else "listing", refresh=False)
+            self._bar.set_postfix_str(output.size(progress.counts["bytes"]), refresh=False)
+            self._bar.update(progress.done - self._bar.n)
+        elif now > self._log_at:
+            self._log_at = now + min(60, max(_LOG_EVERY, (now - self.began) / 4))
+            rate = progress.done / (now - self.began)
+            left = f", {(files - progress.done) / rate:,.0f} s left" if rate else ""
+            line = f"{progress.done:,} of {files:,} files, {rate:,.0f} files/s"
+            with contextlib.suppress(OSError):  # a log on a full disk
+                click.echo(line + (left if progress.listed else ", still listing"), err=True)
+        if self._deadline is not None and now > self.began + self._deadline:
+            self.stopped_by = self.stopped_by or output.DEADLINE
+        return not self.stopped_by
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _share(text: str | None) -> Share:
+    if text is None or text.lower() == "auto":
+        return node_share() if text else (0, 1)
+    match = re.fullmatch(r"\s*([0-9]+)\s*/\s*([0-9]{1,9})\s*", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise ValueError(f"--shard is {text!r}; use auto, or I/N with I from 0 to N-1.")
+    return int(match[1]), int(match[2])
+
+
+def _recipes(
+    sources: Sequence[str], file_list: str | None, rules: Rules, form: Format
+) -> list[Recipe]:
+    roots = list(dict.fromkeys(map(location_of, sources)))
+    if file_list:
+        list_file = location_of(file_list)
+        return [Recipe(root, rules, list_file, form) for root in roots or [parent(list_file)]]
+    if not roots:
+        raise ValueError("Name a SOURCE or a --file-list.")
+    return [
+        Recipe(parent(root), rules, root, form)
+        if root.lower().endswith(_LISTS)
+        else Recipe(root, rules)
+        for root in roots
+    ]
+
+
+def run(
+    sources: Sequence[str],
+    file_list: str | None,
+    name_column: str | None,
+    filters: tuple[str, ...],
+    shard: str | None,
+    max_size: str | None,
+    max_in_flight: int | None,
+    bwlimit: int | None,
+    deadline: float | None,
+    processes: int | None,
+    dry_run: bool,
+    cache_dir: str | None,
+    as_json: bool,
+) -> None:
+    form = Format(name_column, ignore_labels=True)
+    recipes, share = _recipes(sources, file_list, Rules(filters or None), form), _share(shard)
+    for recipe in recipes:
+        if recipe.list_file is None:
+            refuse_cache_inside(as_folder(recipe.root), _settings.resolve(cache_dir).directory)
+    spare = len(os.sched_getaffinity(0)) // (2 * ranks().local_size)
+    processes = 1 if bwlimit or dry_run else processes or max(1, min(spare, 8))
+    watcher = _Watcher(deadline)
+    with Cache(cache_dir, max_size=max_size, max_in_flight=max_in_flight, mmap=False) as cache:
+        progress = warm(
+            cache,
+            recipes,
+            share=share,
+            processes=processes,
+            bytes_per_second=bwlimit,
+            dry_run=dry_run,
+            carry_on=watcher.carry_on,
+        )
+        watcher.close()
+        fetched = int(cache.stats()["bytes_fetched"])
+    sys.exit(_conclude(progress, watcher, fetched, dry_run, as_json))
+
+
+def _conclude(
+    progress: Progress, watcher: _Watcher, fetched: int, dry_run: bool, as_json: bool
+) -> int:
+    counts, seconds = progress.counts, time.monotonic() - watcher.began
+    remaining = counts["files"] - progress.done
+    problems = list(progress.errors)
+    code = output.INVALID if progress.invalid else output.FAILED if problems else 0
+    if counts["failed"]:
+        problems.append(f"{counts['failed']:,} files failed.")
+    if counts["did_not_fit"]:
+        code = code or output.DID_NOT_FIT
+        problems.append(f"{counts['did_not_fit']:,} files did not fit; see --max-size.")
+    if (remaining and not dry_run) or not progress.listed:
+        code = watcher.stopped_by or code or output.FAILED
+        why = "The deadline passed" if code == output.DEADLINE else "Stopped"
+        left = f"{remaining:,} files to go" if progress.listed else "the listing unfinished"
+        problems.append(f"{why} with {left}. Run it again to go on from here.")
+    names = ("files", "fetched", "cached", "failed", "did_not_fit", "bytes")
+    facts = {name: counts[name] for name in names} | {"remaining": remaining}
+    more = {"bytes_fetched": fetched, "seconds": round(seconds, 3), "errors": progress.errors}
+    done = f"{counts['fetched']:,} fetched ({output.size(fetched)} in {seconds:.1f} s)"
+    line = f"{counts['files']:,} files: {f'{remaining:,} to fetch' if dry_run else done}"
+    output.emit(
+        as_json,
+        {"complete": not (code or remaining), **facts, **more},
+        [f"{line}, {counts['cached']:,} already cached."],
+    )
+    for problem in problems:
+        click.echo(f"ssdcache: {output.printable(problem)}", err=True)
+    return code

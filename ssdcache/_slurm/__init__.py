@@ -1,0 +1,1 @@
+"""The logic behind the hooks in deploy/slurm."""
