@@ -19,7 +19,7 @@ from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
 from ssdcache._source.listfile import Format
-from ssdcache._source.location import AnyPath, as_folder, location_of, parent, show
+from ssdcache._source.location import AnyPath, as_folder, location_of, parent, show, show_folder
 from ssdcache._source.trees import Rules, patterns
 from ssdcache._store.manifest import MOST_SAMPLES, Manifest
 from ssdcache._store.packs import Bytes
@@ -84,15 +84,13 @@ class Dataset:
             refuse_cache_inside(as_folder(folder), _settings.resolve().directory)
         named = None if files is None else _named(files, labels)
         self.cache = Cache() if cache is None else cache
-        survey = Survey(self.cache, Recipe(folder, rules, list_file, form))
-        self._samples: Samples = (
-            survey.samples() if named is None else survey.from_names(*named, ())
-        )
+        survey = Survey(self.cache, Recipe(folder, rules, list_file, form, not (root or list_file)))
+        self._samples: Samples = survey.samples() if named is None else survey.from_names(*named)
 
     @property
     def root(self) -> str:
         """The folder that names are relative to, with links resolved."""
-        return show(self._samples.root).removesuffix("/") or "/"
+        return show_folder(self._samples.root)
 
     @property
     def classes(self) -> list[str]:

@@ -174,8 +174,9 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"  {rate['in_flight']:>3} in flight: {speed}"
     yield f"SSD: {ssd['directory']} ({ssd['file_system']}), room for {size(ssd['room_bytes'])}"
     if ssd["write_bytes_per_s"]:
-        yield f"  writes {size(ssd['write_bytes_per_s'])}/s, reads {size(ssd['read_bytes_per_s'])}/s"
-    yield f"Limits: {size(limits['shm_free_bytes'])} of /dev/shm, {limits['descriptors']} open files"
+        writes, reads = size(ssd["write_bytes_per_s"]), size(ssd["read_bytes_per_s"])
+        yield f"  writes {writes}/s, reads {reads}/s"
+    yield f"Limits: {size(limits['shm_free_bytes'])} of /dev/shm, {limits['descriptors']} files"
     yield "Ranks: {rank} of {world_size}, local {local_rank} (launcher: {launcher})".format(**place)
     yield from facts["notes"]
     yield f"Expected time to warm: {least}{facts['expected_warm_seconds']:,.0f} s"

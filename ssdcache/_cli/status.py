@@ -12,7 +12,7 @@ import numpy as np
 from ssdcache._cli import output
 from ssdcache._cli.upkeep import open_store
 from ssdcache._fetch.samples import Samples
-from ssdcache._source.location import show
+from ssdcache._source.location import show_folder
 from ssdcache._source.source import key_of
 from ssdcache._store import catalog, manifest, reclaim
 from ssdcache._store.entry import ALONE, PACKED
@@ -80,7 +80,7 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
                 sizes.append(entry.length)
         scale = len(found) / len(chosen)
         yield {
-            "root": show(root).removesuffix("/") or "/",
+            "root": show_folder(root),
             "fingerprint": found.fingerprint,
             "files": len(found),
             "cached_files": round(len(sizes) * scale),

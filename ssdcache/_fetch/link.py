@@ -88,10 +88,10 @@ class Link:
             began = time.monotonic()
             try:
                 with self._connect() as connection:
-                    while self._ready.wait() and not self._closed:
+                    while (self._unsent or self._ready.wait()) and not self._closed:
                         self._ready.clear()
                         while self._unsent:
-                            connection.send(self._unsent[0])
+                            connection.send(self._unsent[0])  # kept for the next helper if it fails
                             self._unsent.popleft()
             except (OSError, pickle.PicklingError, TypeError, AttributeError) as error:
                 pause = 0.01 if time.monotonic() - began > 10 else min(2 * pause, 30)

@@ -49,6 +49,7 @@ class Pump:
         self._repeated: set[Item] = set()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._finished: list[Item] = []
+        self._first_reads: list[bytes] = []
         self._working: dict[int, bool] = {}
         self._review_at = time.monotonic() + 0.25
         self._pid = os.getpid()
@@ -71,7 +72,7 @@ class Pump:
 
     def step(self, stall: Stall | None = None, most: int = 1 << 30) -> list[Item]:
         """Make some progress, with at most `most` new requests, and return the finished items."""
-        self._store.tend()
+        self._store.tend(now=self._store.index.is_outdated())
         self._review()
         room = min(most, self._room())
         replies = self._collect(wait=not (self.todo and room > 0))
@@ -91,6 +92,9 @@ class Pump:
             if stall.seconds > (0.05 if self._session.source_is_down else _SILENCE):
                 self._serve_without_the_source()
             stall.check()
+        if self._first_reads:
+            self._store.index.mark_read(self._first_reads)
+            self._first_reads.clear()
         finished, self._finished = self._finished, []
         return finished
 
@@ -218,7 +222,7 @@ class Pump:
             return False
         if entry.unread and not self._ahead:
             item.missed = entry.checked >= self._session.board.header[STARTED]
-            self._store.index.mark_read(item.key)
+            self._first_reads.append(item.key)
         self._finish(item, entry)
         return True
 

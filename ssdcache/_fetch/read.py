@@ -42,6 +42,7 @@ def read_many(
     since, latest = board.header[SINCE], time_ns() + 10**9
     found: list[Bytes] = []
     missing: dict[bytes, Item] = {}
+    unread: list[bytes] = []
     misses = 0
     for place, location in enumerate(locations):
         key = key_of(location)
@@ -56,10 +57,12 @@ def read_many(
             missing.setdefault(key, Item(location, key, version=version, tag=[])).tag.append(place)
         elif entry.unread:
             misses += entry.checked >= board.header[STARTED]
-            store.index.mark_read(key)
+            unread.append(key)
         found.append(data)  # type: ignore[arg-type]
     idle = monotonic_ns() - began - (thread_time_ns() - busy)
     ssd_wait = board.add_wait(SSD_WAIT, idle) if idle > _LEAST_WAIT else 0
+    if unread:
+        store.index.mark_read(unread)
     source_wait = 0
     if missing:
         began = monotonic_ns()

@@ -15,6 +15,7 @@ class Samples(NamedTuple):
     root: bytes
     manifest: Manifest
     listed: int  #: the manifest's versions were current at this time or later
+    loose: bool = False  #: resolve each name's own folder, rather than just the root
 
     def location(self, name: bytes) -> bytes:
         if self.manifest.is_plain or not is_absolute(name):
@@ -23,6 +24,8 @@ class Samples(NamedTuple):
 
     def locations(self, session: Session, names: list[bytes]) -> list[bytes]:
         root = self.root
+        if self.loose:
+            return session.resolve(list(map(self.location, names)))
         if self.manifest.is_plain and not is_url(root):
             return [root + name for name in names]
         locations = list(map(self.location, names))

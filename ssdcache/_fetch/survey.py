@@ -14,7 +14,7 @@ from ssdcache._fetch.item import Item, Kind
 from ssdcache._fetch.samples import Samples
 from ssdcache._fetch.walk import walk
 from ssdcache._source import listfile
-from ssdcache._source.location import as_folder, join, parent, public_name, show
+from ssdcache._source.location import as_folder, join, parent, public_name, show, show_folder
 from ssdcache._source.trees import Rules, matcher
 from ssdcache._store import catalog, manifest
 from ssdcache._store.manifest import MOST_SAMPLES, Chunk, Manifest
@@ -32,6 +32,7 @@ class Recipe:
     rules: Rules
     list_file: bytes | None = None
     form: listfile.Format = listfile.Format()  # noqa: RUF009
+    loose: bool = False  #: the root is merely the working directory, and the files are anywhere
 
 
 class Survey:
@@ -60,11 +61,9 @@ class Survey:
         classes = list(map(os.fsdecode, rules.classes(tree)))
         return self._shared(digest.digest(), lambda: manifest.build(chunks, classes))
 
-    def from_names(
-        self, names: Sequence[bytes], labels: Sequence[int] | Sequence[str], classes: Sequence[str]
-    ) -> Samples:
-        digest = xxhash.xxh3_128(b"\0".join(names) + repr((labels, classes)).encode()).digest()
-        return self._shared(digest, lambda: manifest.build([self._chunk(names, labels)], classes))
+    def from_names(self, names: Sequence[bytes], labels: Sequence[int] | Sequence[str]) -> Samples:
+        digest = xxhash.xxh3_128(b"\0".join(names) + repr(labels).encode()).digest()
+        return self._shared(digest, lambda: manifest.build([self._chunk(names, labels)]))
 
     def _from_list_file(self, location: bytes) -> Samples:
         recipe = self._recipe
@@ -120,7 +119,7 @@ class Survey:
 
     def _relative(self, name: bytes) -> bytes:
         name = name.removeprefix(b"file://")
-        for root in (self.root, as_folder(self._recipe.root)):
+        for root in () if self._recipe.loose else (self.root, as_folder(self._recipe.root)):
             if name.startswith(root) and not root.startswith(b"http"):
                 name = name[len(root) :]
                 break
@@ -146,12 +145,12 @@ class Survey:
         record = {"root": root, "endpoint": endpoint, "manifest": number, "files": len(found)}
         catalog.remember(store, recipe, record)
         store.index.read_ahead()
-        if self._cache._monitor and show(self.root) not in self._cache._monitor.datasets:
-            self._cache._monitor.datasets.append(show(self.root))
-        return Samples(self.root, found, self._listed)
+        if self._cache._monitor and show_folder(self.root) not in self._cache._monitor.datasets:
+            self._cache._monitor.datasets.append(show_folder(self.root))
+        return Samples(self.root, found, self._listed, self._recipe.loose)
 
     def _protect_for(self, found: Manifest) -> None:
-        if found.is_plain and self.root != b"/":
+        if found.is_plain and self.root != b"/" and not self._recipe.loose:
             self.protect()
 
     def _not_empty(self, found: Manifest) -> Manifest:
@@ -159,7 +158,7 @@ class Survey:
             filters = self._recipe.rules.file_filters
             matching = f" that match {', '.join(filters)}" if filters else ""
             where = "in" if self._recipe.rules.root_files else "in the subfolders of"
-            source = show(self._recipe.list_file or self.root).rstrip("/")
+            source = show_folder(self._recipe.list_file or self.root)
             raise NoFilesError(f"No files found {where} {source}{matching}.")
         return found
 

@@ -88,9 +88,8 @@ def job_name() -> str:
 def node_share() -> tuple[int, int]:
     """Return this node's index and the number of nodes, under Slurm or MPI."""
     place = ranks()
-    if place.launcher in ("srun", "none") or os.environ.get("SLURM_STEP_NUM_TASKS") == str(
-        place.world_size
-    ):
+    is_task = (_number("SLURM_PROCID"), _number("SLURM_STEP_NUM_TASKS")) == place[:2]
+    if is_task or place.launcher == "none":  # under mpirun, Slurm's variables are its daemons'
         index = _number("SLURM_NODEID")
         nodes = _number("SLURM_STEP_NUM_NODES") or _number("SLURM_NNODES")
         if index is not None and nodes:

@@ -103,25 +103,19 @@ class ListFile:
         given = self._form.name_column
         known = {_column(given)} if given else set().union(*_NAME_COLUMNS)
         filled = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-        titles: list[tuple[int, str]] = []
-        for number, line in filled[:_HEADER_WITHIN]:
+        filled = filled[:_HEADER_WITHIN]
+        if not given and all(_DALI_LINE.match(line) for _, line in filled):
+            filled = []
+        for place, (number, line) in enumerate(filled):
             splits = [(mark, _cells(line, mark)) for mark in ",;\t|"]
             mark, cells = max(splits, key=lambda s: (bool(known & _columns(s[1])), len(s[1])))
-            if len(cells) == 1 and _columns(line.split()[1:2]) & _LABEL_COLUMNS[0]:
-                mark, cells = " ", line.split()
-            is_sample = _NUMBERED.fullmatch(line.rstrip()) and not given and mark in "\t "
-            if known & _columns(cells) and not is_sample:
-                for title_number, title in titles:
-                    if _HAS_SUFFIX.fullmatch(_split_line(title)[0]) and "csv" not in title.lower():
-                        if len(cells) == 1:
-                            return None  # a file that happens to be called "image"
-                        self._fail(
-                            title_number,
-                            f"this looks like a sample, but the header is on line {number}.",
-                        )
+            if known & _columns(cells):
+                samples = [at for at, above in filled[:place] if _is_sample(above, mark)]
+                if samples and len(cells) == 1:
+                    return None  # among bare names, a file that happens to be called "image"
+                if samples:
+                    self._fail(samples[0], f"this looks like a sample, but line {number} a header.")
                 return number, mark, cells
-            if not _HAS_SUFFIX.fullmatch(line.split()[0]) or line.count(" ") < 3:
-                titles.append((number, line))
         if given or self._form.label_column:
             wanted = repr(given) if given else "of file names, such as 'filename' or 'path'"
             self._fail(1, f"no header in the first {_HEADER_WITHIN} rows has a column {wanted}.")
@@ -201,6 +195,8 @@ class ListFile:
         if self._form.names_only:
             return (number, line, None) if line.strip() else None
         name, label = _split_line(line)
+        if number == 1 and _is_heading(line.split()):
+            return None
         if not line.strip(" \t,;\x1a\xa0") or (label is None and _is_comment([line.strip()])):
             return None
         if not _NUMBERED.fullmatch(line):
@@ -259,6 +255,17 @@ def _unquoted(text: str) -> str:
 
 def _tidy(name: str) -> str:
     return _unquoted(name.lstrip(" \t")).replace("\\", "/")
+
+
+def _is_sample(line: str, mark: str) -> bool:
+    """Tell a sample from a title, which may well be the list's own file name."""
+    first = _cells(line, mark)[0].lower()
+    return bool(_HAS_SUFFIX.fullmatch(first)) and not first.endswith((".csv", ".tsv", ".xlsx"))
+
+
+def _is_heading(words: list[str]) -> bool:
+    columns = (_NAME_COLUMNS, _LABEL_COLUMNS)
+    return len(words) == 2 and all(_column(w) in set().union(*c) for w, c in zip(words, columns))
 
 
 def _is_comment(cells: list[str]) -> bool:

@@ -6,7 +6,8 @@ from urllib.parse import quote_from_bytes
 
 _CHAIN = b"\x1f"  # a chained URL is kept as: what precedes its path, what follows, then the path
 _URL = re.compile(rb"(?:\w+::)*[A-Za-z][\w+.-]*://")
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(https?://[^\s?]*)\?[^\s'\"]*")
+_USER = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(https?://[^?\n]*)\?[^\s'\"]*")
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -59,7 +60,7 @@ def url_of(location: bytes) -> str:
 
 def redact(text: str) -> str:
     """Remove the passwords and signed queries of any URLs in a text."""
-    return _SECRETS.sub(lambda match: match[1] or "", text)
+    return _QUERY.sub(r"\1", _USER.sub("", text))
 
 
 def holds_secret(data: bytes) -> bool:
@@ -70,6 +71,10 @@ def holds_secret(data: bytes) -> bool:
 def public_name(location: bytes) -> bytes:
     """Return a location in a form that may be written to the disk."""
     return os.fsencode(redact(os.fsdecode(location))) if is_url(location) else location
+
+
+def show_folder(folder: bytes) -> str:
+    return show(folder).removesuffix("/") or "/"
 
 
 def show(location: bytes) -> str:

@@ -2,7 +2,9 @@
 
 import ctypes
 import errno
+import fcntl
 import functools
+import mmap
 import os
 import stat as modes
 import time
@@ -24,18 +26,35 @@ def _stat(status: os.stat_result) -> Stat:
     return Stat(status.st_size, version_of(status.st_size, status.st_mtime_ns))
 
 
-def _read(descriptor: int, start: int, length: int) -> tuple[bytes, os.stat_result]:
-    """Return up to `length` bytes, and the file's status after they were read."""
+def _read(descriptor: int, start: int, length: int) -> bytes:
     data = os.pread(descriptor, length, start)
     while len(data) < length:
         if not (more := os.pread(descriptor, length - len(data), start + len(data))):
             break
         data += more
-    if length > _ONE_REQUEST and hasattr(_libc(), "statx"):
+    return data
+
+
+def _read_uncached(descriptor: int, start: int, length: int) -> bytes:
+    """Bypass the page cache, which one range's open may empty while another is being read."""
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        with mmap.mmap(-1, length + -length % mmap.PAGESIZE, mmap.MAP_PRIVATE) as aligned:
+            if os.preadv(descriptor, [aligned], start) >= length:
+                return aligned[:length]
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which says that the file system has no direct I/O
+            raise
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    return _read(descriptor, start, length)
+
+
+def _status_after(descriptor: int, size: int) -> os.stat_result:
+    if size > _ONE_REQUEST and hasattr(_libc(), "statx"):
         # Several requests may straddle a write, which cached attributes would hide.
         flags = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC
         _libc().statx(descriptor, b"", flags, _STATX_BASIC_STATS, ctypes.create_string_buffer(256))
-    return data, os.fstat(descriptor)
+    return os.fstat(descriptor)
 
 
 class Posix:
@@ -51,7 +70,8 @@ class Posix:
             stat = _stat(before)
             if not wanted(stat):
                 return stat, None
-            data, after = _read(descriptor, 0, stat.size)
+            data = _read(descriptor, 0, stat.size)
+            after = _status_after(descriptor, stat.size)
         finally:
             os.close(descriptor)
         if (after.st_mtime_ns, after.st_size, len(data)) != (before.st_mtime_ns, *[stat.size] * 2):
@@ -64,8 +84,8 @@ class Posix:
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         descriptor = os.open(location, _FLAGS)
         try:
-            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)  # no reading past the range
-            data, after = _read(descriptor, start, length)
+            data = _read_uncached(descriptor, start, length)
+            after = _status_after(descriptor, stat.size)
         finally:
             os.close(descriptor)
         if _stat(after) != stat or len(data) != length:

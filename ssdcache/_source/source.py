@@ -88,7 +88,7 @@ def _explained(cause: Exception, location: bytes) -> OSError:
         if _NETWORK_ERRORS & {kind.__name__ for kind in type(cause).__mro__}:
             code = code if code in _TRANSIENT else errno.EIO
         elif isinstance(cause, FileNotFoundError):
-            code, text = errno.ENOENT, "No such file or directory"
+            code, text = errno.ENOENT, text or "No such file or directory"
         elif isinstance(cause, PermissionError):
             code = errno.EACCES
         text = redact(text or f"{type(cause).__name__}: {cause}")

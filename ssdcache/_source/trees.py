@@ -1,7 +1,6 @@
 """Which files of a folder tree are samples, in what order and with what labels."""
 
 import fnmatch
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,8 +15,9 @@ def matcher(patterns: Sequence[str] | None, case_sensitive: bool) -> Callable[[b
     if patterns is None:
         return bool
     plain = (re.sub(r"\\(.)", r"[\1]", pattern.replace("[^", "[!")) for pattern in patterns)
-    expression = os.fsencode("|".join(map(fnmatch.translate, plain)))
-    return re.compile(expression, 0 if case_sensitive else re.IGNORECASE).match
+    expression = "|".join(map(fnmatch.translate, plain))
+    match = re.compile(expression, 0 if case_sensitive else re.IGNORECASE).match
+    return lambda name: match(name.decode(errors="surrogateescape"))
 
 
 def patterns(value: str | Sequence[str] | None, name: str) -> tuple[str, ...] | None:

@@ -84,6 +84,8 @@ class Folder:
             )
 
     def unwritable(self, error: OSError) -> None:
+        if isinstance(error, FileNotFoundError) and os.path.isdir(self._base):
+            return self.damaged("its files were deleted")
         self._warn(
             Notice.UNWRITABLE,
             f"Cannot write to the cache in {self.path}: {error.strerror or error}. "

@@ -7,11 +7,12 @@ written anew, without the rows whose packs are gone.
 """
 
 import contextlib
+import errno
 import os
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,12 @@ class Index:
         self.is_malformed = False
         self.refresh()
 
+    def is_outdated(self) -> bool:
+        return bool(self._buckets) and libc.linked_size(self._descriptor) != self._buckets * _PAGE
+
     def refresh(self) -> None:
         """Follow the table to its current file. Until then, lookups may miss."""
-        if self._buckets and libc.linked_size(self._descriptor) == self._buckets * _PAGE:
+        if self._buckets and not self.is_outdated():
             return
         path = self._folder.at("index")
         try:
@@ -91,11 +95,12 @@ class Index:
             return NOTHING
         return tuple.__new__(Entry, row)
 
-    def mark_read(self, key: bytes) -> None:
-        with contextlib.suppress(OSError):
-            start, page = self._bucket(key)
-            if (at := page.find(key)) >= 0:
-                libc.pwrite(self._descriptor, b"\0", start + at + UNREAD_AT)
+    def mark_read(self, keys: Sequence[bytes]) -> None:
+        with self.writing(), contextlib.suppress(OSError):
+            for key in keys:
+                start, page = self._bucket(key)
+                if (at := page.find(key)) >= 0:
+                    libc.pwrite(self._descriptor, b"\0", start + at + UNREAD_AT)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -140,7 +145,6 @@ class Index:
         """Write the table anew at the size that suits its live rows, inside `writing`."""
         if time.monotonic() < self._no_rebuild_until:
             return False
-        self._no_rebuild_until = time.monotonic() + 2  # stands if this attempt fails
         names = self._folder.names("packs") + self._folder.names("stream")
         packs = np.array(sorted({pack_id(name) for name in names} - {0}), np.uint64)
         pieces = max(1, self._buckets // _BUCKETS_AT_ONCE)
@@ -151,6 +155,7 @@ class Index:
         self._locks.hold(number)
         try:
             if not self._space.create(Use.SPARE, {name: buckets * _PAGE}):
+                self._no_rebuild_until = time.monotonic() + 2
                 return False
             with open(self._folder.at(name), "r+b", buffering=0) as file:
                 share = buckets // pieces
@@ -158,10 +163,13 @@ class Index:
                     for at, page in enumerate(_pages(_live(rows, packs), buckets, piece, share)):
                         libc.pwrite(file.fileno(), page.tobytes(), (piece * share + at) * _PAGE)
             os.rename(self._folder.at(name), self._folder.at("index"))
+        except OSError as error:
+            self._folder.unwritable(error)
+            self._no_rebuild_until = time.monotonic() + 2 * (error.errno != errno.ENOENT)
+            return False
         finally:
             self._folder.remove(name)
             self._locks.release(number)
-        self._no_rebuild_until = 0
         self.refresh()
         return True
 

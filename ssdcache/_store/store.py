@@ -155,9 +155,6 @@ class Store:
             reclaim.make_room(self, need + 8192 * len(sizes))
             if self.space.create(Use.KEEP, sizes):
                 return True
-        except FileNotFoundError:  # a cleaner took the folder
-            self.tend(now=True)
-            return False
         except OSError as error:
             self._failed(error)
             return False
@@ -219,7 +216,10 @@ class Store:
 
     def _failed(self, error: OSError) -> None:
         self.folder.unwritable(error)
-        self._refuse(0)
+        if isinstance(error, FileNotFoundError):  # a cleaner took the folder
+            self.tend(now=True)
+        else:
+            self._refuse(0)
 
     def warn_full(self) -> None:
         if self._refused[1] == 0:  # the disk failed or was wiped, which has its own warning

@@ -133,7 +133,8 @@ class StandIns:
         ours = [group for group in groups if id(group.callback) in wishes]
         workers = pipeline._py_num_workers
         cannot_fork = pipeline._py_start_method == "fork" and backend.IsDriverInitialized()
-        possible = workers > 0 and pipeline._exec_async and not cannot_fork
+        suits = pipeline._exec_async and not pipeline._exec_separated  # else DALI crashes
+        possible = workers > 0 and suits and not cannot_fork
         if workers == 1 and not any(group.parallel for group in groups.difference(ours)):
             spare = len(os.sched_getaffinity(0)) // (2 * ranks().local_size)
             pipeline._py_num_workers = workers = max(1, min(_MOST_WORKERS, spare))

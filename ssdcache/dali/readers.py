@@ -20,6 +20,7 @@ from ssdcache._order.schedule import Schedule, require_same
 from ssdcache._source.listfile import Format
 from ssdcache._source.location import AnyPath
 from ssdcache._source.trees import Rules, patterns
+from ssdcache.dali._npy import view_of
 from ssdcache.dali._pipeline import StandIns, identity, unconverted
 from ssdcache.dali._source import ArrayReader, Reader
 
@@ -91,7 +92,7 @@ def numpy(
     **options: Any,
 ) -> Any:
     """Return the arrays that `fn.readers.numpy` would on the CPU, through the cache."""
-    from nvidia.dali import fn
+    from nvidia.dali import fn, types
 
     shared = _Options(**_given(options))
     rules = Rules()
@@ -106,13 +107,15 @@ def numpy(
     )
     if not region:
         return arrays
-    return fn.slice(
-        arrays,
+    is_bool = view_of(data[0][0]).dtype == bool  # which fn.slice does not take
+    arrays = fn.slice(
+        fn.cast(arrays, dtype=types.UINT8) if is_bool else arrays,
         axes=[] if roi_axes is None else roi_axes,
         out_of_bounds_policy=out_of_bounds_policy,
         fill_values=fill_value,
         **region,
     )
+    return fn.cast(arrays, dtype=types.BOOL) if is_bool else arrays
 
 
 class _Options:
