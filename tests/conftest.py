@@ -1,0 +1,61 @@
+import contextlib
+import logging
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from hypothesis import settings
+
+from ssdcache._cache import monitored
+from tests.support.processes import started_here
+from tests.support.slowfs import slow_mount
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Give each test its own cache, no launcher, and no way to a real cloud account."""
+    for name in list(os.environ):
+        if name.startswith(("SSDCACHE_", "SLURM_", "OMPI_", "PMI", "AWS_")):
+            monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))
+    yield tmp_path / "cache"
+    for cache in monitored():
+        cache.close()
+    monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))
+    for process in started_here():
+        with contextlib.suppress(psutil.Error):
+            if not re.search("resource_tracker|forkserver", " ".join(process.cmdline())):
+                process.kill()
+
+
+@pytest.fixture
+def root(tmp_path):
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def mount():
+    """Put a folder behind a slow mount, which counts the requests that reach it."""
+    with contextlib.ExitStack() as stack:
+        yield lambda folder, latency_ms=0.2: stack.enter_context(slow_mount(folder, latency_ms))
+
+
+@pytest.fixture
+def public():
+    """A folder that other users can reach."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+
+
+@pytest.fixture
+def warned(caplog):
+    return lambda: [r.getMessage() for r in caplog.records if r.levelno >= logging.WARNING]

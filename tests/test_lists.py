@@ -1,0 +1,132 @@
+import csv
+
+import pytest
+
+from ssdcache import Cache, Dataset
+from tests.support.files import shared, write
+
+NUMBERED = [("a/1.jpg", 3), ("b/two words.jpg", 0)]
+WORDED = [("a/1.jpg", 1), ("b/two words.jpg", 0)]
+BARE = [("a/1.jpg", -1), ("b/two words.jpg", -1)]
+
+
+def parsed(root, text, **options):
+    write(root, {"list": text.format(root=root).encode() if isinstance(text, str) else text})
+    data = Dataset(root, file_list=root / "list", **options)
+    return [(data.name(i), int(data._manifest.labels[i])) for i in range(len(data))], data.classes
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a/1.jpg 3\nb/two words.jpg 0\n",
+        "\ufeffa/1.jpg\t3\r\n\r\n  \r\nb/two words.jpg   0  ",
+        "a/1.jpg 3\rb/two words.jpg 0\r",
+        "./a/1.jpg 003\n{root}/b//two words.jpg +0\n",
+        "# made by a script\na/1.jpg 3\nb/two words.jpg 0\n",
+        '  a\\1.jpg 3\n"b/two words.jpg" 0\n',
+        "a/1.jpg,3\nb/two words.jpg,0\n",
+        'filename label\na/1.jpg 3\n"b/two words.jpg" 0\n',
+        "filename label\na/1.jpg 3\nb/two words.jpg 0\n",
+        "Filename,Label,Species\na/1.jpg,3,x\nb/two words.jpg,0,y\n",
+        '\ufeffWeeds 2019;;\r\n;;\r\nID;"CLASS";File Name\r\n'
+        '1;3.0;"a/1.jpg"\r\n;;\r\n2; 0 ;b/two words.jpg',
+        "path\ttarget\tnote\na/1.jpg\t3\nb/two words.jpg\t0\tx\n",
+        'note,image,label\n"x,\ny",a/1.jpg,3\n,b/two words.jpg,0\n',
+        ",path,label\n0,a/1.jpg,3\n,path,label\n1,b/two words.jpg,0\n",
+    ],
+)
+def test_numbered_lists_as_people_save_them(root, text):
+    assert parsed(root, text) == (NUMBERED, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a/1.jpg wild rose\nb/two words.jpg daisy\n",
+        "a/1.jpg\twild rose\nb/two words.jpg\tdaisy\n",
+        'file,class\na/1.jpg,"wild rose"\nb/two words.jpg,daisy\n',
+    ],
+)
+def test_text_labels_are_numbered_in_sorted_order(root, text):
+    assert parsed(root, text) == (WORDED, ["daisy", "wild rose"])
+
+
+@pytest.mark.parametrize("header", ["", "Filename\n"])
+def test_no_labels(root, header):
+    assert parsed(root, header + "a/1.jpg\nb/two words.jpg\n") == (BARE, [])
+
+
+def test_what_looks_like_a_header_but_is_a_dali_line_stays_a_sample(root):
+    assert parsed(root, "image\t3\nx,path,y 4\n#a 5\n")[0] == [
+        ("image", 3),
+        ("x,path,y", 4),
+        ("#a", 5),
+    ]
+    assert parsed(root, "a.jpg 1\npath,x 2\n")[0] == [("a.jpg", 1), ("path,x", 2)]
+
+
+def test_names_that_are_not_utf8(root):
+    assert parsed(root, b"caf\xe9.jpg 1\n")[0] == [("caf\udce9.jpg", 1)]
+
+
+def test_named_columns(root):
+    text = "photo;label;kind\na/1.jpg;5;y\nb/two words.jpg;6;x\n"
+    assert parsed(root, text, name_column="Photo", label_column="kind") == (WORDED, ["x", "y"])
+    with pytest.raises(ValueError, match="line 1: there is no column 'sort'"):
+        parsed(root, text, name_column="photo", label_column="sort")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a.jpg 1\n\nb.jpg\n", "line 3: it has no label, but line 1 has the number 1"),
+        ("a.jpg 1\nb.jpg cat\n", "line 2: it has the text 'cat'"),
+        ("a.jpg 1\nb.jpg 1.5\n", "line 2: the label 1.5 is a number, but not a whole one"),
+        ("a.jpg 4294967297\n", "line 1: .* does not fit in 32 bits"),
+        ("one two\n", "line 1: cannot tell the name from the label"),
+        ("a.jpg,1,x\n", "line 1: cannot tell .* add a header"),
+        ("photo,kind\na.jpg,1\n", "line 1: cannot tell .* name_column"),
+        ("path,file,label\na,b,1\n", "line 1: 'path' and 'file' could each be the name"),
+        ("path,width,height\na.jpg,1,2\n", "line 1: none of the columns .* label_column"),
+        ("path,label\na.jpg,1\nb.jpg,\n", "line 3: the label is empty"),
+        ("path,label\na.jpg,1\n,2\n", "line 3: the name is empty"),
+        ("path,label\na,b.jpg,1\n", "line 2: it has more cells"),
+        ('path,label,note\na.jpg,1,"x\nb.jpg,2,y\n', "line 2: a quote opens here"),
+        ("a.jpg,1\npath,label\nb.jpg,2\n", "line 1: this looks like a sample"),
+        ("a.jpg 1\n".encode("utf-16"), "line 1: .*Save it as UTF-8"),
+        ("a.jpg 1\n" + "x" * 20_000 + " 1\n", "line 2: it is longer than the limit of 16384"),
+        ("x" * 5_000_000, "line 1: it is longer than the limit"),
+        ("a.jpg 1\n" * 200_000 + "b.jpg\n", "line 200001: it has no label"),
+        ("\n\n", "lists no files"),
+        ("path,label\n", "lists no files"),
+    ],
+    ids=range(20),
+)
+def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(root, text, message):
+    with pytest.raises(ValueError, match=f"{root}/list,? {message}"):
+        parsed(root, text)
+
+
+def test_too_many_samples_are_refused_before_parsing(root, monkeypatch):
+    monkeypatch.setattr("ssdcache._fetch.survey.MOST_SAMPLES", 10)
+    with pytest.raises(ValueError, match="past the limit of 10 lines"):
+        parsed(root, "one two\n" * 12)
+
+
+def test_an_edited_list_is_read_again_even_when_the_data_is_immutable(root, tmp_path):
+    cache = Cache(immutable=True)
+    for name in ("a.jpg", "b.jpg"):
+        write(tmp_path, {"list": f"{name} 1".encode()})
+        assert Dataset(root, file_list=tmp_path / "list", cache=cache).name(0) == name
+
+
+def test_real_lists(root):
+    with open(table := shared("lists/deepweeds-labels.csv")) as file:
+        rows = list(csv.DictReader(file))
+    expected = [(row["Filename"], int(row["Label"])) for row in rows]
+    assert parsed(root, table.read_bytes())[0] == expected
+    species = sorted({row["Species"] for row in rows})
+    assert parsed(root, table.read_bytes(), label_column="species")[1] == species
+    text = shared("lists/dali-image-list.txt").read_text()
+    assert parsed(root, text)[0] == [(n, int(y)) for n, y in map(str.split, text.splitlines())]
