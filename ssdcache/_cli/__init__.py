@@ -1,6 +1,7 @@
 """The command line. A command imports what it needs when it runs, so that --help is quick."""
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from ssdcache._cli.output import FAILED, INVALID, printable
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         logging.basicConfig(format="ssdcache: %(message)s")
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # else they spin as NumPy is imported
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

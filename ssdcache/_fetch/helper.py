@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import os
 import pickle
 import socket
@@ -123,6 +124,8 @@ def main() -> None:
     helper = Helper(Session(run._replace(settings=settings), board))
     listener = socket.socket(fileno=int(sys.argv[1]))
     threading.Thread(target=_listen, args=(listener, helper.inbox), daemon=True).start()
+    gc.freeze()
+    gc.set_threshold(50_000)  # it makes many short-lived objects, and hardly a cycle
     helper.serve()
     os._exit(0)  # without waiting for requests that may hang
 

@@ -27,6 +27,7 @@ _PATIENCE = 3.0  # seconds, before a request is made a second time
 _PATIENCE_WITH_LISTINGS = 600.0
 _SILENCE = 10.0  # seconds without any answer, before cached copies are served unchecked
 _LOOKUPS_AT_ONCE = 512
+_GATHER = 0.003  # seconds; a step costs as much as several replies, so they are let pile up
 
 
 class Pump:
@@ -118,6 +119,8 @@ class Pump:
 
     def _collect(self, wait: bool) -> list[Reply]:
         replies: dict[Item, Reply] = {}
+        if wait and len(self.asked) + len(self._awaited) >= 32:
+            time.sleep(_GATHER)
         starved = self._awaited or len(self.asked) > self._session.pool.width
         timeout = 0.002 if starved else 0.02
         try:
@@ -179,11 +182,12 @@ class Pump:
     def _claim(self, wanted: list[tuple[Item, Entry]]) -> None:
         index, now = self._store.index, int(time.time())
         for item, entry in wanted:
-            if index.get(item.key)[:9] != entry[:9]:  # someone was quicker
+            current, place = index.find(item.key)
+            if current.crc != entry.crc:  # someone was quicker
                 self.todo.appendleft(item)
                 continue
             known = entry if entry.kind and entry[:6] != item.bad[:6] else NOTHING
-            claimed = index.put(item.key, Entry(*known[:6], self._pid, now, known.kind))
+            claimed = index.put(item.key, Entry(*known[:6], self._pid, now, known.kind), place)
             if claimed or not self._ahead:
                 self.asked[item], item.began = known, 0.0
                 self._session.pool.submit(ask, (self._session, item, known), self._replies)
@@ -191,7 +195,7 @@ class Pump:
     def _index(self, reply: Reply, entry: Entry) -> Entry:
         del self.asked[reply.item]
         self._repeated.discard(reply.item)
-        return record.index(self._session, reply, entry, unread=self._ahead)
+        return record.index(self._session, reply, entry)
 
     def _conclude(self, reply: Reply, entry: Entry) -> None:
         item, error = reply.item, reply.error

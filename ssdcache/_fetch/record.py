@@ -20,7 +20,7 @@ Overflow = Callable[[Sequence[File]], list[Place | None]]
 def write(session: "Session", replies: Sequence[Reply], overflow: Overflow | None) -> list[Entry]:
     """Store the replies' bytes, and return the entry for each. Its kind is ABSENT if none fit."""
     store = session.store
-    entries, loose = [], []
+    entries, loose, ahead = [], [], overflow is not None
     for number, reply in enumerate(replies):
         entry = _count_and_settle(session, reply)
         if entry is None:
@@ -33,7 +33,8 @@ def write(session: "Session", replies: Sequence[Reply], overflow: Overflow | Non
             places = append([file for _, file in loose])
             for (number, _), place in zip(loose, places):
                 if place:
-                    entries[number] = Entry(place[0], *entries[number][1:5], place[1], kind=kind)
+                    facts = entries[number][1:5]
+                    entries[number] = Entry(place[0], *facts, place[1], 0, 0, kind, 0, ahead)
             loose = [one for one, place in zip(loose, places) if not place]
             if any(replies[number].item.kind is Kind.FILE for number, _ in loose):
                 store.warn_full()
@@ -51,7 +52,7 @@ def _count_and_settle(session: "Session", reply: Reply) -> Entry | None:
         board.row[CHECKS if data is None else FETCHES] += 1
         board.row[BYTES_FETCHED] += len(data or b"")
     if known.kind and (data is None or (known.kind == PACKED and known.checksum == checksum)):
-        return known._replace(checked=asked)
+        return Entry(*known[:3], stat.version, asked, known.offset, 0, 0, known.kind)
     if data is None:
         pack = store.create_alone(item.key, item.name, stat.size)
         if not pack:
@@ -69,19 +70,16 @@ def _count_and_settle(session: "Session", reply: Reply) -> Entry | None:
     return None
 
 
-def index(session: "Session", reply: Reply, entry: Entry, unread: bool) -> Entry:
+def index(session: "Session", reply: Reply, entry: Entry) -> Entry:
     """Set a reply's row, which ends the claim on it. Return the entry as stored."""
     table = session.store.index
-    now = table.get(reply.item.key)
+    now, place = table.find(reply.item.key)
     if reply.error:
         gone = reply.error.errno in (errno.ENOENT, errno.ENOTDIR)
         entry = NOTHING if gone else now._replace(claimant=0, claimed=0)
-    elif now.kind and (now.version, now.checksum) == (entry.version, entry.checksum):
-        if reply.known.kind and entry.pack == reply.known.pack:  # it may have been moved since
-            entry = now._replace(checked=entry.checked, claimant=0, claimed=0, unread=0)
-        elif entry.kind in (PACKED, STREAMED):
-            entry = entry._replace(unread=unread)
+    elif now.kind and reply.known.kind and entry.pack == reply.known.pack:
+        if now[1:4] == reply.known[1:4]:  # the same copy, which may have been moved since
+            entry = Entry(*now[:3], entry.version, entry.checked, now.offset, 0, 0, now.kind)
     else:
         session.board.row[REPLACED] += now.kind in (PACKED, ALONE)
-        entry = entry._replace(unread=unread and entry.kind != ABSENT)
-    return entry if table.put(reply.item.key, entry) else entry._replace(kind=ABSENT)
+    return entry if table.put(reply.item.key, entry, place) else entry._replace(kind=ABSENT)

@@ -8,6 +8,7 @@ from ssdcache._fetch.item import Item
 from ssdcache._fetch.samples import Plan, Samples
 from ssdcache._fetch.session import Session
 from ssdcache._order.permutation import Indices
+from ssdcache._watch.board import CHECKS, FETCHES
 
 SAMPLES_AHEAD = 4096
 _STEPS_AHEAD = 8
@@ -58,23 +59,33 @@ class Requests:
 
 
 class Window:
-    """The steps of a plan that lie just ahead of its readers, across the ends of epochs."""
+    """The steps of a plan that lie just ahead of its readers, across the ends of epochs.
+
+    After a whole epoch that needed neither the source nor the disk, looking ahead only takes CPU
+    from the trainer, so it rests until a reader needs either.
+    """
 
     def __init__(self, session: Session, plan: Plan) -> None:
         self._session, self._plan = session, plan
         self._reach = min(steps_ahead(plan.schedule.batch_size), 2 * len(plan.schedule))
-        self._position = self._next = 0
+        self._position = self._next = self._quiet_steps = 0
+        self._requests = (0, 0)
 
-    def add(self, position: int) -> None:
+    def add(self, news: tuple[int, bool]) -> None:
+        position, read_the_disk = news
         if position < self._position - max(self._reach, 32):  # a restart, not just a slow worker
             self._position = self._next = position
         self._position = max(self._position, position)
         self._next = max(self._next, position + 1)
+        requests = (self._session.board.total(FETCHES), self._session.board.total(CHECKS))
+        is_quiet = requests == self._requests and not read_the_disk
+        self._requests, self._quiet_steps = requests, (self._quiet_steps + 1) * is_quiet
 
     def take(self) -> list[Item] | None:
-        if self._next > self._position + self._reach:
-            return None
         samples, schedule = self._plan
+        is_resting = self._quiet_steps > max(len(schedule), self._reach)
+        if is_resting or self._next > self._position + self._reach:
+            return None
         self._next += 1
         indices = schedule.batch(*divmod(self._next - 1, len(schedule)))
         return _samples(self._session, samples, indices, time.time_ns())

@@ -14,9 +14,11 @@ PART = 4  #: part number `offset` of such a file
 PART_SIZE = 4 << 20
 ROW_SIZE = 80
 CHECKED_SIZE = 72  #: a row's CRC covers this much and follows it
+USED_AT = 69  #: 1 in every row that was ever written
 UNREAD_AT = 76
 
-_BODY = struct.Struct("<16sQQQQQIIIB3x")
+_BODY = struct.Struct("<16sQQQQQIIIBB2x")
+_TAIL = struct.Struct("<IB3x")
 ROW = struct.Struct("<16xQQQQQIIIB3xIB3x")
 
 
@@ -38,5 +40,5 @@ NOTHING = Entry()
 
 
 def encode(key: bytes, entry: Entry) -> bytes:
-    body = _BODY.pack(key, *entry[:9])
-    return body + struct.pack("<IB3x", zlib.crc32(body), entry.unread)
+    body = _BODY.pack(key, *entry[:9], 1)
+    return body + _TAIL.pack(zlib.crc32(body), entry.unread)

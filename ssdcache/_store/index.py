@@ -9,18 +9,28 @@ written anew, without the rows whose packs are gone.
 import contextlib
 import errno
 import os
+import struct
 import time
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache import _libc as libc
 from ssdcache._settings import Settings
-from ssdcache._store.entry import CHECKED_SIZE, NOTHING, ROW, ROW_SIZE, UNREAD_AT, Entry, encode
+from ssdcache._store.entry import (
+    CHECKED_SIZE,
+    NOTHING,
+    ROW,
+    ROW_SIZE,
+    UNREAD_AT,
+    USED_AT,
+    Entry,
+    encode,
+)
 from ssdcache._store.folder import Folder, new_id
 from ssdcache._store.locks import Locks
 from ssdcache._store.space import Space, Use
@@ -30,7 +40,8 @@ _ROWS = _PAGE // ROW_SIZE
 _FEWEST_BUCKETS = 4
 _ROWS_AFTER_REBUILD = 18  # a bucket's mean; one of them is full when the mean nears 30
 _BUCKETS_AT_ONCE = 1024
-_EMPTY_ROW = bytes(ROW_SIZE)
+_HASH = struct.Struct(">I").unpack_from
+_new = tuple.__new__
 _FIELDS = np.dtype(
     {
         "names": ["hash", "pack", "length", "claimed", "kind"],
@@ -82,25 +93,29 @@ class Index:
             libc.will_need(self._descriptor, start, 128 << 10)
 
     def get(self, key: bytes, read: Read = libc.pread) -> Entry:
-        start = (int.from_bytes(key[:4], "big") * self._buckets >> 32) * _PAGE
+        return self.find(key, read)[0]
+
+    def find(self, key: bytes, read: Read = libc.pread) -> tuple[Entry, int]:
+        """Return a key's entry, and where in the file its row is or could go: -1 if nowhere."""
+        start = (_HASH(key)[0] * self._buckets >> 32) * _PAGE
         try:
             page = read(self._descriptor, _PAGE if self._buckets else 0, start)
         except OSError:
-            return NOTHING
+            return NOTHING, -1
         at = page.find(key)
         if at < 0 or at + ROW_SIZE > len(page):
-            return NOTHING
+            free = -1 if page[-1:] != b"\0" else page[USED_AT::ROW_SIZE].find(0)  # not in junk
+            return NOTHING, -1 if free < 0 else start + free * ROW_SIZE
         row = ROW.unpack_from(page, at)
-        if row[9] != zlib.crc32(page[at : at + CHECKED_SIZE]):
-            return NOTHING
-        return tuple.__new__(Entry, row)
+        if row[9] != crc32(page[at : at + CHECKED_SIZE]):
+            return NOTHING, start + at
+        return _new(Entry, row), start + at
 
     def mark_read(self, keys: Sequence[bytes]) -> None:
         with self.writing(), contextlib.suppress(OSError):
-            for key in keys:
-                start, page = self._bucket(key)
-                if (at := page.find(key)) >= 0:
-                    libc.pwrite(self._descriptor, b"\0", start + at + UNREAD_AT)
+            for entry, place in map(self.find, keys):
+                if entry.unread:
+                    libc.pwrite(self._descriptor, b"\0", place + UNREAD_AT)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -108,18 +123,18 @@ class Index:
             self.refresh()
             yield
 
-    def put(self, key: bytes, entry: Entry) -> bool:
-        """Set a key's row, inside `writing`. Return whether it was stored."""
+    def put(self, key: bytes, entry: Entry, place: int = -1) -> bool:
+        """Set a key's row, inside `writing`, at the place that `find` has just given, if any."""
+        if place < 0 and (place := self.find(key)[1]) < 0 and self.rebuild():
+            place = self.find(key)[1]
+        if place < 0:
+            return False
         try:
-            place = self._place(key)
-            if place is None and self.rebuild():
-                place = self._place(key)
-            if place is not None:
-                libc.pwrite(self._descriptor, encode(key, entry), place)
+            libc.pwrite(self._descriptor, encode(key, entry), place)
         except OSError as error:
             self._folder.unwritable(error)
             return False
-        return place is not None
+        return True
 
     def entries(self) -> Iterator[tuple[bytes, Entry, bool]]:
         """Yield the key and entry of each row that points at bytes, and whether it is sound."""
@@ -127,7 +142,7 @@ class Index:
         for rows in self._scan(max(1, self._buckets // _BUCKETS_AT_ONCE)):
             for row in rows[rows.view(_FIELDS)["pack"] != 0].tolist():
                 entry = Entry(*ROW.unpack(row))
-                yield row[:16], entry, entry.crc == zlib.crc32(row[:CHECKED_SIZE])
+                yield row[:16], entry, entry.crc == crc32(row[:CHECKED_SIZE])
 
     def live_bytes(self) -> dict[int, int]:
         """Return, for each pack, the size of the rows that point into it."""
@@ -173,23 +188,6 @@ class Index:
         self.refresh()
         return True
 
-    def _bucket(self, key: bytes) -> tuple[int, bytes]:
-        start = (int.from_bytes(key[:4], "big") * self._buckets >> 32) * _PAGE
-        return start, libc.pread(self._descriptor, _PAGE, start) if self._buckets else b""
-
-    def _place(self, key: bytes) -> int | None:
-        start, page = self._bucket(key)
-        if len(page) < _PAGE:
-            return None
-        at = page.find(key)
-        if at < 0:  # Rows fill a bucket from the front, and may end in zeros.
-            at = -(-page.find(_EMPTY_ROW + b"\0") // ROW_SIZE) * ROW_SIZE
-            if page[at : at + ROW_SIZE] != _EMPTY_ROW:
-                if ROW.unpack_from(page)[9] != zlib.crc32(page[:CHECKED_SIZE]):
-                    self._folder.damaged("its index holds junk")
-                return None
-        return start + at
-
     def _scan(self, pieces: int) -> Iterator[NDArray[Any]]:
         size = self._buckets // pieces * _PAGE
         for piece in range(pieces):
@@ -198,6 +196,8 @@ class Index:
             except OSError:
                 data = b""
             pages = np.frombuffer(data, np.uint8, len(data) // _PAGE * _PAGE).reshape(-1, _PAGE)
+            if pages[:, _ROWS * ROW_SIZE :].any():  # nothing is ever written there
+                self._folder.damaged("its index holds junk")
             rows = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
             fields = rows.view(_FIELDS)
             yield rows[(fields["pack"] != 0) | (fields["claimed"] != 0)]

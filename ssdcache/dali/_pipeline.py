@@ -1,5 +1,6 @@
 """Making an external source pass for a reader. Every use of DALI's internals is in this file."""
 
+import functools
 import json
 import os
 import re
@@ -73,7 +74,7 @@ class StandIns:
         return saved["readers"][len(self.added)]  # type: ignore[no-any-return]
 
     def add(
-        self, reader: Reader, outputs: int | None, name: str | None, parallel: bool, depth: int
+        self, reader: Reader, outputs: int, name: str | None, parallel: bool, depth: int
     ) -> Any:
         from nvidia.dali import fn
 
@@ -137,13 +138,14 @@ class StandIns:
         possible = workers > 0 and suits and not cannot_fork
         if workers == 1 and not any(group.parallel for group in groups.difference(ours)):
             spare = len(os.sched_getaffinity(0)) // (2 * ranks().local_size)
-            pipeline._py_num_workers = workers = max(1, min(_MOST_WORKERS, spare))
+            pipeline._py_num_workers = workers = max(2, min(_MOST_WORKERS, spare))
         for group in ours:
             group.parallel = bool(possible and wishes[id(group.callback)])
             # A worker reads a whole batch, so only as many work as there are batches queued.
             group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8), 2)
             queued = max(pipeline._cpu_queue_size, pipeline._gpu_queue_size)
             group.callback.queued = queued + group.prefetch_queue_depth * group.parallel
+            group.feed = functools.partial(_feed, weakref.proxy(group))
         self._native("_setup_input_callbacks")
 
     def _start_py_workers(self) -> None:
@@ -175,6 +177,21 @@ class StandIns:
 
     def _native(self, method: str, *arguments: Any) -> Any:
         return getattr(type(self.pipeline), method)(self.pipeline, *arguments)
+
+
+def _feed(group: Any, pipeline: Any, sent: Any, batch_size: int) -> None:
+    """Hand a batch to the backend, without the checks of each sample that DALI would make."""
+    from nvidia.dali.tensors import TensorCPU, TensorListCPU
+
+    arrays, labels = Reader.unpacked(sent)
+    for operator in group.utilized_instances:
+        if operator._output_index:
+            pipeline._pipe.SetExternalTLInput(
+                operator._name, TensorListCPU(labels, ""), None, False
+            )
+        else:
+            tensors = [TensorCPU(array, "") for array in arrays]
+            pipeline._pipe.SetExternalTensorInput(operator._name, tensors, None, False)
 
 
 def identity(reader: Reader) -> dict[str, Any]:

@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import pickle
+import resource
 import secrets
 import shutil
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,9 @@ from ssdcache._store.packs import Bytes
 from ssdcache._watch import epochs
 from ssdcache._watch.board import Notice
 from ssdcache.dali._npy import view_of
+
+# DALI spends some 30 µs on each array that a worker sends. Below this size, a copy costs less.
+_LARGEST_JOINED = 100_000
 
 
 class Source:
@@ -42,6 +47,7 @@ class Source:
         self.data, self.schedule = data, schedule
         self._plan = pickle.dumps(Plan(data._samples, schedule._plain()))
         self._id = secrets.randbits(60) + 1
+        self._blocks_read = 0
         self._maker = self._called_in = os.getpid()
         if monitor := data.cache._monitor:
             monitor.readers[self._id] = data.root
@@ -51,7 +57,8 @@ class Source:
             raise TypeError("Pass batch=True and batch_info=True to fn.external_source.")
         if info.iteration >= len(self.schedule):
             raise StopIteration
-        return self._outputs(*self._read(info.epoch_idx, info.iteration))
+        indices, samples = self._read(info.epoch_idx, info.iteration)
+        return samples, list(self._labels(indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""
@@ -60,14 +67,15 @@ class Source:
     def _indices(self, epoch: int, step: int) -> Indices:
         return self.schedule.batch(epoch, step)
 
-    def _outputs(self, indices: Indices, samples: list[Bytes]) -> Any:
-        labels = self.data._manifest.labels[indices].astype(np.int32)
-        return samples, list(labels.reshape(-1, 1))
+    def _labels(self, indices: Indices) -> NDArray[np.int32]:
+        return self.data._manifest.labels[indices].astype(np.int32).reshape(-1, 1)
 
     def _read(self, epoch: int, step: int) -> tuple[Indices, list[Bytes]]:
         began, tally = time.monotonic_ns(), Tally()
         session, steps = self.data.cache._session, len(self.schedule)
-        session.link.send((self._plan, epoch * steps + step))
+        blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
+        self._blocks_read = blocks_read
+        session.link.send((self._plan, (epoch * steps + step, blocks_read != before)))
         indices = self._indices(epoch, step)
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
@@ -100,16 +108,33 @@ class Reader(Source):
         self._checked_memory = False
 
     def __call__(self, info: Any) -> Any:
+        """Return what `unpacked` turns into the outputs."""
         indices, samples = self._read(*self.place(info.epoch_idx, info.iteration))
-        outputs = self._outputs(indices, samples)
+        arrays, labels = self._arrays(indices, samples), self._labels(indices)
         if os.getpid() == self._maker:  # DALI reads these in place, a few steps from now
-            self._lent.append(outputs)
+            self._lent.append((arrays, labels))
             if len(self._lent) > self.queued + 2:
                 self._lent.popleft()
-        elif not self._checked_memory:
+            return arrays, labels
+        size = sum(map(len, samples))
+        if not self._checked_memory:
             self._checked_memory = True
-            self._check_shared_memory(sum(map(len, samples)))
-        return outputs
+            self._check_shared_memory(size)
+        if size > _LARGEST_JOINED * len(arrays):
+            return arrays, labels
+        shapes = np.array([array.shape for array in arrays], np.int64)
+        return np.concatenate(arrays, axis=None), labels, shapes
+
+    @staticmethod
+    def unpacked(sent: Sequence[Any]) -> tuple[Any, Any]:
+        if len(sent) == 2:
+            return sent[0], sent[1]
+        joined, labels, shapes = sent
+        ends = shapes.prod(axis=1).cumsum().tolist()
+        arrays = [joined[start:end] for start, end in zip([0, *ends], ends)]
+        if shapes.shape[1] != 1:
+            arrays = [array.reshape(shape) for array, shape in zip(arrays, shapes.tolist())]
+        return arrays, labels
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -132,8 +157,8 @@ class Reader(Source):
     def _first(self, epoch: int) -> Indices:
         return self.schedule._real(epoch, 0, self.schedule.shard_id)
 
-    def _outputs(self, indices: Indices, samples: list[Bytes]) -> Any:
-        return samples, self.data._manifest.labels[indices].astype(np.int32).reshape(-1, 1)
+    def _arrays(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
+        return samples
 
     def _check_shared_memory(self, batch_bytes: int) -> None:
         need, free = self.queued * batch_bytes * 5 // 4, shutil.disk_usage("/dev/shm").free
@@ -147,7 +172,7 @@ class Reader(Source):
 
 
 class ArrayReader(Reader):
-    def _outputs(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
+    def _arrays(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
         arrays: list[NDArray[Any]] = []
         try:
             for sample in samples:

@@ -100,7 +100,7 @@ def numpy(
         rules = Rules((file_filter or "*.npy",), case_sensitive=True, hidden=True, depth=1)
     form = Format(name_column, names_only=True)
     data = Dataset._make(file_root, file_list or None, files, None, rules, form, shared.cache)
-    arrays = shared.add(ArrayReader, data, outputs=None)
+    (arrays,) = shared.add(ArrayReader, data, outputs=1)
     region = _given(
         {"start": roi_start, "rel_start": rel_roi_start, "end": roi_end}
         | {"rel_end": rel_roi_end, "shape": roi_shape, "rel_shape": rel_roi_shape}
@@ -170,7 +170,7 @@ class _Options:
         self._depth = parse.count(prefetch_queue_depth, "prefetch_queue_depth")
         self._name, self._parallel, self.cache = name, parse.switch(parallel, "parallel"), cache
 
-    def add(self, kind: type[Reader], data: Dataset, outputs: int | None) -> Any:
+    def add(self, kind: type[Reader], data: Dataset, outputs: int) -> Any:
         if not self._mmap:
             data.cache._stop_mapping()
         seed, start_epoch = self._seed, self._start_epoch

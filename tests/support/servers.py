@@ -14,7 +14,7 @@ SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Me
 
 
 class Server:
-    """Wraps a WSGI application. `before(method, path, environ)` may return a status to fail with."""
+    """Wraps a WSGI application. `before(method, path, environ)` may return an error status."""
 
     def __init__(self, application):
         self._application, self.requests, self.before = application, [], lambda *_: None

@@ -1,0 +1,33 @@
+"""python -m benchmarks [NAME...]: run benchmarks and print their tables. Needs root."""
+
+import argparse
+import importlib
+import tempfile
+import warnings
+from pathlib import Path
+
+from benchmarks.harness import Bench
+
+USUAL = ("cold", "sweep", "consumer", "warm", "copying", "large", "scale")
+ON_REQUEST = ("accuracy", "soak", "gpu")
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument(
+    "names",
+    nargs="*",
+    default=USUAL,
+    help=f"of {', '.join(USUAL)} (the default) and {', '.join(ON_REQUEST)}; or NAME.TABLE",
+)
+parser.add_argument("--runs", type=int, default=3, help="how often each contender runs")
+parser.add_argument("--work", default="/var/tmp", help="a folder on the SSD")
+parser.add_argument("--photos", type=Path, help="for gpu: a folder of JPEGs for each class")
+parser.add_argument("--minutes", type=float, default=10, help="for soak")
+options = parser.parse_args()
+warnings.filterwarnings("ignore", "This DataLoader will create")
+
+with tempfile.TemporaryDirectory(prefix="ssdcache-bench-", dir=options.work) as work:
+    bench = Bench(Path(work), options)
+    for name, _, part in (name.partition(".") for name in options.names):
+        for table in importlib.import_module(f"benchmarks.{name}").TABLES:
+            if part in ("", table.__name__):
+                table(bench)

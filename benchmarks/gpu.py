@@ -1,0 +1,127 @@
+"""Photographs repeated to 100,000 files, at 2 ms, decoded on the GPU. Needs torchvision."""
+
+import multiprocessing
+import os
+import time
+
+from nvidia.dali import fn, types
+
+import ssdcache
+from benchmarks import loaders
+from benchmarks.harness import names_in
+from tests.support.slowfs import slow_mount
+
+COUNT, BATCH = 100_000, 256
+
+
+def _photos(bench):
+    photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
+    return bench.files(COUNT, 0, lambda number: photos[number % len(photos)])
+
+
+def _decode(jpegs):
+    images = fn.decoders.image_random_crop(jpegs, device="mixed")
+    images = fn.resize(images, size=(224, 224))
+    return fn.crop_mirror_normalize(images, dtype=types.FLOAT16, output_layout="HWC", std=255.0)
+
+
+ON_GPU = {"batch": BATCH, "then": _decode, "threads": 8, "device": 0}
+
+
+def training(bench):
+    def train(_):
+        import torch
+        import torchvision
+        from nvidia.dali.plugin.pytorch import DALIClassificationIterator
+
+        def step(images, labels):
+            with torch.autocast("cuda", torch.bfloat16):
+                logits = model(images.permute(0, 3, 1, 2))
+                torch.nn.functional.cross_entropy(logits, labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        torch.backends.cudnn.benchmark = True
+        model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+        for _ in range(10):  # so that cuDNN's tuning is in neither epoch
+            step(torch.rand(BATCH, 224, 224, 3).half().cuda(), torch.zeros(BATCH).long().cuda())
+        torch.cuda.synchronize()
+        marks = [time.perf_counter()]  # CUDA has started, as in NVIDIA's own example
+        pipe = loaders.pipeline(loaders.ours(mount.path, name="Reader"), **ON_GPU)
+        loader = DALIClassificationIterator(pipe, reader_name="Reader")
+        for _ in range(2):
+            for (batch,) in loader:
+                step(batch["data"], batch["label"].cuda(non_blocking=True).squeeze(1).long())
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+        cold, warm = marks[1] - marks[0], marks[2] - marks[1]
+        return {
+            "cold, images/s": COUNT / cold,
+            "warm, images/s": COUNT / warm,
+            "cold time over warm": cold / warm,
+        }
+
+    with slow_mount(_photos(bench), 2) as mount:
+        bench.compare(
+            "ResNet-50; the cold epoch includes listing and start-up", {"ssdcache": train}
+        )
+
+
+def no_model(bench):
+    def epochs(reader, **settings):
+        pipe = loaders.pipeline(reader, **ON_GPU, **settings)
+        return {
+            "cold, images/s": loaders.rate(pipe, COUNT),
+            "warm, images/s": loaders.rate(pipe, COUNT),
+        }
+
+    def on_the_mount(reader, steps, **settings):
+        pipe = loaders.pipeline(reader, **ON_GPU, **settings)
+        loaders.rate(pipe, BATCH)
+        return {"cold, images/s": loaders.rate(pipe, steps * BATCH)}
+
+    def local_copy(**arguments):
+        pipe = loaders.pipeline(loaders.native(local, **arguments), **ON_GPU)
+        loaders.rate(pipe, 20 * BATCH)
+        return {"warm, images/s": loaders.rate(pipe, COUNT // 2)}
+
+    with slow_mount(local := _photos(bench), 2) as mount:
+        root, names = mount.path, names_in(local)
+        contenders = {
+            "ssdcache": lambda _: epochs(loaders.ours(root)),
+            "ssdcache, parallel=False": lambda _: epochs(loaders.ours(root, parallel=False)),
+            "fn.readers.file": lambda _: on_the_mount(loaders.native(root), 2),
+            "write-through callback, 8 workers": lambda scratch: on_the_mount(
+                loaders.write_through(root, names, scratch), 12, py_num_workers=8
+            ),
+            "fn.readers.file, local copy, mmap on": lambda _: local_copy(),
+            "fn.readers.file, local copy, mmap off": lambda _: local_copy(dont_use_mmap=True),
+        }
+        bench.compare("No model", contenders)
+
+
+def eight_ranks(bench):
+    def rank(number):
+        os.environ.update(RANK=str(number), WORLD_SIZE="8", LOCAL_RANK=str(number))
+        with ssdcache.Cache() as cache:
+            place = {"shard_id": number, "num_shards": 8, "cache": cache}
+            loaders.rate(loaders.pipeline(loaders.ours(mount.path, **place), 250), COUNT // 8)
+
+    def ranks(_):
+        fork, began = multiprocessing.get_context("fork"), time.perf_counter()
+        loaders.run_all(fork.Process(target=rank, args=(number,)) for number in range(8))
+        return {"files/s": COUNT / (time.perf_counter() - began)}
+
+    with slow_mount(local := _photos(bench), 2) as mount:
+        names = names_in(local)
+        contenders = {
+            "ssdcache": ranks,
+            "bare loop, 8 x 64 threads": lambda scratch: {
+                "files/s": loaders.bare_loop(mount.path, names, scratch, 8, 64)
+            },
+        }
+        bench.compare("Eight ranks on one cache, cold, bytes only", contenders)
+
+
+TABLES = [training, no_model, eight_ranks]

@@ -1,0 +1,181 @@
+"""Eight readers under random faults, with every read compared with the source.
+
+The cache is on a small disk of its own, with room for about two thirds of the data. Readers 0 and
+1 are never killed, so their memory and descriptors show any leak.
+"""
+
+import contextlib
+import errno
+import logging
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+from collections import Counter
+
+import psutil
+
+import ssdcache
+from benchmarks.harness import private_mb, table
+from tests.support.files import contents_of, flip_byte, numbered
+from tests.support.processes import CLI, small_disk
+from tests.support.slowfs import slow_mount
+
+COUNT, SIZE, READERS, CAP = 3000, 20_000, 8, "48M"
+READS, WRONG, ERRORS = range(3)
+FORK = multiprocessing.get_context("fork")
+
+
+def _version(index, number):
+    return contents_of(index + COUNT * number, SIZE)
+
+
+def _reader(root, number, counts, settled):
+    logging.disable(logging.WARNING)
+    cache = ssdcache.Cache(max_size=CAP, mmap=number % 2 == 0)
+    while True:
+        oldest = settled[:]  # no read of this run may be older than these versions
+        cache.refresh()
+        try:
+            data = ssdcache.Dataset(root, cache=cache)
+            order = random.Random().sample(range(COUNT), 1500)
+            data.prefetch(order)
+            for batch in (order[at : at + 30] for at in range(0, len(order), 30)):
+                for index in batch:
+                    found = (
+                        bytes(data[index][0]) if number % 2 else cache.read(root / data.name(index))
+                    )
+                    version = int.from_bytes(found[:4], "little") // COUNT
+                    is_stale = version < oldest[index] and not cache.stats()["unchecked"]
+                    counts[3 * number + WRONG] += found != _version(index, version) or is_stale
+                    counts[3 * number + READS] += 1
+        except OSError as error:
+            counts[3 * number + ERRORS] += 1
+            print(f"reader {number}: {error}", flush=True)
+
+
+class Faults:
+    def __init__(self, local, mount, disk, readers, settled):
+        self.local, self.mount, self.disk = local, mount, disk
+        self.readers, self.settled = readers, settled
+        self.pick, self.names = random.Random(0), sorted(local.rglob("*.jpg"))
+
+    def _file(self, pattern):
+        return self.pick.choice(list(self.disk.glob(f"*/{pattern}")))
+
+    def _pause(self):
+        time.sleep(self.pick.uniform(0.05, 1))
+
+    def kill_a_reader(self):
+        self.pick.choice(self.readers[2:]).kill()
+
+    def kill_a_helper(self):
+        self.pick.choice(_helpers(self.readers)).kill()
+
+    def kill_warm(self):
+        command = [*CLI, "warm", self.mount.path, "--max-size", CAP]
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as warm:
+            self._pause()
+            warm.kill()
+
+    def stop_a_process(self):
+        pid = self.pick.choice([*self.readers, *_helpers(self.readers)]).pid
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(self.pick.uniform(0.1, 4))
+        os.kill(pid, signal.SIGCONT)
+
+    def flip_a_byte(self):
+        flip_byte(self._file("*/*.pack"), self.pick.random())
+
+    def shorten_a_pack(self):
+        os.truncate(self._file("packs/*.pack"), self.pick.randrange(100_000))
+
+    def delete_a_pack(self):
+        self._file("*/*.pack").unlink()
+
+    def junk_the_index_or_catalog(self):
+        path = self._file(self.pick.choice(["index", "catalog/cache.db"]))
+        path.write_bytes(self.pick.randbytes(self.pick.choice([999, path.stat().st_size])))
+
+    def wipe_the_cache(self):
+        shutil.rmtree(self._file(""), ignore_errors=True)
+
+    def fill_the_disk(self):
+        with contextlib.suppress(OSError), open(self.disk / "filler", "wb") as filler:
+            filler.writelines([bytes(1 << 20)] * 200)
+        self._pause()
+        (self.disk / "filler").unlink()
+
+    def source_errors(self):
+        code = self.pick.choice([errno.EIO, errno.ESTALE, errno.ETIMEDOUT])
+        self.mount.set(fail_every=3, fail_errno=code)
+        self._pause()
+        self.mount.set(fail_every=0)
+
+    def hung_reads(self):
+        self.mount.set(stall_every=100, stall_us=6_000_000)
+        self._pause()
+        self.mount.set(stall_every=0)
+
+    def replace_files(self):
+        chosen = self.pick.sample(range(COUNT), 50)
+        for index in chosen:
+            (new := self.local / ".new").write_bytes(_version(index, self.settled[index] + 1))
+            new.rename(self.names[index])
+        time.sleep(1.1)  # until the mount's cached attributes have expired
+        for index in chosen:
+            self.settled[index] += 1
+
+
+def _helpers(readers):
+    found = (child for reader in readers for child in psutil.Process(reader.pid).children())
+    return [child for child in found if child.status() != psutil.STATUS_ZOMBIE]
+
+
+def soak(bench):
+    local = numbered(bench.work / "soak", COUNT, SIZE)
+    counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT)
+    with slow_mount(local, 1) as mount, small_disk(bench.work / "ssd", "128m") as disk:
+
+        def start(number):
+            reader = FORK.Process(target=_reader, args=(mount.path, number, counts, settled))
+            reader.start()
+            return reader
+
+        os.environ["SSDCACHE_DIR"] = str(disk)
+        readers = list(map(start, range(READERS)))
+        faults = Faults(local, mount, disk, readers, settled)
+        kinds = [name for name in vars(Faults) if not name.startswith("_")]
+        done, deaths, rows, began = Counter(), 0, [], time.monotonic()
+        while len(rows) < 10:
+            kind = faults.pick.choice(kinds)
+            with contextlib.suppress(OSError, IndexError, psutil.Error):  # nothing there to harm
+                getattr(faults, kind)()
+                done[kind] += 1
+            time.sleep(0.5)
+            for number, reader in enumerate(readers):
+                if not reader.is_alive():
+                    deaths += reader.exitcode != -signal.SIGKILL
+                    readers[number] = start(number)
+            if (minutes := (time.monotonic() - began) / 60) > bench.options.minutes * (
+                len(rows) + 1
+            ) / 10:
+                kept = [psutil.Process(reader.pid) for reader in readers[:2]]
+                totals = (f"{sum(counts[what::3]):,}" for what in (READS, WRONG, ERRORS))
+                memory = ", ".join(f"{private_mb(one.pid):.0f}" for one in kept)
+                descriptors = ", ".join(str(one.num_fds()) for one in kept)
+                rows.append([f"{minutes:.0f}", done.total(), *totals, deaths, memory, descriptors])
+        for reader in readers:
+            reader.kill()
+    columns = ("faults", "reads", "wrong", "errors", "deaths", "private MB", "descriptors")
+    table(["Minute", *columns], rows)
+    table(["Fault", "times"], sorted(done.items()))
+    assert not sum(counts[WRONG::3]) and not deaths
+
+
+TABLES = [soak]
