@@ -1,5 +1,6 @@
 """Photographs repeated to 100,000 files, at 2 ms, decoded on the GPU. Needs torchvision."""
 
+import itertools
 import multiprocessing
 import os
 import time
@@ -29,7 +30,7 @@ ON_GPU = {"batch": BATCH, "then": _decode, "threads": 8, "device": 0}
 
 
 def training(bench):
-    def train(_):
+    def train(reader):
         import torch
         import torchvision
         from nvidia.dali.plugin.pytorch import DALIClassificationIterator
@@ -44,28 +45,34 @@ def training(bench):
         torch.backends.cudnn.benchmark = True
         model = torchvision.models.resnet50().cuda().to(memory_format=torch.channels_last)
         optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
-        for _ in range(10):  # so that cuDNN's tuning is in neither epoch
+        for _ in range(10):  # so that neither epoch holds cuDNN's tuning or nvJPEG's loading
             step(torch.rand(BATCH, 224, 224, 3).half().cuda(), torch.zeros(BATCH).long().cuda())
+        loaders.rate(loaders.pipeline(loaders.native(bench.options.photos), **ON_GPU), BATCH)
         torch.cuda.synchronize()
         marks = [time.perf_counter()]  # CUDA has started, as in NVIDIA's own example
-        pipe = loaders.pipeline(loaders.ours(mount.path, name="Reader"), **ON_GPU)
+        pipe = loaders.pipeline(reader, **ON_GPU)
         loader = DALIClassificationIterator(pipe, reader_name="Reader")
+        marks.append(time.perf_counter())
         for _ in range(2):
             for (batch,) in loader:
                 step(batch["data"], batch["label"].cuda(non_blocking=True).squeeze(1).long())
             torch.cuda.synchronize()
             marks.append(time.perf_counter())
-        cold, warm = marks[1] - marks[0], marks[2] - marks[1]
+        set_up, first, second = (end - start for start, end in itertools.pairwise(marks))
         return {
-            "cold, images/s": COUNT / cold,
-            "warm, images/s": COUNT / warm,
-            "cold time over warm": cold / warm,
+            "s to the first batch": set_up,
+            "epoch 2, images/s": COUNT / second,
+            "epoch 1 over epoch 2": first / second,
+            "with that set-up": (set_up + first) / second,
         }
 
-    with slow_mount(_photos(bench), 2) as mount:
-        bench.compare(
-            "ResNet-50; the cold epoch includes listing and start-up", {"ssdcache": train}
-        )
+    with slow_mount(local := _photos(bench), 2) as mount:
+        options = {"name": "Reader", "pad_last_batch": True}
+        contenders = {
+            "ssdcache": lambda _: train(loaders.ours(mount.path, **options)),
+            "fn.readers.file, local copy": lambda _: train(loaders.native(local, **options)),
+        }
+        bench.compare("ResNet-50", contenders)
 
 
 def no_model(bench):
@@ -104,7 +111,7 @@ def no_model(bench):
 def eight_ranks(bench):
     def rank(number):
         os.environ.update(RANK=str(number), WORLD_SIZE="8", LOCAL_RANK=str(number))
-        with ssdcache.Cache() as cache:
+        with ssdcache.Cache(max_in_flight=8 * 64) as cache:
             place = {"shard_id": number, "num_shards": 8, "cache": cache}
             loaders.rate(loaders.pipeline(loaders.ours(mount.path, **place), 250), COUNT // 8)
 

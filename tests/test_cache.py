@@ -100,6 +100,21 @@ def test_prefetch_fetches_in_the_background_and_skips_what_is_missing(root, moun
     assert not helpers()
 
 
+def test_with_cores_to_spare_lanes_share_the_work_and_a_dead_one_is_replaced(
+    root, mount, monkeypatch
+):
+    monkeypatch.setattr("ssdcache._fetch.link.spare_cores", lambda: 16)
+    source = mount(numbered(root, 1000))
+    with Cache() as cache:
+        (data := Dataset(source.path, cache=cache)).prefetch(range(500))
+        wait_until(lambda: cache.stats()["fetches"] == 500)
+        assert len(helpers()) == 4
+        next(one for one in helpers() if one.ppid() != os.getpid()).kill()
+        wait_until(lambda: data.prefetch(range(1000)) or cache.stats()["fetches"] == 1000)
+        assert [bytes(x) for x, _ in data] == [contents_of(i, 1000) for i in range(1000)]
+    assert cache.stats()["misses"] == 1000 and not helpers()
+
+
 def test_threads_share_one_fetch(root, mount):
     source = mount(numbered(root, 40), 2)
     data = Dataset(source.path)

@@ -1,3 +1,4 @@
+import mmap
 import shutil
 import time
 
@@ -124,3 +125,14 @@ def test_a_prefetch_that_is_never_read_does_not_block_the_next(tmp_path):
     for index in range(600):
         assert bytes(wanted[index][0]) == contents_of(index, 20_000)
     assert cache.stats()["fetches"] < 1500
+
+
+def test_a_pack_that_is_sealed_as_it_is_opened_is_not_taken_for_damaged(root, monkeypatch, warned):
+    (writer := Cache()).read(path := write(root, {"a": b"one"}) / "a")
+    reader, mapping = Cache(immutable=True), mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *a, **k: writer._current.close() or mapping(*a, **k))
+    store = reader._session.store
+    assert (
+        bytes(store.packs.read(store.index.get(reader._session.source.key(bytes(path))))) == b"one"
+    )
+    assert not warned()

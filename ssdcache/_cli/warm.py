@@ -1,7 +1,6 @@
 """`ssdcache warm`."""
 
 import contextlib
-import os
 import re
 import signal
 import sys
@@ -16,7 +15,7 @@ from ssdcache._cli import output
 from ssdcache._fetch.survey import Recipe
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._fetch.warm import Progress, Share, warm
-from ssdcache._order.launcher import node_share, ranks
+from ssdcache._order.launcher import node_share, spare_cores
 from ssdcache._source.listfile import Format
 from ssdcache._source.location import as_folder, location_of, parent
 from ssdcache._source.trees import Rules
@@ -109,8 +108,7 @@ def run(
     for recipe in recipes:
         if recipe.list_file is None:
             refuse_cache_inside(as_folder(recipe.root), _settings.resolve(cache_dir).directory)
-    spare = len(os.sched_getaffinity(0)) // (2 * ranks().local_size)
-    processes = 1 if bwlimit or dry_run else processes or max(1, min(spare, 8))
+    processes = 1 if bwlimit or dry_run else processes or max(1, min(spare_cores(), 8))
     watcher = _Watcher(deadline)
     with Cache(cache_dir, max_size=max_size, max_in_flight=max_in_flight, mmap=False) as cache:
         progress = warm(

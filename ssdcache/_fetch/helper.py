@@ -1,4 +1,8 @@
-"""The process that fetches ahead for one run, so that its threads never slow the trainer's."""
+"""The process that fetches ahead for one run, so that its threads never slow the trainer's.
+
+One process manages some 5,000 files a second. Where cores are to spare it forks into lanes, each of
+which hears every message and fetches an equal part of what is asked for.
+"""
 
 import contextlib
 import dataclasses
@@ -9,7 +13,8 @@ import socket
 import sys
 import threading
 import time
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -17,7 +22,7 @@ from ssdcache._fetch.item import Kind
 from ssdcache._fetch.link import peer
 from ssdcache._fetch.pump import Pump
 from ssdcache._fetch.samples import Plan
-from ssdcache._fetch.session import Run, Session
+from ssdcache._fetch.session import Session
 from ssdcache._fetch.stream import Stream
 from ssdcache._fetch.window import Requests, Window
 from ssdcache._processes import exit_with
@@ -29,12 +34,13 @@ _IDLE_FEEDS_KEPT = 8
 
 # A pickled Samples or Plan, or b"" for paths; then the indices, the position or the paths.
 Message = tuple[bytes, Any]
+Deliver = Callable[[Message | None], None]
 
 
 class Helper:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._stream = Stream(session)
+    def __init__(self, session: Session, lane: int, lanes: int) -> None:
+        self._session, self._own = session, slice(lane, None, lanes)
+        self._stream = Stream(session, lanes)
         self._pump = Pump(session, memory=_MEMORY, overflow=self._stream.append)
         self._feeds: dict[bytes, Requests | Window] = {}
         self.inbox: SimpleQueue[Message | None] = SimpleQueue()
@@ -90,43 +96,79 @@ class Helper:
                 idle.append(subject)
             else:
                 idle.clear()
-                self._pump.todo.extend(items)
+                self._pump.todo.extend(items[self._own])
         for subject in idle[_IDLE_FEEDS_KEPT:]:
             del self._feeds[subject]
 
 
-def _listen(listener: socket.socket, inbox: "SimpleQueue[Message | None]") -> None:
-    def relay(client: socket.socket) -> None:
-        with contextlib.suppress(EOFError, OSError), client:
-            peer(client)
-            client.setblocking(True)
-            with Connection(client.detach()) as connection:
-                while True:
-                    inbox.put(connection.recv())
-        inbox.put(None)  # the trainer connects and hangs up to say that the run has ended
+def _relay(connection: Connection, deliver: Deliver) -> None:
+    with contextlib.suppress(EOFError, OSError), connection:
+        while True:
+            deliver(connection.recv())
+    deliver(None)  # the trainer connects and hangs up to say that the run has ended
 
+
+def _listen(listener: socket.socket, deliver: Deliver) -> None:
     listener.setblocking(True)
     while True:
         try:
-            threading.Thread(target=relay, args=listener.accept()[:1], daemon=True).start()
-        except (OSError, RuntimeError):  # out of descriptors or threads, for now
+            with listener.accept()[0] as client:
+                peer(client)
+                client.setblocking(True)
+                _in_thread(_relay, Connection(client.detach()), deliver)
+        except (OSError, RuntimeError):  # a stranger, or out of descriptors or threads for now
             time.sleep(0.1)
+
+
+def _in_thread(function: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=function, args=arguments, daemon=True).start()
+
+
+def _fork_lanes(lanes: int, listener: socket.socket) -> tuple[int, list[Connection]]:
+    """Return this process's lane, with its pipes to the other lanes or from the first."""
+    pipes, first = [], os.getpid()
+    for lane in range(1, lanes):
+        receiving, sending = Pipe(duplex=False)
+        if not os.fork():
+            listener.close()
+            exit_with(first)
+            return lane, [receiving]
+        receiving.close()
+        pipes.append(sending)
+    return 0, pipes
 
 
 def main() -> None:
     try:
-        run: Run = pickle.load(sys.stdin.buffer)
+        run, lanes = pickle.load(sys.stdin.buffer)
     except EOFError:  # the process that started us was killed in the act
         return
-    exit_with(run.trainer)
-    board = Board(int(sys.argv[2]))
-    settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=15)
-    helper = Helper(Session(run._replace(settings=settings), board))
     listener = socket.socket(fileno=int(sys.argv[1]))
-    threading.Thread(target=_listen, args=(listener, helper.inbox), daemon=True).start()
     gc.freeze()
     gc.set_threshold(50_000)  # it makes many short-lived objects, and hardly a cycle
+    lane, pipes = _fork_lanes(lanes, listener)
+    exit_with(run.trainer)
+    settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=15)
+    helper = Helper(Session(run._replace(settings=settings), Board(int(sys.argv[2]))), lane, lanes)
+    sending = threading.Lock()
+
+    def to_every_lane(message: Message | None) -> None:
+        helper.inbox.put(message)
+        try:
+            with sending:
+                for pipe in pipes:
+                    pipe.send(message)
+        except OSError:
+            if message:  # A lane has died. The next message starts a whole new helper.
+                os._exit(1)
+
+    if lane:
+        _in_thread(_relay, pipes[0], helper.inbox.put)
+    else:
+        _in_thread(_listen, listener, to_every_lane)
     helper.serve()
+    for _ in () if lane else pipes:
+        os.wait()
     os._exit(0)  # without waiting for requests that may hang
 
 

@@ -19,6 +19,7 @@ from collections import deque
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
+from ssdcache._order.launcher import spare_cores
 from ssdcache._processes import is_alive
 from ssdcache._watch.board import CLOSED, HELPER, Board, Notice
 
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from ssdcache._fetch.session import Run
 
 _MOST_UNSENT = 65536
+_MOST_LANES = 4
 
 
 def peer(connection: socket.socket) -> int:
@@ -117,7 +119,8 @@ class Link:
 
     def _start_helper(self) -> None:
         run = self._run if is_alive(self._run.trainer) else self._run._replace(trainer=os.getpid())
-        briefing = pickle.dumps(run)  # through a pipe, since it may hold credentials
+        lanes = max(1, min(spare_cores() // 4, _MOST_LANES))
+        briefing = pickle.dumps((run, lanes))  # through a pipe, since it may hold credentials
         with _starting, socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(self._address)

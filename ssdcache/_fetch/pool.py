@@ -1,6 +1,8 @@
 """The threads that wait on the source. They come with the work and go when idle."""
 
 import _thread
+import contextlib
+import os
 import threading
 import time
 from collections import deque
@@ -59,9 +61,11 @@ class Pool:
         return True
 
     def _work(self) -> None:
+        core = None
         while True:
             while self._awake <= self.width and self._run_one():
-                pass
+                if core != self._throttle.core:
+                    _settle_on(core := self._throttle.core)
             with self._mutex:
                 self._awake -= 1
                 self._parked += 1
@@ -89,3 +93,14 @@ class Pool:
                     if self._parked:  # otherwise a call is on its way to us
                         self._parked -= 1
                         return False
+
+
+def _settle_on(core: int) -> None:
+    """Keep the calling thread on one core, and from preempting others when it wakes.
+
+    Only one of these threads runs Python at a time anyway. Passing the GIL between cores costs a
+    wake-up and two switches at every system call, which is more than the work on a small file.
+    """
+    with contextlib.suppress(OSError):
+        os.sched_setaffinity(0, {core})
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -14,8 +14,8 @@ _ABANDONED_AFTER = 1.0  # seconds in which the readers go on, but not through th
 
 
 class Stream:
-    def __init__(self, session: Session) -> None:
-        self._session, self._store = session, session.store
+    def __init__(self, session: Session, lanes: int) -> None:
+        self._session, self._store, self._lanes = session, session.store, lanes
         self._unread: dict[int, deque[bytes]] = {}  # for each pack, oldest first
         self._sizes: dict[int, int] = {}
         self._share, self._share_until = 0, 0.0
@@ -48,7 +48,7 @@ class Stream:
         if time.monotonic() > self._share_until:
             self._share_until = time.monotonic() + 1
             self._share = self._store.space.limit(Use.STREAM) * 3 // 4
-            self._share //= max(1, len(self._store.runs.live()))
+            self._share //= self._lanes * max(1, len(self._store.runs.live()))
         while self._sizes and sum(self._sizes.values()) > self._share // 2 and self._is_spent():
             self._remove(next(iter(self._sizes)))
         free = self._share - sum(self._sizes.values())

@@ -1,4 +1,4 @@
-"""Sharing `max_in_flight` among the processes of a job on one node."""
+"""Sharing `max_in_flight` among the processes of a job on one node, and the cores among all."""
 
 import os
 import struct
@@ -12,9 +12,9 @@ from ssdcache._order.launcher import job_name, ranks
 from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store
 
-# A lease: job, holder, requests it may have open, requests it would like, time of renewal.
+# A lease: job, holder, requests it may have open, requests it would like, time of renewal, core.
 # One that is not renewed lapses, so a killed or stopped process keeps nothing for long.
-_LEASE = struct.Struct("<QQIId")
+_LEASE = struct.Struct("<QQHHdI")
 _LAPSE = 2.0
 _MOST_LEASES = 255
 
@@ -27,6 +27,8 @@ class Throttle:
         self._descriptor = os.open(os.devnull, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._opened = False
+        self._cores = sorted(os.sched_getaffinity(0))
+        self.core = self._cores[os.getpid() % len(self._cores)]  #: for this process's threads
 
     def renew(self, wanted: int, open_now: int) -> int:
         """Return how many requests this process may have open until it next asks."""
@@ -50,12 +52,15 @@ class Throttle:
             for lease in _LEASE.iter_unpack(stored[: len(stored) - len(stored) % _LEASE.size])
             if abs(now - lease[4]) < _LAPSE and lease[1] != self._holder
         ][: _MOST_LEASES - 1]
-        peers = [(held, wants) for job, _, held, wants, _ in leases if job == self._job]
+        peers = [(held, wants) for job, _, held, wants, _, _ in leases if job == self._job]
         even = max(1, self._limit // (len(peers) + 1))
         share = max(even, self._limit - sum(min(wants, even) for _, wants in peers))
         granted = max(0, min(wanted, share, self._limit - sum(held for held, _ in peers)))
+        taken = [lease[5] for lease in leases]
+        if self.core in taken:
+            self.core = min((self.core, *self._cores), key=taken.count)
         if wanted or open_now:
-            leases.append((self._job, self._holder, max(granted, open_now), wanted, now))
+            leases.append((self._job, self._holder, max(granted, open_now), wanted, now, self.core))
         count = bytes([len(leases)]).ljust(_LEASE.size, b"\0")
         libc.pwrite(self._descriptor, count + b"".join(_LEASE.pack(*one) for one in leases), 0)
         return granted

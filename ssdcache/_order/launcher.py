@@ -79,6 +79,11 @@ def ranks() -> Ranks:
     return Ranks(rank, size, local_rank, local_size, device, launcher)
 
 
+def spare_cores() -> int:
+    """Return this rank's part of the cores. A launcher may have bound it to just that part."""
+    return min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // ranks().local_size)
+
+
 def job_name() -> str:
     """Return a name that the ranks of a job share on a node."""
     known = (f"{name}={os.environ[name]}" for name in _JOB_NAMES if os.environ.get(name))

@@ -41,7 +41,8 @@ class _Open:
         self.size = os.fstat(self.descriptor).st_size
         self.map = None
         if mapped and self.size:
-            self.map = mmap.mmap(self.descriptor, self.size, prot=mmap.PROT_READ)
+            # Not `self.size`: the writer may cut off the pack's unused end at any moment.
+            self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
             self.bytes: Bytes = np.frombuffer(self.map, np.uint8)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:

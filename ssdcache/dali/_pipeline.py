@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ssdcache._order.launcher import ranks
+from ssdcache._order.launcher import spare_cores
 from ssdcache._processes import exit_with
 from ssdcache.dali._source import Reader
 
@@ -137,8 +137,7 @@ class StandIns:
         suits = pipeline._exec_async and not pipeline._exec_separated  # else DALI crashes
         possible = workers > 0 and suits and not cannot_fork
         if workers == 1 and not any(group.parallel for group in groups.difference(ours)):
-            spare = len(os.sched_getaffinity(0)) // (2 * ranks().local_size)
-            pipeline._py_num_workers = workers = max(2, min(_MOST_WORKERS, spare))
+            pipeline._py_num_workers = workers = max(2, min(_MOST_WORKERS, spare_cores() // 2))
         for group in ours:
             group.parallel = bool(possible and wishes[id(group.callback)])
             # A worker reads a whole batch, so only as many work as there are batches queued.

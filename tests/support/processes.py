@@ -40,9 +40,10 @@ def start(code, *arguments, env=None, before=()):
 
 
 def spawn(command, env=None, **options):
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         list(map(str, command)),
-        env={**os.environ, "PYTHONPATH": str(REPOSITORY), **(env or {})},
+        env={**os.environ, "PYTHONPATH": path, **(env or {})},
         **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | {"text": True} | options,
     )
 
