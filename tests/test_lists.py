@@ -26,6 +26,7 @@ def parsed(root, text, **options):
         "# made by a script\na/1.jpg 3\nb/two words.jpg 0\n",
         '  a\\1.jpg 3\n"b/two words.jpg" 0\n',
         "a/1.jpg,3\nb/two words.jpg,0\n",
+        "a/1.jpg 3.000e+00\nb/two words.jpg 0.000e+00\n",
         'filename label\na/1.jpg 3\n"b/two words.jpg" 0\n',
         "filename label\na/1.jpg 3\nb/two words.jpg 0\n",
         "Filename,Label,Species\na/1.jpg,3,x\nb/two words.jpg,0,y\n",
@@ -98,10 +99,12 @@ def test_named_columns(root):
         ("a.jpg 1\n" + "x" * 20_000 + " 1\n", "line 2: it is longer than the limit of 16384"),
         ("x" * 5_000_000, "line 1: it is longer than the limit"),
         ("a.jpg 1\n" * 200_000 + "b.jpg\n", "line 200001: it has no label"),
+        ("path,label\na.jpg,1\nTotal,1\n", "line 3: this looks like a total"),
+        ("", "lists no files"),
         ("\n\n", "lists no files"),
         ("path,label\n", "lists no files"),
     ],
-    ids=range(20),
+    ids=range(22),
 )
 def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(root, text, message):
     with pytest.raises(ValueError, match=f"{root}/list,? {message}"):

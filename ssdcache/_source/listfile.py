@@ -28,8 +28,8 @@ _LABEL_COLUMNS = (
 
 _DALI_LINE = re.compile(r"^([^\n]*\S)[ \t]+([0-9]{1,9})[ \t]*$", re.MULTILINE | re.ASCII)
 _NUMBERED = re.compile(r"(.*\S)[ \t]+([-+]?[0-9]+)", re.ASCII)
-_INTEGER = re.compile(r"([-+]?[0-9]{1,30})(?:\.0*)?")
-_FRACTION = re.compile(r"[-+]?(?:[0-9]*[.,])?[0-9]+(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|[0-9]*[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "average")
 _SUFFIX = r"\.(?=[0-9]*[A-Za-z])[A-Za-z0-9]{1,8}[\"']?"
 _WORDED = re.compile(rf"(.*?{_SUFFIX})(?:\s*[,;]\s*|\s+)(.*)")
 _HAS_SUFFIX = re.compile(rf".*{_SUFFIX}")
@@ -169,6 +169,8 @@ class ListFile:
                         label = None if label_at is None else row[label_at]
                         if not row[name_at] or label == "":
                             self._fail(line, f"the {'label' if row[name_at] else 'name'} is empty.")
+                        if row[name_at].lower().rstrip(":") in _SUMMARIES:
+                            self._fail(line, "this looks like a total, not a sample. Remove it.")
                         if header + table.line_num > line and _swallows_rows(row, mark, columns):
                             self._fail(line, "a quote opens here and is not closed on this line.")
                         yield line, row[name_at], label
@@ -183,7 +185,9 @@ class ListFile:
     def _lines(self, blocks: Iterable[tuple[int, str]]) -> Iterator[Rows]:
         for number, block in blocks:
             pairs = [] if self._form.names_only else _DALI_LINE.findall(block)
-            if len(pairs) == block.count("\n"):  # the usual case, without a loop in Python
+            if pairs and len(pairs) == block.count(
+                "\n"
+            ):  # the usual case, without a loop in Python
                 self._checked([(number, pairs[0][0], pairs[0][1])])
                 yield Rows([name for name, _ in pairs], [int(label) for _, label in pairs])
             else:
@@ -216,12 +220,12 @@ class ListFile:
         """Convert labels, and insist that all are of the first one's kind."""
         labels = []
         for number, _, label in rows:
-            if isinstance(label, str) and (whole := _INTEGER.fullmatch(label)):
-                label = int(whole[1])
-                if label not in _LABELS:
+            if isinstance(label, str) and _NUMBER.fullmatch(label):
+                if "," in label or not float(label).is_integer():
+                    self._fail(number, f"the label {label} is a number, but not a whole one.")
+                if int(float(label)) not in _LABELS:
                     self._fail(number, f"the label {label} does not fit in 32 bits.")
-            elif isinstance(label, str) and _FRACTION.fullmatch(label):
-                self._fail(number, f"the label {label} is a number, but not a whole one.")
+                label = int(float(label))
             self._first = self._first or (number, label)
             if type(label) is not type(self._first[1]):
                 self._fail(
