@@ -47,7 +47,7 @@ class Source:
         self.data, self.schedule = data, schedule
         self._plan = pickle.dumps(Plan(data._samples, schedule._plain()))
         self._id = secrets.randbits(60) + 1
-        self._blocks_read = 0
+        self._blocks_read, self._has_begun = 0, False
         self._maker = self._called_in = os.getpid()
         if monitor := data.cache._monitor:
             monitor.readers[self._id] = data.root
@@ -75,12 +75,18 @@ class Source:
         session, steps = self.data.cache._session, len(self.schedule)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
         self._blocks_read = blocks_read
-        session.link.send((self._plan, (epoch * steps + step, blocks_read != before)))
+        news = (self._plan, (epoch * steps + step, blocks_read != before))
+        # The trainer tells the helper afterwards, so that the two do not meet at the index lock.
+        is_deferred, self._has_begun = self._has_begun and os.getpid() == self._maker, True
+        if not is_deferred:
+            session.link.send(news)
         indices = self._indices(epoch, step)
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
             self._enter_worker()
         samples = self.data._read(indices, tally)
+        if is_deferred:
+            session.link.send(news)
         amounts = (tally.samples, tally.hits, tally.source_wait, tally.ssd_wait)
         epochs.add_batch(session.board, self._id, epoch, steps, began, amounts)
         return indices, samples
