@@ -1,0 +1,68 @@
+"""The code in the README and the docs runs."""
+
+import re
+
+import numpy as np
+import PIL.Image
+import pytest
+from nvidia.dali import fn, pipeline_def
+from nvidia.dali.plugin.pytorch import DALIClassificationIterator
+
+import ssdcache
+from tests.support.files import REPOSITORY, images, write
+
+PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+
+
+def test_the_one_line_change(root):
+    def labels(sign):
+        @pipeline_def(batch_size=8, num_threads=1, device_id=None)
+        def graph():
+            names = {"fn": fn, "ssdcache": ssdcache, "root": str(root), "rank": 0, "world": 1}
+            exec(next(line[1:] for line in diff.splitlines() if line[0] == sign), names)
+            return names["labels"]
+
+        return sorted(graph().run()[0].as_array().ravel())
+
+    (diff,) = blocks("README.md", "diff")
+    images(root, 8)
+    assert labels("+") == labels("-") == [0] * 4 + [1] * 4
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_the_readmes_python(root):
+    folder, own = blocks("README.md", "python")
+    names = {"root": images(root, 8), "transform": np.array}
+    exec(folder, names)
+    assert [tuple(batch.shape) for batch, _ in names["loader"]] == [(8, 24, 24, 3)]
+    exec(own, names)
+    paths = sorted(root.rglob("*.jpg"))
+    loader = ssdcache.torch.DataLoader(names["Clips"](paths), batch_size=None)
+    assert list(loader) == [path.read_bytes() for path in paths]
+
+
+def test_the_recipe_for_a_corrupt_file(root, capsys):
+    @pipeline_def(batch_size=4, num_threads=1, device_id=None)
+    def graph():
+        jpegs, labels = ssdcache.dali.readers.file(file_root=root, name="Reader")
+        return fn.decoders.image(jpegs), labels
+
+    write(images(root, 40), {"c1/0021.jpg": b"junk"})
+    loader = DALIClassificationIterator(pipe := graph(), reader_name="Reader")
+    names = {"loader": loader, "pipe": pipe, "root": root, "ssdcache": ssdcache, "PIL": PIL}
+    exec(*blocks("docs/diagnosing.md", "python"), names)
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["c1/0021.jpg"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, _, anchor in (x.partition("#") for x in re.findall(r"\]\((.*?)\)", page.read_text())):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
