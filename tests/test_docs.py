@@ -60,7 +60,9 @@ def test_the_recipe_for_a_corrupt_file(root, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, _, anchor in (x.partition("#") for x in re.findall(r"\]\((.*?)\)", page.read_text())):
+    for target, _, anchor in (
+        x.partition("#") for x in re.findall(r"\]\((.*?)\)", page.read_text())
+    ):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
