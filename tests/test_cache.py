@@ -110,7 +110,8 @@ def test_with_cores_to_spare_lanes_share_the_work_and_a_dead_one_is_replaced(
         wait_until(lambda: cache.stats()["fetches"] == 500)
         assert len(helpers()) == 4
         next(one for one in helpers() if one.ppid() != os.getpid()).kill()
-        wait_until(lambda: data.prefetch(range(1000)) or cache.stats()["fetches"] == 1000)
+        # What the old lanes had under way when they ended is fetched twice.
+        wait_until(lambda: data.prefetch(range(1000)) or cache.stats()["fetches"] >= 1000)
         assert [bytes(x) for x, _ in data] == [contents_of(i, 1000) for i in range(1000)]
     assert cache.stats()["misses"] == 1000 and not helpers()
 

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from ssdcache import Cache, Dataset, Schedule
+from ssdcache._store.entry import PACKED
 from tests.support.files import contents_of, disk_use, numbered, write
 from tests.support.processes import READER, result, run, small_disk, start, wait_until
 
@@ -45,6 +46,19 @@ def test_a_file_larger_than_the_cap_is_served_from_the_source(root, cache_dir, s
     assert disk_use(cache_dir) < 2 << 20
 
 
+def is_stored(store, key):
+    store.index.refresh()
+    entry = store.index.get(key)
+    return entry.kind == PACKED or entry.unread
+
+
+def give_the_helper_time(data, batch):
+    session, deadline = data.cache._session, time.monotonic() + 1
+    for key in (session.source.key(data._path(index).encode()) for index in batch):
+        while not is_stored(session.store, key) and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+
 def test_with_room_for_half_half_hits_and_the_rest_is_fetched_ahead(root, mount):
     source = mount(numbered(root, 2000, 20_000), 1)
     with Cache(max_size=23_000_000) as cache:
@@ -56,7 +70,7 @@ def test_with_room_for_half_half_hits_and_the_rest_is_fetched_ahead(root, mount)
             data.prefetch([index for batch in batches for index in batch])
             ready = 0
             for batch in batches:
-                time.sleep(0.02)
+                give_the_helper_time(data, batch)
                 waited = cache.stats()["source_wait_s"]
                 found = [bytes(sample) for sample, _ in data.__getitems__(batch)]
                 assert found == [contents_of(int(index), 20_000) for index in batch]
@@ -64,7 +78,7 @@ def test_with_room_for_half_half_hits_and_the_rest_is_fetched_ahead(root, mount)
             if epoch:
                 assert 850 < cache.stats()["hits"] - before["hits"] < 1150
                 assert 850 < source.counters()["reads"] < 1200
-                assert ready > 50
+                assert ready > 80
 
 
 def test_the_least_recently_used_goes_first_and_silently(tmp_path, warned):

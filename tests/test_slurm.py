@@ -33,7 +33,6 @@ class Site:
         self.cluster, self.home = cluster, home
         self.env = {k: v for k, v in cluster.env.items() if k != "SSDCACHE_DIR"}
         self.env["MINISLURM_USER"] = "nobody"
-        self.env["PATH"] += f":{Path(sys.executable).parent}"
         self.train = [sys.executable, home / "train.py"]
 
     def configure(self, **settings):
@@ -102,7 +101,8 @@ def test_the_prolog_warms_each_nodes_share_and_the_epilog_keeps_it(root, public,
 
 
 @pytest.mark.parametrize("script", ["warm-then-train.sbatch", "warm-while-training.sbatch"])
-def test_the_batch_scripts_need_no_admin(root, public, mount, script):
+def test_the_batch_scripts_need_no_admin(root, public, mount, monkeypatch, script):
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     source = mount(numbered(root, 4000), 1)
     with running_site(public, hooks=False) as site:
         site.env["SLURM_TMPDIR"] = str(site.cluster.scratch)
@@ -111,6 +111,7 @@ def test_the_batch_scripts_need_no_admin(root, public, mount, script):
         site.settle()
         assert site.hits() >= 0.94 * 4000 * (script == "warm-then-train.sbatch")
         assert source.counters()["reads"] <= 1.3 * 4000
+        assert next(public.glob("out/slurm-*.out")).read_text().count("already cached") == 2
 
 
 def test_bad_comments_leave_the_node_idle_and_the_job_running(public):

@@ -5,7 +5,6 @@ import subprocess
 import threading
 import time
 
-import psutil
 import pytest
 
 from ssdcache import Cache, Dataset
@@ -17,10 +16,6 @@ def snapshot(folder):
     with Cache() as cache:
         data = Dataset(folder, cache=cache)
         return {data.name(i): bytes(data[i][0]) for i in range(len(data))}
-
-
-def server_of(source):
-    return next(p for p in psutil.Process().children() if str(source.path) in p.cmdline())
 
 
 def test_the_next_run_sees_every_kind_of_change(root):
@@ -86,14 +81,14 @@ def test_one_hung_read_holds_up_no_other_and_is_itself_asked_again(root, mount):
     data.prefetch(range(100))
     assert [bytes(x) for x, _ in data] == [contents_of(i, 1000) for i in range(100)]
     assert source.counters()["opens"] == 101
-    server_of(source).kill()
+    source.server.kill()
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_an_unreachable_source_is_served_from_the_cache_with_a_warning(root, mount, warned, fault):
     source = mount(numbered(root, 30))
     expected = snapshot(source.path)
-    server_of(source).send_signal(fault)
+    source.server.send_signal(fault)
     time.sleep(1.1)
     try:
         assert snapshot(source.path) == expected

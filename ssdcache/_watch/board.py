@@ -134,7 +134,8 @@ class Board:
             stats[f"source_latency_p{percent}_ms"] = round(1000.0 * seconds, 3)
         return stats
 
-    def warn(self, kind: Notice, text: str) -> None:
+    def warn(self, kind: Notice, text: str, urgent: bool = False) -> None:
+        """Have the trainer log a warning, or log it here if the job may die before it does."""
         start = _NOTICES_AT + kind * _NOTICE_BYTES
         if not self._memory[start]:
             with self.locked():
@@ -142,10 +143,10 @@ class Board:
                     encoded = text.encode(errors="backslashreplace")[: _NOTICE_BYTES - 1]
                     self._memory[start : start + 1 + len(encoded)] = bytes([_RAISED]) + encoded
                     self.header[_NOTICED] = 1
-        self.show_warnings()
+        self.show_warnings(urgent)
 
-    def show_warnings(self) -> None:
-        if self._quiet or not self.header[_NOTICED]:
+    def show_warnings(self, urgent: bool = False) -> None:
+        if (self._quiet and not urgent) or not self.header[_NOTICED]:
             return
         texts = []
         with self.locked():

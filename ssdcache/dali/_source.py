@@ -174,6 +174,7 @@ class Reader(Source):
                 f"/dev/shm has {free >> 20} MiB free, but DALI's queues for {self.data.root} need "
                 f"about {need >> 20} MiB, and its workers die when it is full. Enlarge it (docker "
                 "run --shm-size), or pass parallel=False to the reader.",
+                urgent=True,
             )
 
 
