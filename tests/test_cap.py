@@ -70,7 +70,7 @@ def test_with_room_for_half_half_hits_and_the_rest_is_fetched_ahead(root, mount)
             data.prefetch([index for batch in batches for index in batch])
             ready = 0
             for batch in batches:
-                give_the_helper_time(data, batch)
+                give_the_helper_time(data, batch if epoch else [])
                 waited = cache.stats()["source_wait_s"]
                 found = [bytes(sample) for sample, _ in data.__getitems__(batch)]
                 assert found == [contents_of(int(index), 20_000) for index in batch]
@@ -79,6 +79,17 @@ def test_with_room_for_half_half_hits_and_the_rest_is_fetched_ahead(root, mount)
                 assert 850 < cache.stats()["hits"] - before["hits"] < 1150
                 assert 850 < source.counters()["reads"] < 1200
                 assert ready > 80
+
+
+def test_what_is_fetched_ahead_waits_for_a_slow_reader(root, mount):
+    source = mount(numbered(root, 2000, 20_000))
+    data = Dataset(source.path, cache=Cache(max_size=23_000_000, max_in_flight=8))
+    data.prefetch(range(2000))
+    wait_until(lambda: source.peek("reads") > 1000)
+    for index in range(20):
+        assert bytes(data[index][0]) == contents_of(index, 20_000)
+        time.sleep(0.1)
+    assert source.peek("reads") < 1200
 
 
 def test_the_least_recently_used_goes_first_and_silently(tmp_path, warned):

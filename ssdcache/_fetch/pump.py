@@ -17,7 +17,7 @@ from ssdcache._processes import is_working
 from ssdcache._source.base import ChangedError
 from ssdcache._source.source import is_transient
 from ssdcache._store.entry import ABSENT, ALONE, NOTHING, PART_SIZE, STREAMED, Entry
-from ssdcache._watch.board import REPAIRS, SINCE, STARTED, UNCHECKED, Notice
+from ssdcache._watch.board import LATE, REPAIRS, SINCE, STARTED, UNCHECKED, Notice
 from ssdcache._watch.stall import Stall
 
 if TYPE_CHECKING:
@@ -84,6 +84,8 @@ class Pump:
                 entries = [self._index(reply, entry) for reply, entry in zip(replies, entries)]
                 self._claim(wanted)
             self._store.indexed()
+        if wanted and not self._ahead:
+            self._session.board.header[LATE] += len(wanted)
         self._session.pool.tend()
         for reply, entry in zip(replies, entries):
             self._conclude(reply, entry)

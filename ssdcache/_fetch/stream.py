@@ -1,4 +1,9 @@
-"""Fetching ahead when the cache is full, through temporary packs in a slice of the cap."""
+"""Fetching ahead when the cache is full, through temporary packs in a slice of the cap.
+
+A temporary pack goes once it has been read. One that nobody is going to read would block the
+slice, which shows as readers that find their samples missing. But so does each file that was given
+up, so that many late samples are excused; otherwise giving up one pack would doom the next.
+"""
 
 import time
 from collections import deque
@@ -9,8 +14,7 @@ from ssdcache._store import reclaim
 from ssdcache._store.space import Use
 from ssdcache._store.store import Place
 from ssdcache._store.writer import File
-
-_ABANDONED_AFTER = 1.0  # seconds in which the readers go on, but not through the oldest pack
+from ssdcache._watch.board import LATE
 
 
 class Stream:
@@ -19,18 +23,18 @@ class Stream:
         self._unread: dict[int, deque[bytes]] = {}  # for each pack, oldest first
         self._sizes: dict[int, int] = {}
         self._share, self._share_until = 0, 0.0
-        self._last_wanted, self._reads = (
-            time.monotonic(),
-            0,
-        )  # of the oldest pack; all reads by then
+        self._excused = 0
         self._pause, self._paused_until = 0.0, 0.0
 
     def append(self, files: Sequence[File]) -> list[Place | None]:
+        if not self._sizes:
+            self._excuse_all()
         places = self._store.append(files, Use.STREAM)
         for file, place in zip(files, places):
             if place:
                 self._unread.setdefault(place[0], deque()).append(file.key)
                 self._sizes[place[0]] = self._sizes.get(place[0], 0) + len(file.data) + 64
+        self._excused += self._lanes * places.count(None)
         if any(places):
             self._pause = 0
         elif time.monotonic() > self._paused_until:  # what is fetched now is fetched in vain
@@ -66,11 +70,14 @@ class Stream:
             (entry := self._store.index.get(keys[0])).unread and entry.pack == pack
         ):
             keys.popleft()
-        now, reads = time.monotonic(), self._session.board.reads()
-        if len(keys) < before or reads == self._reads:
-            self._last_wanted, self._reads = now, reads
-        return not keys or now - self._last_wanted > _ABANDONED_AFTER
+        if len(keys) < before:
+            self._excuse_all()
+        return not keys or self._session.board.header[LATE] > self._excused
+
+    def _excuse_all(self) -> None:
+        self._excused = max(self._excused, self._session.board.header[LATE])
 
     def _remove(self, pack: int) -> None:
         self._store.remove_streamed(pack)
-        del self._unread[pack], self._sizes[pack]
+        self._excused += self._lanes * len(self._unread.pop(pack))
+        del self._sizes[pack]

@@ -23,8 +23,9 @@ from ssdcache import _libc as libc
 
 log = logging.getLogger("ssdcache")
 
-# Words of the header. A file counts as fresh if it was checked at SINCE or later.
-STARTED, SINCE, CLOSED, HELPER, _NOTICED, _SOURCE_UNTIL, _SSD_UNTIL = range(7)
+# Words of the header. A file counts as fresh if it was checked at SINCE or later. LATE is
+# roughly how many files were not ready when a reader needed them.
+STARTED, SINCE, CLOSED, HELPER, LATE, _NOTICED, _SOURCE_UNTIL, _SSD_UNTIL = range(8)
 
 COUNTERS = (
     *("hits", "misses", "bytes_read", "fetches", "bytes_fetched", "checks"),
@@ -114,9 +115,6 @@ class Board:
 
     def total(self, counter: int) -> int:
         return int(self._rows()[:, counter].sum())
-
-    def reads(self) -> int:
-        return self.total(HITS) + self.total(MISSES)
 
     def _rows(self) -> NDArray[np.int64]:
         return np.frombuffer(self._memory, np.int64, offset=_ROWS_AT).reshape(-1, _ROW)
