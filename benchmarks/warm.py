@@ -12,6 +12,7 @@ import ssdcache
 from benchmarks import loaders
 from benchmarks.harness import drop_from_page_cache, names_in, seconds
 from benchmarks.loaders import BATCH, native, ours, shuffled
+from ssdcache._store.packs import Packs
 from tests.support.slowfs import slow_mount
 
 COUNT = 12_000
@@ -162,8 +163,8 @@ def watching(bench):
             with contextlib.ExitStack() as stack:
                 for patch in silenced * (epoch % 2):
                     stack.enter_context(patch)
-                steps = range(COUNT // BATCH)
-                times[epoch % 2].extend(seconds(source._read, epoch, step) for step in steps)
+                for step in range(COUNT // BATCH):
+                    times[epoch % 2].append(seconds(source._read, epoch, step, Packs.view))
         batch = np.median(times[0]) - np.median(times[1])
         tick = np.median([seconds(data.cache._monitor._save, True) for _ in range(99)])
         epoch = COUNT / _warm(ours(data.root))["files/s"]

@@ -12,7 +12,7 @@ import numpy as np
 from ssdcache import _settings
 from ssdcache._cache import Cache
 from ssdcache._fetch.item import Item, Kind
-from ssdcache._fetch.read import Tally, read_many
+from ssdcache._fetch.read import Read, Tally, read_many
 from ssdcache._fetch.samples import Samples
 from ssdcache._fetch.survey import Recipe, Survey
 from ssdcache._fetch.walk import refuse_cache_inside
@@ -22,7 +22,7 @@ from ssdcache._source.listfile import Format
 from ssdcache._source.location import AnyPath, as_folder, location_of, parent, show, show_folder
 from ssdcache._source.trees import Rules, patterns
 from ssdcache._store.manifest import MOST_SAMPLES, Manifest
-from ssdcache._store.packs import Bytes
+from ssdcache._store.packs import Bytes, Packs
 
 
 class Dataset:
@@ -107,17 +107,13 @@ class Dataset:
 
     def __getitem__(self, index: int) -> tuple[Bytes, int]:
         """Return a sample's bytes, as a read-only array, and its label."""
-        index, samples, session = self._index(index), self._samples, self.cache._session
-        locations = samples.locations(session, [samples.manifest.name(index)])
-        (data,) = read_many(session, locations, samples.versions(session, [index]))
-        return data, samples.manifest.labels.item(index)
+        return self._one(index, Packs.view)
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Bytes, int]]:
         """Return several samples, fetching those that are missing in parallel."""
         if type(self).__getitem__ is not Dataset.__getitem__:
             return [self[index] for index in indices]
-        checked = self._indices(indices)
-        return list(zip(self._read(checked), self._manifest.labels[checked].tolist()))
+        return self._several(indices, Packs.view)
 
     def name(self, index: int) -> str:
         """Return a sample's name, relative to the root if it lies under it."""
@@ -166,10 +162,20 @@ class Dataset:
     def _path(self, index: int) -> str:
         return show(self._samples.location(self._manifest.name(index)))
 
-    def _read(self, indices: Indices, tally: Tally | None = None) -> list[Bytes]:
+    def _one(self, index: int, read: Read) -> tuple[Bytes, int]:
+        index, samples, session = self._index(index), self._samples, self.cache._session
+        locations = samples.locations(session, [samples.manifest.name(index)])
+        (data,) = read_many(session, locations, samples.versions(session, [index]), read=read)
+        return data, samples.manifest.labels.item(index)
+
+    def _several(self, indices: Sequence[int], read: Read) -> list[tuple[Bytes, int]]:
+        checked = self._indices(indices)
+        return list(zip(self._read(checked, read), self._manifest.labels[checked].tolist()))
+
+    def _read(self, indices: Indices, read: Read, tally: Tally | None = None) -> list[Bytes]:
         samples, session = self._samples, self.cache._session
         locations = samples.locations(session, samples.manifest.names(indices))
-        return read_many(session, locations, samples.versions(session, indices), tally)
+        return read_many(session, locations, samples.versions(session, indices), tally, read=read)
 
     def _sizes(self, indices: Indices) -> Indices:
         session = self.cache._session

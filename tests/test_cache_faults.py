@@ -1,5 +1,6 @@
 """Real damage to the cache, and real kills of the processes that use it."""
 
+import contextlib
 import os
 import pickle
 import random
@@ -285,3 +286,38 @@ def test_an_unreadable_folder_is_an_error(public):
     (numbered(public / "data", 8) / "c02").chmod(0o700)
     found = as_user(60001, scratch, f"len(ssdcache.Dataset('{public}/data', cache=cache))")
     assert found.startswith("PermissionError") and "data/c02" in found
+
+
+COPYING = """
+    import sys, time, ssdcache
+    from nvidia.dali import Pipeline
+    from tests.support.files import contents_of, number_in
+    data = ssdcache.Dataset(sys.argv[1])
+    if sys.argv[2] == "DALI":
+        with (pipe := Pipeline(8, 1, None)):
+            pipe.set_outputs(*ssdcache.dali.readers.file(file_root=data.root, cache=data.cache))
+    if sys.argv[2] == "ImageFolder":
+        folder = ssdcache.torch.ImageFolder(data.root, cache=data.cache)
+        folder._decoded = lambda index, contents, label: bytes(contents)
+    paths = [f"{data.root}/{data.name(i)}" for i in range(8)]
+    read = {
+        "read": lambda: map(data.cache.read, paths),
+        "open": lambda: [data.cache.open(path).read() for path in paths],
+        "DALI": lambda: pipe.run()[0].as_array(),
+        "ImageFolder": lambda: folder.__getitems__(range(4)) + [folder[i] for i in range(4, 8)],
+    }[sys.argv[2]]
+    expected, until = [contents_of(i, 500_000) for i in range(8)], time.monotonic() + 3
+    while time.monotonic() < until or data.cache.stats()["repairs"] < 20:
+        assert list(map(bytes, read())) == expected
+"""
+
+
+@pytest.mark.parametrize("reader", ["read", "open", "DALI", "ImageFolder"])
+def test_damage_in_the_very_moment_of_a_read(root, cache_dir, reader):
+    job, pick = start(COPYING, numbered(root, 8, 500_000), reader), random.Random(0)
+    while job.poll() is None:
+        time.sleep(0.01)
+        for pack in cache_dir.rglob("*.pack"):
+            with contextlib.suppress(OSError, IndexError):
+                flip_byte(pack, pick.random()) if pick.random() < 0.5 else os.truncate(pack, 0)
+    finish(job)

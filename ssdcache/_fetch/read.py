@@ -1,7 +1,7 @@
 """Reading samples. A hit needs no lock, no thread and no other process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic_ns, thread_time_ns, time_ns
 
@@ -10,12 +10,14 @@ import numpy as np
 from ssdcache._fetch import large
 from ssdcache._fetch.item import Item
 from ssdcache._fetch.session import Session
-from ssdcache._store.entry import PACKED, STREAMED
-from ssdcache._store.packs import Bytes
+from ssdcache._store.entry import PACKED, STREAMED, Entry
+from ssdcache._store.packs import Bytes, Packs
 from ssdcache._watch.board import BYTES_READ, HITS, MISSES, SINCE, SOURCE_WAIT, SSD_WAIT, STARTED
 from ssdcache._watch.stall import profiled
 
 _LEAST_WAIT = 50_000  # ns; anything shorter is the clocks' noise
+
+Read = Callable[[Packs, Entry], Bytes | None]
 
 
 @dataclass(slots=True)
@@ -33,12 +35,14 @@ def read_many(
     locations: Sequence[bytes],
     versions: Sequence[int] = (),
     tally: Tally | None = None,
+    *,
+    read: Read = Packs.read,
 ) -> list[Bytes]:
-    """Return each file's bytes, as a read-only array."""
+    """Return each file's bytes. Those that the store has ready are taken from it with `read`."""
     store, board = session.store, session.board
     began, busy = monotonic_ns(), thread_time_ns()
     store.tend()
-    key_of, get, read, pread = session.source.key, store.index.get, store.packs.read, os.pread
+    key_of, get, packs, pread = session.source.key, store.index.get, store.packs, os.pread
     since, latest = board.header[SINCE], time_ns() + 10**9
     found: list[Bytes] = []
     missing: dict[bytes, Item] = {}
@@ -52,7 +56,7 @@ def read_many(
         if PACKED <= entry.kind <= STREAMED and (
             since <= entry.checked <= latest or 0 < version == entry.version
         ):
-            data = read(entry)
+            data = read(packs, entry)
         if data is None:
             missing.setdefault(key, Item(location, key, version=version, tag=[])).tag.append(place)
         elif entry.unread:

@@ -58,18 +58,36 @@ class Packs:
         self._most_mapped = self._most_open // 2 if use_mmap else 0
         self._can_populate = True
 
-    def read(self, entry: Entry, name: bytes = b"") -> Bytes | None:
-        """Return an entry's bytes, read-only, or None if they are gone or damaged."""
+    def read(self, entry: Entry, name: bytes = b"", into: Bytes | None = None) -> Bytes | None:
+        """Return a copy of an entry's bytes, or None if they are gone or damaged.
+
+        The kernel copies and the copy is checked, so no damage at any moment can get through.
+        """
         pack_id, length, expected, _, _, offset, _, _, kind, _, _ = entry
         if kind == PART:
             offset *= PART_SIZE
         try:
             pack = self._open.get(pack_id) or self._opened(entry, name)
-            if pack.map is not None and length:
-                self._touch(pack, pack.map, offset, length)
-                data = pack.bytes[offset : offset + length]
+            if into is None:
+                into = np.frombuffer(os.pread(pack.descriptor, length, offset), np.uint8)
             else:
-                data = np.frombuffer(os.pread(pack.descriptor, length, offset), np.uint8)
+                os.preadv(pack.descriptor, (into,), offset)  # type: ignore[arg-type,unused-ignore]
+            if checksum(into) == expected:
+                return into
+        except (OSError, ValueError):
+            pass
+        self._open.pop(pack_id, None)
+        return None
+
+    def view(self, entry: Entry) -> Bytes | None:
+        """Like `read`, but without a copy where the pack is mapped."""
+        pack_id, length, expected, _, _, offset, _, _, _, _, _ = entry
+        try:
+            pack = self._open.get(pack_id) or self._opened(entry, b"")
+            if pack.map is None or not length:
+                return self.read(entry)
+            self._touch(pack, pack.map, offset, length)
+            data = pack.bytes[offset : offset + length]
             if checksum(data) == expected:
                 return data
         except (OSError, ValueError):

@@ -57,6 +57,10 @@ def seal(folder: Folder, pack: int, used: int | None = None) -> None:
     """Give back the unused end of a pack whose writer has finished or died."""
     stem = folder.at(f"packs/{pack:016x}")
     names = read_names(folder, pack)
+    if used is None and not names:  # Cutting it to nothing would harm views, if names were lost.
+        for ending in ("pack", "open"):
+            folder.remove(f"packs/{pack:016x}.{ending}")
+        return
     if used is None:
         used = sum(padded(length) for _, length, _ in parse_names(names))
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Making an external source pass for a reader. Every use of DALI's internals is in this file."""
+"""Making an external source pass for a reader, by way of the pipeline's internals."""
 
 import functools
 import json
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from ssdcache._order.launcher import spare_cores
 from ssdcache._processes import exit_with
 from ssdcache.dali._source import Reader
+from ssdcache.dali._transport import feed
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -144,7 +145,7 @@ class StandIns:
             group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8), 2)
             queued = max(pipeline._cpu_queue_size, pipeline._gpu_queue_size)
             group.callback.queued = queued + group.prefetch_queue_depth * group.parallel
-            group.feed = functools.partial(_feed, weakref.proxy(group))
+            group.feed = functools.partial(feed, weakref.proxy(group))
         self._native("_setup_input_callbacks")
 
     def _start_py_workers(self) -> None:
@@ -176,21 +177,6 @@ class StandIns:
 
     def _native(self, method: str, *arguments: Any) -> Any:
         return getattr(type(self.pipeline), method)(self.pipeline, *arguments)
-
-
-def _feed(group: Any, pipeline: Any, sent: Any, batch_size: int) -> None:
-    """Hand a batch to the backend, without the checks of each sample that DALI would make."""
-    from nvidia.dali.tensors import TensorCPU, TensorListCPU
-
-    arrays, labels = Reader.unpacked(sent)
-    for operator in group.utilized_instances:
-        if operator._output_index:
-            pipeline._pipe.SetExternalTLInput(
-                operator._name, TensorListCPU(labels, ""), None, False
-            )
-        else:
-            tensors = [TensorCPU(array, "") for array in arrays]
-            pipeline._pipe.SetExternalTensorInput(operator._name, tensors, None, False)
 
 
 def identity(reader: Reader) -> dict[str, Any]:

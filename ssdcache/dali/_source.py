@@ -8,25 +8,22 @@ import secrets
 import shutil
 import time
 from collections import deque
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache._dataset import Dataset
-from ssdcache._fetch.read import Tally
+from ssdcache._fetch.read import Read, Tally
 from ssdcache._fetch.samples import Plan
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
 from ssdcache._processes import exit_with
-from ssdcache._store.packs import Bytes
+from ssdcache._store.packs import Bytes, Packs
 from ssdcache._watch import epochs
 from ssdcache._watch.board import Notice
 from ssdcache.dali._npy import view_of
-
-# DALI spends some 30 µs on each array that a worker sends. Below this size, a copy costs less.
-_LARGEST_JOINED = 100_000
+from ssdcache.dali._transport import Tray
 
 
 class Source:
@@ -57,7 +54,7 @@ class Source:
             raise TypeError("Pass batch=True and batch_info=True to fn.external_source.")
         if info.iteration >= len(self.schedule):
             raise StopIteration
-        indices, samples = self._read(info.epoch_idx, info.iteration)
+        indices, samples = self._read(info.epoch_idx, info.iteration, Packs.view)
         return samples, list(self._labels(indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
@@ -70,7 +67,7 @@ class Source:
     def _labels(self, indices: Indices) -> NDArray[np.int32]:
         return self.data._manifest.labels[indices].astype(np.int32).reshape(-1, 1)
 
-    def _read(self, epoch: int, step: int) -> tuple[Indices, list[Bytes]]:
+    def _read(self, epoch: int, step: int, read: Read) -> tuple[Indices, list[Bytes]]:
         began, tally = time.monotonic_ns(), Tally()
         session, steps = self.data.cache._session, len(self.schedule)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
@@ -84,7 +81,7 @@ class Source:
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
             self._enter_worker()
-        samples = self.data._read(indices, tally)
+        samples = self.data._read(indices, read, tally)
         if is_deferred:
             session.link.send(news)
         amounts = (tally.samples, tally.hits, tally.source_wait, tally.ssd_wait)
@@ -114,33 +111,20 @@ class Reader(Source):
         self._checked_memory = False
 
     def __call__(self, info: Any) -> Any:
-        """Return what `unpacked` turns into the outputs."""
-        indices, samples = self._read(*self.place(info.epoch_idx, info.iteration))
-        arrays, labels = self._arrays(indices, samples), self._labels(indices)
-        if os.getpid() == self._maker:  # DALI reads these in place, a few steps from now
-            self._lent.append((arrays, labels))
-            if len(self._lent) > self.queued + 2:
+        """Return what `_transport.feed` turns into the outputs."""
+        place = self.place(info.epoch_idx, info.iteration)
+        if os.getpid() == self._maker:
+            indices, samples = self._read(*place, Packs.view)
+            self._lent.append((self._arrays(indices, samples), self._labels(indices)))
+            if len(self._lent) > self.queued + 2:  # DALI reads these in place, some steps from now
                 self._lent.popleft()
-            return arrays, labels
-        size = sum(map(len, samples))
+            return self._lent[-1]
+        tray = Tray.for_this_task(self.schedule.batch_size)
+        indices, samples = self._read(*place, tray.read)
         if not self._checked_memory:
             self._checked_memory = True
-            self._check_shared_memory(size)
-        if size > _LARGEST_JOINED * len(arrays):
-            return arrays, labels
-        shapes = np.array([array.shape for array in arrays], np.int64)
-        return np.concatenate(arrays, axis=None), labels, shapes
-
-    @staticmethod
-    def unpacked(sent: Sequence[Any]) -> tuple[Any, Any]:
-        if len(sent) == 2:
-            return sent[0], sent[1]
-        joined, labels, shapes = sent
-        ends = shapes.prod(axis=1).cumsum().tolist()
-        arrays = [joined[start:end] for start, end in zip([0, *ends], ends)]
-        if shapes.shape[1] != 1:
-            arrays = [array.reshape(shape) for array, shape in zip(arrays, shapes.tolist())]
-        return arrays, labels
+            self._check_shared_memory(sum(map(len, samples)))
+        return *tray.pack(self._arrays(indices, samples)), self._labels(indices)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

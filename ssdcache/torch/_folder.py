@@ -16,7 +16,7 @@ from ssdcache._source.listfile import Format
 from ssdcache._source.location import AnyPath
 from ssdcache._source.trees import Rules
 from ssdcache._store.manifest import Manifest
-from ssdcache._store.packs import Bytes
+from ssdcache._store.packs import Bytes, Packs
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -92,7 +92,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         if self.samples is self._listed and not self.loader:
-            return self._decoded(index, *self._data[index])
+            return self._decoded(index, *self._data._one(index, Packs.read))
         path, label = self.samples[index]
         if self.loader:
             return self._transformed(self.loader(os.fspath(self.cache.local_path(path))), label)
@@ -102,9 +102,8 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         is_plain = type(self).__getitem__ is ImageFolder.__getitem__ and not self.loader
         if not (is_plain and self.samples is self._listed):
             return [self[index] for index in indices]
-        return [
-            self._decoded(i, *pair) for i, pair in zip(indices, self._data.__getitems__(indices))
-        ]
+        pairs = self._data._several(indices, Packs.read)
+        return [self._decoded(index, *pair) for index, pair in zip(indices, pairs)]
 
     def prefetch(self, indices: Iterable[int]) -> None:
         if self.samples is self._listed:
