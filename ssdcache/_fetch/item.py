@@ -48,6 +48,7 @@ class Item:
 
     # While it is under way.
     bad: Entry = NOTHING  #: an entry whose bytes turned out to be gone
+    place: int = -1  #: of its row, if that held nothing before our claim
     began: float = 0.0
     done: bool = False
 

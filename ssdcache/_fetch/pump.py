@@ -50,7 +50,7 @@ class Pump:
         self._repeated: set[Item] = set()
         self._replies: SimpleQueue[Reply] = SimpleQueue()
         self._finished: list[Item] = []
-        self._first_reads: list[bytes] = []
+        self._first_reads: dict[bytes, int] = {}
         self._working: dict[int, bool] = {}
         self._review_at = time.monotonic() + 0.25
         self._pid = os.getpid()
@@ -79,11 +79,14 @@ class Pump:
         replies = self._collect(wait=not (self.todo and room > 0))
         entries = record.write(self._session, replies, self._overflow)
         wanted = self._look_up(min(most, self._room() + len(replies)))
-        if replies or wanted:
+        if replies:
+            entries = record.index(self._session, replies, entries)
+        for reply in replies:
+            del self.asked[reply.item]
+            self._repeated.discard(reply.item)
+        if wanted:
             with self._store.index.writing():
-                entries = [self._index(reply, entry) for reply, entry in zip(replies, entries)]
                 self._claim(wanted)
-            self._store.indexed()
         if wanted and not self._ahead:
             self._session.board.header[LATE] += len(wanted)
         self._session.pool.tend()
@@ -164,10 +167,10 @@ class Pump:
             if len(wanted) >= room or loaded > self._memory:
                 break
             item = self.todo.popleft()
-            entry = self._store.index.get(item.key)
+            entry, place = self._store.index.find(item.key)
             listed = item.version and item.version == entry.version
             fresh = since <= entry.checked <= latest or listed or item.kind is Kind.PART
-            if entry.kind and fresh and self._take(item, entry):
+            if entry.kind and fresh and self._take(item, entry, place):
                 loaded += 0 if item.data is None else entry.length
             elif entry.claimant and self._is_honoured(item, entry):
                 if not self._ahead:
@@ -192,12 +195,8 @@ class Pump:
             claimed = index.put(item.key, Entry(*known[:6], self._pid, now, known.kind), place)
             if claimed or not self._ahead:
                 self.asked[item], item.began = known, 0.0
+                item.place = place if claimed and not entry.kind else -1
                 self._session.pool.submit(ask, (self._session, item, known), self._replies)
-
-    def _index(self, reply: Reply, entry: Entry) -> Entry:
-        del self.asked[reply.item]
-        self._repeated.discard(reply.item)
-        return record.index(self._session, reply, entry)
 
     def _conclude(self, reply: Reply, entry: Entry) -> None:
         item, error = reply.item, reply.error
@@ -214,7 +213,7 @@ class Pump:
             item.data = None if self._ahead else reply.data
             self._finish(item, entry)
 
-    def _take(self, item: Item, entry: Entry) -> bool:
+    def _take(self, item: Item, entry: Entry, place: int = -1) -> bool:
         """Finish an item with the store's copy, if that is sound."""
         if entry[:6] == item.bad[:6]:
             return False
@@ -228,7 +227,7 @@ class Pump:
             return False
         if entry.unread and not self._ahead:
             item.missed = entry.checked >= self._session.board.header[STARTED]
-            self._first_reads.append(item.key)
+            self._first_reads[item.key] = place
         self._finish(item, entry)
         return True
 

@@ -1,9 +1,10 @@
 """Reading samples. A hit needs no lock, no thread and no other process."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from time import monotonic_ns, thread_time_ns, time_ns
+from time import monotonic_ns, sleep, thread_time_ns, time_ns
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,8 @@ from ssdcache._watch.board import BYTES_READ, HITS, MISSES, SINCE, SOURCE_WAIT, 
 from ssdcache._watch.stall import profiled
 
 _LEAST_WAIT = 50_000  # ns; anything shorter is the clocks' noise
+_BRIEFLY = 100_000_000  # ns
+_WORTH_AWAITING = 16
 
 Read = Callable[[Packs, Entry], Bytes | None]
 
@@ -39,43 +42,27 @@ def read_many(
     read: Read = Packs.read,
 ) -> list[Bytes]:
     """Return each file's bytes. Those that the store has ready are taken from it with `read`."""
-    store, board = session.store, session.board
+    board, batch = session.board, _Batch(session, locations, versions, read)
     began, busy = monotonic_ns(), thread_time_ns()
-    store.tend()
-    key_of, get, packs, pread = session.source.key, store.index.get, store.packs, os.pread
-    since, latest = board.header[SINCE], time_ns() + 10**9
-    found: list[Bytes] = []
-    missing: dict[bytes, Item] = {}
-    unread: list[bytes] = []
-    misses = 0
-    for place, location in enumerate(locations):
-        key = key_of(location)
-        entry = get(key, pread)
-        version = versions[place] if versions else 0
-        data = None
-        if PACKED <= entry.kind <= STREAMED and (
-            since <= entry.checked <= latest or 0 < version == entry.version
-        ):
-            data = read(packs, entry)
-        if data is None:
-            missing.setdefault(key, Item(location, key, version=version, tag=[])).tag.append(place)
-        elif entry.unread:
-            misses += entry.checked >= board.header[STARTED]
-            unread.append(key)
-        found.append(data)  # type: ignore[arg-type]
+    session.store.tend()
+    claimed, unclaimed = batch.take_ready(range(len(locations)))
     idle = monotonic_ns() - began - (thread_time_ns() - busy)
     ssd_wait = board.add_wait(SSD_WAIT, idle) if idle > _LEAST_WAIT else 0
-    if unread:
-        store.index.mark_read(unread)
     source_wait = 0
-    if missing:
+    if claimed or unclaimed:
         began = monotonic_ns()
-        misses += _read_missing(session, list(missing.values()), found)
+        with profiled("wait for the source"):
+            if len(claimed) >= _WORTH_AWAITING:
+                batch.fetch(unclaimed)
+                batch.await_briefly(claimed[-1])
+                claimed, unclaimed = batch.take_ready(claimed)
+            batch.fetch(sorted(claimed + unclaimed))
         source_wait = board.add_wait(SOURCE_WAIT, monotonic_ns() - began)
-    count(session, len(found), misses, sum(map(len, found)))
+    found = batch.found
+    count(session, len(found), batch.misses, sum(map(len, found)))
     if tally:
         tally.samples += len(found)
-        tally.hits += len(found) - misses
+        tally.hits += len(found) - batch.misses
         tally.source_wait += source_wait
         tally.ssd_wait += ssd_wait
     return found
@@ -89,15 +76,61 @@ def count(session: Session, reads: int, misses: int, size: int) -> None:
     session.board.show_warnings()
 
 
-def _read_missing(session: Session, items: list[Item], found: list[Bytes]) -> int:
-    misses = 0
-    with profiled("wait for the source"):
-        session.fetch(items)
-        for item in items:
+class _Batch:
+    """Files that are read together, each known by its number."""
+
+    def __init__(
+        self, session: Session, locations: Sequence[bytes], versions: Sequence[int], read: Read
+    ) -> None:
+        self._session, self._locations, self._read = session, locations, read
+        self._keys = list(map(session.source.key, locations))
+        self._versions = versions or [0] * len(locations)
+        self.found: list[Any] = [None] * len(locations)
+        self.misses = 0
+
+    def take_ready(self, numbers: Iterable[int]) -> tuple[list[int], list[int]]:
+        """Read what is fresh and sound. Return the rest: those with a claim, and the others."""
+        store, header = self._session.store, self._session.board.header
+        find, packs, pread = store.index.find, store.packs, os.pread
+        keys, versions, found, read = self._keys, self._versions, self.found, self._read
+        since, latest = header[SINCE], time_ns() + 10**9
+        claimed: list[int] = []
+        unclaimed: list[int] = []
+        unread = {}
+        for number in numbers:
+            entry, place = find(keys[number], pread)
+            is_fresh = since <= entry.checked <= latest or 0 < versions[number] == entry.version
+            if is_fresh and PACKED <= entry.kind <= STREAMED:
+                found[number] = read(packs, entry)
+            if found[number] is None:
+                (claimed if entry.claimant else unclaimed).append(number)
+            elif entry.unread:
+                self.misses += entry.checked >= header[STARTED]
+                unread[keys[number]] = place
+        if unread:
+            store.index.mark_read(unread)
+        return claimed, unclaimed
+
+    def await_briefly(self, number: int) -> None:
+        """Let the helper finish, which costs far less than having the pump follow each file."""
+        index, until = self._session.store.index, monotonic_ns() + _BRIEFLY
+        while index.get(self._keys[number]).claimant and monotonic_ns() < until:
+            sleep(0.002)
+            index.refresh()
+
+    def fetch(self, numbers: list[int]) -> None:
+        items: dict[bytes, Item] = {}
+        for number in numbers:
+            if (key := self._keys[number]) not in items:
+                version = self._versions[number]
+                items[key] = Item(self._locations[number], key, version=version, tag=[])
+            items[key].tag.append(number)
+        if items:
+            self._session.fetch(list(items.values()))
+        for item in items.values():
             if item.data is None:
-                large.read_whole(session, item)
+                large.read_whole(self._session, item)
             assert item.data is not None
-            for place in item.tag:
-                found[place] = np.frombuffer(item.data, np.uint8)
-            misses += item.missed * len(item.tag)
-    return misses
+            for number in item.tag:
+                self.found[number] = np.frombuffer(item.data, np.uint8)
+            self.misses += item.missed * len(item.tag)

@@ -70,8 +70,27 @@ def _count_and_settle(session: "Session", reply: Reply) -> Entry | None:
     return None
 
 
-def index(session: "Session", reply: Reply, entry: Entry) -> Entry:
-    """Set a reply's row, which ends the claim on it. Return the entry as stored."""
+def index(session: "Session", replies: Sequence[Reply], entries: list[Entry]) -> list[Entry]:
+    """Set the replies' rows, which ends the claims on them. Return the entries as stored."""
+    table = session.store.index
+    new = {
+        number: (reply.item.key, entries[number], reply.item.place)
+        for number, reply in enumerate(replies)
+        if reply.item.place >= 0 and not reply.error
+    }
+    if new and not table.put_in_place(list(new.values())):
+        new.clear()
+    if len(new) < len(replies):
+        with table.writing():
+            entries = [
+                entry if number in new else _merge(session, replies[number], entry)
+                for number, entry in enumerate(entries)
+            ]
+    session.store.indexed()
+    return entries
+
+
+def _merge(session: "Session", reply: Reply, entry: Entry) -> Entry:
     table = session.store.index
     now, place = table.find(reply.item.key)
     if reply.error:
@@ -80,6 +99,6 @@ def index(session: "Session", reply: Reply, entry: Entry) -> Entry:
     elif now.kind and reply.known.kind and entry.pack == reply.known.pack:
         if now[1:4] == reply.known[1:4]:  # the same copy, which may have been moved since
             entry = Entry(*now[:3], entry.version, entry.checked, now.offset, 0, 0, now.kind)
-    else:
+    elif now[:6] != entry[:6]:
         session.board.row[REPLACED] += now.kind in (PACKED, ALONE)
     return entry if table.put(reply.item.key, entry, place) else entry._replace(kind=ABSENT)

@@ -3,12 +3,12 @@
 import os
 import struct
 import time
-import weakref
 
 from xxhash import xxh3_64_intdigest
 
 from ssdcache import _libc as libc
 from ssdcache._order.launcher import job_name, ranks
+from ssdcache._store.descriptors import Held
 from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store
 
@@ -24,9 +24,7 @@ class Throttle:
         self._store = store
         self._limit = store.settings.max_in_flight
         self._job, self._holder = xxh3_64_intdigest(job_name().encode()), new_id()
-        self._descriptor = os.open(os.devnull, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._opened = False
+        self._file = Held()
         self._cores = sorted(os.sched_getaffinity(0))
         self.core = self._cores[os.getpid() % len(self._cores)]  #: for this process's threads
 
@@ -39,13 +37,12 @@ class Throttle:
                 return min(wanted, max(1, self._limit // (2 * ranks().local_size)))
 
     def _renew(self, wanted: int, open_now: int) -> int:
-        if not self._opened or libc.linked_size(self._descriptor) < 0:
-            descriptor = os.open(self._store.folder.at("throttle"), os.O_RDWR | os.O_CREAT, 0o600)
-            os.dup2(descriptor, self._descriptor, inheritable=False)
-            os.close(descriptor)
-            self._opened = True
+        if libc.linked_size(self._file.descriptor) < 0:
+            path = self._store.folder.at("throttle")
+            self._file = Held(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
+        descriptor = self._file.descriptor
         now = time.time()
-        data = libc.pread(self._descriptor, _LEASE.size * (_MOST_LEASES + 1), 0)
+        data = libc.pread(descriptor, _LEASE.size * (_MOST_LEASES + 1), 0)
         stored = data[_LEASE.size :][: data[0] * _LEASE.size if data else 0]
         leases = [
             lease
@@ -62,5 +59,5 @@ class Throttle:
         if wanted or open_now:
             leases.append((self._job, self._holder, max(granted, open_now), wanted, now, self.core))
         count = bytes([len(leases)]).ljust(_LEASE.size, b"\0")
-        libc.pwrite(self._descriptor, count + b"".join(_LEASE.pack(*one) for one in leases), 0)
+        libc.pwrite(descriptor, count + b"".join(_LEASE.pack(*one) for one in leases), 0)
         return granted

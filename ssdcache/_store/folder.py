@@ -4,9 +4,9 @@ import contextlib
 import os
 import secrets
 import stat
-import weakref
 from collections.abc import Callable
 
+from ssdcache._store.descriptors import Fixed
 from ssdcache._watch.board import Notice
 
 FORMAT_VERSION = 1
@@ -37,9 +37,8 @@ class Folder:
     def __init__(self, directory: str, warn: Warn) -> None:
         self.path = folder_path(directory)
         self._warn = warn
-        self._descriptor = os.open(os.devnull, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._base = f"/proc/self/fd/{self._descriptor}"
+        self._file = Fixed()
+        self._base = f"/proc/self/fd/{self._file.descriptor}"
         self.open()
 
     def at(self, name: str) -> str:
@@ -61,12 +60,7 @@ class Folder:
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path, 0o700)
-            descriptor = os.open(self.path, os.O_PATH | os.O_NOFOLLOW)
-            try:
-                self._check(os.fstat(descriptor))
-                os.dup2(descriptor, self._descriptor, inheritable=False)
-            finally:
-                os.close(descriptor)
+            self._file.take(self._own(os.open(self.path, os.O_PATH | os.O_NOFOLLOW)))
             if os.stat(self._base).st_mode & 0o077:
                 os.chmod(self._base, 0o700)
             for name in _SUBFOLDERS:
@@ -76,12 +70,15 @@ class Folder:
         except OSError as error:
             self.unwritable(error)
 
-    def _check(self, status: os.stat_result) -> None:
+    def _own(self, descriptor: int) -> int:
+        status = os.fstat(descriptor)
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            os.close(descriptor)
             raise ForeignFolderError(
                 f"{self.path} is not a folder that you own (its owner is uid {status.st_uid}), so "
                 "its contents cannot be trusted. Choose another cache directory."
             )
+        return descriptor
 
     def unwritable(self, error: OSError) -> None:
         if isinstance(error, FileNotFoundError) and os.path.isdir(self._base):

@@ -2,16 +2,17 @@
 
 A lookup is one read and takes no lock. Writers take the lock to keep each other's rows, not for
 safety: a torn, stale or junk row fails its CRC or its checksum, and reads as a miss. So they go on
-without it when its holder is stuck. Rows are never deleted; a full bucket makes the table be
-written anew, without the rows whose packs are gone.
+without it when its holder is stuck. Rows are never deleted or moved, so one whose place is known
+is changed without the lock. A full bucket makes the table be written anew, without the rows whose
+packs are gone.
 """
 
 import contextlib
 import errno
+import itertools
 import os
 import struct
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from zlib import crc32
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from ssdcache import _libc as libc
 from ssdcache._settings import Settings
+from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import (
     CHECKED_SIZE,
     NOTHING,
@@ -32,7 +34,7 @@ from ssdcache._store.entry import (
     encode,
 )
 from ssdcache._store.folder import Folder, new_id
-from ssdcache._store.locks import Locks
+from ssdcache._store.locks import REBUILDING, Locks
 from ssdcache._store.space import Space, Use
 
 _PAGE = 4096
@@ -54,54 +56,68 @@ _FIELDS = np.dtype(
 Read = Callable[[int, int, int], bytes]
 
 
+class _Table(Held):
+    """One file of the index. A place is an offset plus `base`, and is void in any other table."""
+
+    _serials = itertools.count()
+
+    def __init__(self, descriptor: int = -1, buckets: int = 0) -> None:
+        super().__init__(descriptor)
+        self.buckets, self.size, self.base = buckets, buckets * _PAGE, next(self._serials) << 48
+        self.pieces = max(1, buckets // _BUCKETS_AT_ONCE)  #: in which it is scanned
+
+    def has(self, place: int) -> bool:
+        return 0 <= place - self.base < self.size
+
+
 class Index:
     def __init__(self, folder: Folder, locks: Locks, space: Space, settings: Settings) -> None:
         self._folder, self._locks, self._space, self._settings = folder, locks, space, settings
-        self._descriptor = os.open(os.devnull, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
-        self._buckets = 0
+        self._table = _Table()
         self._no_rebuild_until = 0.0
         self.is_malformed = False
         self.refresh()
 
     def is_outdated(self) -> bool:
-        return bool(self._buckets) and libc.linked_size(self._descriptor) != self._buckets * _PAGE
+        table = self._table
+        return bool(table.size) and libc.linked_size(table.descriptor) != table.size
 
     def refresh(self) -> None:
         """Follow the table to its current file. Until then, lookups may miss."""
-        if self._buckets and not self.is_outdated():
+        if self._table.size and not self.is_outdated():
             return
         path = self._folder.at("index")
         try:
             descriptor = os.open(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
         except OSError:
-            self._buckets = 0
+            self._table = _Table()
             return
         buckets, rest = divmod(os.fstat(descriptor).st_size, _PAGE)
         # Else read-ahead makes large folios, and each small write dirties a whole one.
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        os.dup2(descriptor, self._descriptor, inheritable=False)  # other threads may be reading
-        os.close(descriptor)
-        self._buckets = buckets if buckets.bit_count() == 1 and not rest else 0
-        self.is_malformed = not self._buckets
+        self.is_malformed = buckets.bit_count() != 1 or bool(rest)
+        self._table = _Table(descriptor, 0 if self.is_malformed else buckets)
         if self.is_malformed:
             self._folder.damaged("its index has the wrong size")
 
     def read_ahead(self) -> None:
         """Bring a table of moderate size into the page cache."""
-        for start in range(0, min(self._buckets * _PAGE, 512 << 20), 128 << 10):
-            libc.will_need(self._descriptor, start, 128 << 10)
+        table = self._table
+        for start in range(0, min(table.size, 512 << 20), 128 << 10):
+            libc.will_need(table.descriptor, start, 128 << 10)
 
     def get(self, key: bytes, read: Read = libc.pread) -> Entry:
         return self.find(key, read)[0]
 
     def find(self, key: bytes, read: Read = libc.pread) -> tuple[Entry, int]:
-        """Return a key's entry, and where in the file its row is or could go: -1 if nowhere."""
-        start = (_HASH(key)[0] * self._buckets >> 32) * _PAGE
+        """Return a key's entry, and the place where its row is or could go: -1 if nowhere."""
+        table = self._table
+        start = (_HASH(key)[0] * table.buckets >> 32) * _PAGE
         try:
-            page = read(self._descriptor, _PAGE if self._buckets else 0, start)
+            page = read(table.descriptor, _PAGE if table.buckets else 0, start)
         except OSError:
             return NOTHING, -1
+        start += table.base
         at = page.find(key)
         if at < 0 or at + ROW_SIZE > len(page):
             free = -1 if page[-1:] != b"\0" else page[USED_AT::ROW_SIZE].find(0)  # not in junk
@@ -111,11 +127,30 @@ class Index:
             return NOTHING, start + at
         return _new(Entry, row), start + at
 
-    def mark_read(self, keys: Sequence[bytes]) -> None:
-        with self.writing(), contextlib.suppress(OSError):
-            for entry, place in map(self.find, keys):
-                if entry.unread:
-                    libc.pwrite(self._descriptor, b"\0", place + UNREAD_AT)
+    def mark_read(self, places: dict[bytes, int]) -> None:
+        """Clear `unread` for some keys, given with the places at which they were found."""
+        if not self._patch([(place + UNREAD_AT, b"\0") for place in places.values()]):
+            with self.writing():
+                for entry, place in map(self.find, places):
+                    if entry.unread:
+                        self._patch([(place + UNREAD_AT, b"\0")])
+
+    def put_in_place(self, rows: Sequence[tuple[bytes, Entry, int]]) -> bool:
+        """Set rows that exist, without the lock. If that may not have worked, return False."""
+        return self._patch([(place, encode(key, entry)) for key, entry, place in rows])
+
+    def _patch(self, writes: Sequence[tuple[int, bytes]]) -> bool:
+        table = self._table
+        try:
+            for place, data in writes:
+                if not table.has(place):
+                    return False
+                libc.pwrite(table.descriptor, data, place - table.base)
+        except OSError:
+            return False
+        # In this order: a rebuild that began before the writes is either under way or done.
+        is_rebuilding = self._locks.is_held(REBUILDING)
+        return not is_rebuilding and libc.linked_size(table.descriptor) == table.size
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -127,10 +162,10 @@ class Index:
         """Set a key's row, inside `writing`, at the place that `find` has just given, if any."""
         if place < 0 and (place := self.find(key)[1]) < 0 and self.rebuild():
             place = self.find(key)[1]
-        if place < 0:
+        if not (table := self._table).has(place):
             return False
         try:
-            libc.pwrite(self._descriptor, encode(key, entry), place)
+            libc.pwrite(table.descriptor, encode(key, entry), place - table.base)
         except OSError as error:
             self._folder.unwritable(error)
             return False
@@ -139,7 +174,7 @@ class Index:
     def entries(self) -> Iterator[tuple[bytes, Entry, bool]]:
         """Yield the key and entry of each row that points at bytes, and whether it is sound."""
         self.refresh()
-        for rows in self._scan(max(1, self._buckets // _BUCKETS_AT_ONCE)):
+        for rows in self._scan(self._table):
             for row in rows[rows.view(_FIELDS)["pack"] != 0].tolist():
                 entry = Entry(*ROW.unpack(row))
                 yield row[:16], entry, entry.crc == crc32(row[:CHECKED_SIZE])
@@ -148,7 +183,7 @@ class Index:
         """Return, for each pack, the size of the rows that point into it."""
         self.refresh()
         totals: dict[int, int] = {}
-        for rows in self._scan(max(1, self._buckets // _BUCKETS_AT_ONCE)):
+        for rows in self._scan(self._table):
             fields = rows.view(_FIELDS)
             packs, which = np.unique(fields["pack"], return_inverse=True)
             sizes = np.bincount(which, np.maximum(fields["length"], 1), len(packs))
@@ -160,11 +195,18 @@ class Index:
         """Write the table anew at the size that suits its live rows, inside `writing`."""
         if time.monotonic() < self._no_rebuild_until:
             return False
+        self._locks.hold(REBUILDING)
+        try:
+            return self._rebuild()
+        finally:
+            self._locks.release(REBUILDING)
+
+    def _rebuild(self) -> bool:
         names = self._folder.names("packs") + self._folder.names("stream")
         packs = np.array(sorted({pack_id(name) for name in names} - {0}), np.uint64)
-        pieces = max(1, self._buckets // _BUCKETS_AT_ONCE)
-        count = sum(len(_live(rows, packs)) for rows in self._scan(pieces))
-        buckets = max(_FEWEST_BUCKETS, pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
+        old = self._table
+        count = sum(len(_live(rows, packs)) for rows in self._scan(old))
+        buckets = max(_FEWEST_BUCKETS, old.pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
         number = new_id()
         name = f"lists/{number:016x}.new"
         self._locks.hold(number)
@@ -173,8 +215,8 @@ class Index:
                 self._no_rebuild_until = time.monotonic() + 2
                 return False
             with open(self._folder.at(name), "r+b", buffering=0) as file:
-                share = buckets // pieces
-                for piece, rows in enumerate(self._scan(pieces)):
+                share = buckets // old.pieces
+                for piece, rows in enumerate(self._scan(old)):
                     for at, page in enumerate(_pages(_live(rows, packs), buckets, piece, share)):
                         libc.pwrite(file.fileno(), page.tobytes(), (piece * share + at) * _PAGE)
             os.rename(self._folder.at(name), self._folder.at("index"))
@@ -188,11 +230,11 @@ class Index:
         self.refresh()
         return True
 
-    def _scan(self, pieces: int) -> Iterator[NDArray[Any]]:
-        size = self._buckets // pieces * _PAGE
-        for piece in range(pieces):
+    def _scan(self, table: _Table) -> Iterator[NDArray[Any]]:
+        size = table.size // table.pieces
+        for piece in range(table.pieces):
             try:
-                data = os.pread(self._descriptor, size, piece * size)
+                data = os.pread(table.descriptor, size, piece * size)
             except OSError:
                 data = b""
             pages = np.frombuffer(data, np.uint8, len(data) // _PAGE * _PAGE).reshape(-1, _PAGE)

@@ -15,18 +15,20 @@ from collections.abc import Iterator
 from ssdcache import _libc as libc
 from ssdcache._processes import is_working
 from ssdcache._settings import Settings
+from ssdcache._store.descriptors import Fixed
 from ssdcache._store.folder import Folder
 from ssdcache._watch.stall import Stall
 
 _BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt")
+REBUILDING = len(_BYTES)  #: held, like a pack's id, while the index is being written anew
 _PATIENCE = 30.0
 _PATIENCE_WITH_STRANGERS = 3.0  # we cannot see whether a process in another container is stopped
 
 
 class Locks:
     def __init__(self) -> None:
-        self._descriptor = os.open(os.devnull, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        self._file = Fixed()
+        self._descriptor = self._file.descriptor
         self._usable = False
         self._forget()
 
@@ -43,9 +45,7 @@ class Locks:
             was_usable, self._usable = self._usable, False
             try:
                 # The spare descriptor is closed before any lock is taken.
-                descriptor = os.open(folder.at("lock"), os.O_RDWR | os.O_CREAT, 0o600)
-                os.dup2(descriptor, self._descriptor, inheritable=False)
-                os.close(descriptor)
+                self._file.take(os.open(folder.at("lock"), os.O_RDWR | os.O_CREAT, 0o600))
                 self._usable = True
                 for number in list(self._held):
                     libc.set_lock(self._descriptor, number)

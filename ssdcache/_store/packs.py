@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from ssdcache import _libc as libc
+from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import ALONE, PACKED, PART, PART_SIZE, STREAMED, Entry
 from ssdcache._store.folder import Folder
 
@@ -31,23 +32,17 @@ def file_name(entry: Entry, name: bytes = b"") -> str:
     return f"{'stream' if entry.kind == STREAMED else 'packs'}/{entry.pack:016x}.pack"
 
 
-class _Open:
+class _Open(Held):
     """An open pack. It closes with its last user, and its map with the last view."""
 
-    descriptor = -1
-
     def __init__(self, path: str, mapped: bool) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
+        super().__init__(os.open(path, os.O_RDONLY))
         self.size = os.fstat(self.descriptor).st_size
         self.map = None
         if mapped and self.size:
             # Not `self.size`: the writer may cut off the pack's unused end at any moment.
             self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
             self.bytes: Bytes = np.frombuffer(self.map, np.uint8)
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.descriptor >= 0:
-            close(self.descriptor)
 
 
 class Packs:
