@@ -1,11 +1,13 @@
 """python -m benchmarks [NAME...]: run benchmarks and print their tables. Needs root."""
 
 import argparse
+import compileall
 import importlib
 import tempfile
 import warnings
 from pathlib import Path
 
+import ssdcache
 from benchmarks.harness import Bench
 
 USUAL = ("cold", "sweep", "consumer", "warm", "copying", "large", "scale")
@@ -24,6 +26,7 @@ parser.add_argument("--photos", type=Path, help="for gpu: a folder of JPEGs for 
 parser.add_argument("--minutes", type=float, default=10, help="for soak")
 options = parser.parse_args()
 warnings.filterwarnings("ignore", "This DataLoader will create")
+compileall.compile_dir(ssdcache.__path__[0], quiet=1)  # as pip does, for runs from a checkout
 
 with tempfile.TemporaryDirectory(prefix="ssdcache-bench-", dir=options.work) as work:
     bench = Bench(Path(work), options)

@@ -54,10 +54,10 @@ class Dataset:
         )
 
     @classmethod
-    def _make(cls, *arguments: Any) -> "Dataset":
+    def _make(cls, *arguments: Any, ahead: bool = False) -> "Dataset":
         """Make a dataset by the rules of a reader that it replaces. Takes what `_survey` does."""
         data = cls.__new__(cls)
-        data._survey(*arguments)
+        data._survey(*arguments, ahead=ahead)
         return data
 
     def _survey(
@@ -69,6 +69,8 @@ class Dataset:
         rules: Rules,
         form: Format,
         cache: Cache | None,
+        *,
+        ahead: bool = False,
     ) -> None:
         if files is not None and file_list is not None:
             raise ValueError("Give files or file_list, not both.")
@@ -84,6 +86,8 @@ class Dataset:
             refuse_cache_inside(as_folder(folder), _settings.resolve().directory)
         named = None if files is None else _named(files, labels)
         self.cache = Cache() if cache is None else cache
+        if ahead:  # it is sure to be fetched ahead, so the helper starts while we list
+            self.cache._session.link.send((b"", []))
         survey = Survey(self.cache, Recipe(folder, rules, list_file, form, not (root or list_file)))
         self._samples: Samples = survey.samples() if named is None else survey.from_names(*named)
 

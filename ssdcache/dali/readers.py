@@ -62,7 +62,9 @@ def file(
             depth=1,
         )
     form = Format(name_column, label_column)
-    data = Dataset._make(file_root, file_list or None, files, labels, rules, form, shared.cache)
+    data = Dataset._make(
+        file_root, file_list or None, files, labels, rules, form, shared.cache, ahead=True
+    )
     contents, numbers = shared.add(Reader, data, outputs=2)
     # Uncopied, the labels would be handed on as a view of a buffer that is about to be reused.
     # Preserving the copy spares a pipeline that ignores them DALI's warning of an unused output.
@@ -99,7 +101,9 @@ def numpy(
     if files is None and not file_list:
         rules = Rules((file_filter or "*.npy",), case_sensitive=True, hidden=True, depth=1)
     form = Format(name_column, names_only=True)
-    data = Dataset._make(file_root, file_list or None, files, None, rules, form, shared.cache)
+    data = Dataset._make(
+        file_root, file_list or None, files, None, rules, form, shared.cache, ahead=True
+    )
     (arrays,) = shared.add(ArrayReader, data, outputs=1)
     region = _given(
         {"start": roi_start, "rel_start": rel_roi_start, "end": roi_end}
