@@ -160,7 +160,9 @@ def soak(bench):
             time.sleep(0.5)
             for number, reader in enumerate(readers):
                 if not reader.is_alive():
-                    deaths += reader.exitcode != -signal.SIGKILL
+                    if reader.exitcode != -signal.SIGKILL:
+                        deaths += 1
+                        print(f"reader {number} ended with {reader.exitcode} after {kind}")
                     readers[number] = start(number)
             if (minutes := (time.monotonic() - began) / 60) > bench.options.minutes * (
                 len(rows) + 1

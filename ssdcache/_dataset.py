@@ -18,8 +18,8 @@ from ssdcache._fetch.survey import Recipe, Survey
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
-from ssdcache._source.listfile import Format
 from ssdcache._source.location import AnyPath, as_folder, location_of, parent, show, show_folder
+from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, patterns
 from ssdcache._store.manifest import MOST_SAMPLES, Manifest
 from ssdcache._store.packs import Bytes, Packs

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 from ssdcache import Cache, Dataset
+from ssdcache._store import locks
 from tests.support.files import contents_of, disk_use, flip_byte, largest_pack, numbered, write
 from tests.support.processes import (
     CLI,
@@ -204,7 +205,7 @@ def test_a_job_goes_on_without_its_helper(root, mount, fault):
     assert not helpers()
 
 
-@pytest.mark.parametrize("lock", ["index", "space", "throttle", "catalog", "manifest", "reclaim"])
+@pytest.mark.parametrize("lock", locks._BYTES)
 def test_a_process_stopped_with_a_lock_blocks_nobody(root, lock):
     code = """
         import os, signal, sys, ssdcache
@@ -244,6 +245,15 @@ def test_eight_jobs_fetch_one_copy(root, mount, same_order):
     jobs = [start(READER, source.path, 0 if same_order else seed, 1) for seed in range(8)]
     assert [result(job)["bytes_read"] for job in jobs] == [2_000_000] * 8
     assert source.counters()["reads"] <= 1.1 * 2000
+
+
+def test_no_row_is_lost_while_other_writers_make_the_index_grow(root, mount):
+    for job in range(6):
+        numbered(root / str(job), 1500, size=8)
+    source = mount(root, 0)
+    jobs = [start(READER, source.path / str(job), 0, 2) for job in range(6)]
+    assert [result(job)["hits"] for job in jobs] == [1500] * 6
+    assert cli_json("warm", source.path)["cached"] == 9000
 
 
 AS_USER = """

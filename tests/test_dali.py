@@ -75,6 +75,16 @@ def test_generated_trees_read_as_the_native_reader_reads_them(root, seed):
     )
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_batches_of_any_size_cross_from_the_workers_whole(root, method):
+    pick = random.Random(0)
+    sizes = [pick.choice([0, 1, 63, pick.randrange(3000 * (i + 1))]) for i in range(240)]
+    files = {f"a/{i:03}.jpg": pick.randbytes(size) for i, size in enumerate(sizes)}
+    pipe = pipeline(readers.file, 12, {"py_start_method": method}, file_root=write(root, files))
+    found = [sample[0] for batch in batches(pipe, 4 * 20) for sample in batch]
+    assert found == 4 * list(files.values())
+
+
 def test_lists_read_as_the_native_reader_reads_them(root, tmp_path, monkeypatch):
     write(root, {"a/1.jpg": b"1", "a/b c.jpg": b"2", "a/1.jpg 1": b"3", " lead.jpg": b"4"})
     lines = f"a/1.jpg 007\r\n\na/b c.jpg\t3  \na/1.jpg 1 2\n{root}/a/1.jpg 4\n../data/a/1.jpg 5"

@@ -23,9 +23,9 @@ from ssdcache._fetch.survey import Recipe
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._fetch.warm import find
 from ssdcache._order.launcher import ranks
-from ssdcache._source.listfile import Format
 from ssdcache._source.location import as_folder, location_of, show
 from ssdcache._source.source import retrying
+from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules
 from ssdcache._store.entry import PART_SIZE
 from ssdcache._store.folder import new_id

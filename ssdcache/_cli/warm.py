@@ -16,8 +16,8 @@ from ssdcache._fetch.survey import Recipe
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._fetch.warm import Progress, Share, warm
 from ssdcache._order.launcher import node_share, spare_cores
-from ssdcache._source.listfile import Format
 from ssdcache._source.location import as_folder, location_of, parent
+from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules
 
 _LISTS = (b".txt", b".lst", b".csv", b".tsv")

@@ -54,8 +54,7 @@ class Helper:
                 self._receive(0)
                 for item in pump.step(most=room):
                     if item.kind is Kind.FILE and item.entry.kind == ALONE:
-                        self._session.store.runs.pin(item.entry.pack)
-                        pump.todo.extend(item.parts(tag=item.tag))
+                        pump.todo.extend(self._session.parts(item, tag=item.tag))
             else:
                 self._session.pool.tend(settle=True)
                 self._session.store.tend()

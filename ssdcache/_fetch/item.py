@@ -5,7 +5,7 @@ node and run, and are there when the source is not.
 """
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -17,7 +17,6 @@ from ssdcache._source.posix import real_folder
 from ssdcache._source.source import Source, retrying
 from ssdcache._store.entry import NOTHING, PART_SIZE, Entry
 from ssdcache._store.packs import Bytes
-from ssdcache._store.store import part_count, part_key
 from ssdcache._watch.board import RETRIES
 
 if TYPE_CHECKING:
@@ -62,14 +61,6 @@ class Item:
     def about(cls, kind: Kind, location: bytes, source: Source, tag: Any = None) -> "Item":
         key = xxh3_128_digest(kind.name.encode() + source.key(location))
         return cls(location, key, kind, tag=tag)
-
-    def parts(self, numbers: range | None = None, tag: Any = None) -> list["Item"]:
-        whole = self.entry
-        template = Item(self.location, b"", Kind.PART, tag=tag, whole=whole, screened=self.screened)
-        return [
-            replace(template, key=part_key(self.key, whole, n), number=n)
-            for n in (range(part_count(whole)) if numbers is None else numbers)
-        ]
 
     @property
     def name(self) -> bytes:

@@ -27,8 +27,7 @@ _RESTARTS = 4
 
 
 def _parts(session: Session, item: Item, numbers: range | None = None) -> Iterator[Item]:
-    session.store.runs.pin(item.entry.pack)
-    outcomes = Pump(session, memory=_MEMORY).run(item.parts(numbers))
+    outcomes = Pump(session, memory=_MEMORY).run(session.parts(item, numbers))
     try:
         for part in outcomes:
             if part.error:
@@ -68,7 +67,6 @@ def read_whole(session: Session, item: Item) -> None:
 
 def stage(session: Session, items: Sequence[Item]) -> list[Path]:
     """Return a whole, checked local file for each item, fetching them all in parallel."""
-    store = session.store
     pump = Pump(session, memory=_MEMORY)
     restarts = dict.fromkeys(items, _RESTARTS)
     incomplete = set()
@@ -78,8 +76,7 @@ def stage(session: Session, items: Sequence[Item]) -> list[Path]:
             _set_apart(session, item, item.data)
         item.data = None
         if item.entry.kind == ALONE:
-            store.runs.pin(item.entry.pack)
-            pump.todo.extend(item.parts(tag=item))
+            pump.todo.extend(session.parts(item, tag=item))
 
     outcomes = pump.run(items)
     try:

@@ -99,6 +99,6 @@ def _merge(session: "Session", reply: Reply, entry: Entry) -> Entry:
     elif now.kind and reply.known.kind and entry.pack == reply.known.pack:
         if now[1:4] == reply.known[1:4]:  # the same copy, which may have been moved since
             entry = Entry(*now[:3], entry.version, entry.checked, now.offset, 0, 0, now.kind)
-    elif now[:6] != entry[:6]:
+    else:
         session.board.row[REPLACED] += now.kind in (PACKED, ALONE)
     return entry if table.put(reply.item.key, entry, place) else entry._replace(kind=ABSENT)

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from ssdcache._fetch.item import Item, Kind, Reply
 from ssdcache._fetch.link import Link
@@ -12,7 +13,7 @@ from ssdcache._fetch.throttle import Throttle
 from ssdcache._settings import Settings
 from ssdcache._source.location import as_folder, is_url, parent
 from ssdcache._source.source import Source
-from ssdcache._store.store import Store
+from ssdcache._store.store import Store, part_count, part_key
 from ssdcache._watch.board import SINCE, Board
 
 
@@ -57,6 +58,16 @@ class Session:
             if item.error:
                 outcomes.close()
                 raise item.error
+
+    def parts(self, item: Item, numbers: range | None = None, tag: Any = None) -> list[Item]:
+        """Return items for the parts of a file that stands alone, and keep it while we run."""
+        whole = item.entry
+        self.store.runs.pin(whole.pack)
+        template = Item(item.location, b"", Kind.PART, tag=tag, whole=whole, screened=item.screened)
+        return [
+            replace(template, key=part_key(item.key, whole, number), number=number)
+            for number in (range(part_count(whole)) if numbers is None else numbers)
+        ]
 
     def resolve(self, locations: Sequence[bytes]) -> list[bytes]:
         """Resolve the links in each location's folder, so that a file has one key however named."""

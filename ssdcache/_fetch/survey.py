@@ -15,6 +15,7 @@ from ssdcache._fetch.samples import Samples
 from ssdcache._fetch.walk import walk
 from ssdcache._source import listfile
 from ssdcache._source.location import as_folder, join, parent, public_name, show, show_folder
+from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, matcher
 from ssdcache._store import catalog, manifest
 from ssdcache._store.manifest import MOST_SAMPLES, Chunk, Manifest
@@ -31,7 +32,7 @@ class Recipe:
     root: bytes
     rules: Rules
     list_file: bytes | None = None
-    form: listfile.Format = listfile.Format()  # noqa: RUF009
+    form: Format = Format()  # noqa: RUF009
     loose: bool = False  #: the root is merely the working directory, and the files are anywhere
 
 

@@ -144,8 +144,7 @@ class _Filler:
             file.entry = file.entry if item.entry.kind else item.entry
             self._parts_left[file] -= 1
         elif item.entry.kind == ALONE:
-            self._session.store.runs.pin(item.entry.pack)
-            parts = item.parts(tag=item)
+            parts = self._session.parts(item, tag=item)
             self._parts_left[item] = len(parts)
             self._pump.todo.extendleft(reversed(parts))
         if self._parts_left.get(file):

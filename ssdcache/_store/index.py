@@ -3,8 +3,8 @@
 A lookup is one read and takes no lock. Writers take the lock to keep each other's rows, not for
 safety: a torn, stale or junk row fails its CRC or its checksum, and reads as a miss. So they go on
 without it when its holder is stuck. Rows are never deleted or moved, so one whose place is known
-is changed without the lock. A full bucket makes the table be written anew, without the rows whose
-packs are gone.
+is changed under a shared lock, which only keeps a rebuild out. A full bucket makes the table be
+written anew, without the rows whose packs are gone.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ from ssdcache._store.entry import (
     encode,
 )
 from ssdcache._store.folder import Folder, new_id
-from ssdcache._store.locks import REBUILDING, Locks
+from ssdcache._store.locks import Locks
 from ssdcache._store.space import Space, Use
 
 _PAGE = 4096
@@ -131,26 +131,24 @@ class Index:
         """Clear `unread` for some keys, given with the places at which they were found."""
         if not self._patch([(place + UNREAD_AT, b"\0") for place in places.values()]):
             with self.writing():
-                for entry, place in map(self.find, places):
+                for key in places:
+                    entry, place = self.find(key)
                     if entry.unread:
-                        self._patch([(place + UNREAD_AT, b"\0")])
+                        self.put(key, entry._replace(unread=0), place)
 
     def put_in_place(self, rows: Sequence[tuple[bytes, Entry, int]]) -> bool:
-        """Set rows that exist, without the lock. If that may not have worked, return False."""
+        """Set rows that exist, outside `writing`. Return False if their places are void."""
         return self._patch([(place, encode(key, entry)) for key, entry, place in rows])
 
     def _patch(self, writes: Sequence[tuple[int, bytes]]) -> bool:
         table = self._table
-        try:
-            for place, data in writes:
-                if not table.has(place):
-                    return False
-                libc.pwrite(table.descriptor, data, place - table.base)
-        except OSError:
-            return False
-        # In this order: a rebuild that began before the writes is either under way or done.
-        is_rebuilding = self._locks.is_held(REBUILDING)
-        return not is_rebuilding and libc.linked_size(table.descriptor) == table.size
+        with self._locks.shared("table") as locked, contextlib.suppress(OSError):
+            is_current = locked and libc.linked_size(table.descriptor) == table.size
+            if is_current and all(table.has(place) for place, _ in writes):
+                for place, data in writes:
+                    libc.pwrite(table.descriptor, data, place - table.base)
+                return True
+        return False
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -195,11 +193,8 @@ class Index:
         """Write the table anew at the size that suits its live rows, inside `writing`."""
         if time.monotonic() < self._no_rebuild_until:
             return False
-        self._locks.hold(REBUILDING)
-        try:
+        with self._locks.exclusive("table", self._settings):
             return self._rebuild()
-        finally:
-            self._locks.release(REBUILDING)
 
     def _rebuild(self) -> bool:
         names = self._folder.names("packs") + self._folder.names("stream")

@@ -19,8 +19,7 @@ from ssdcache._store.descriptors import Fixed
 from ssdcache._store.folder import Folder
 from ssdcache._watch.stall import Stall
 
-_BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt")
-REBUILDING = len(_BYTES)  #: held, like a pack's id, while the index is being written anew
+_BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt", "table")
 _PATIENCE = 30.0
 _PATIENCE_WITH_STRANGERS = 3.0  # we cannot see whether a process in another container is stopped
 
@@ -72,6 +71,16 @@ class Locks:
         with self._mutexes[name]:
             try:
                 yield libc.set_lock(self._descriptor, byte) or self._wait(name, byte, settings)
+            finally:
+                libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
+
+    @contextlib.contextmanager
+    def shared(self, name: str) -> Iterator[bool]:
+        """Keep a lock from being taken exclusively. Yield False, at once, if it has been."""
+        byte = _BYTES.index(name)
+        with self._mutexes[name]:
+            try:
+                yield libc.set_lock(self._descriptor, byte, fcntl.F_RDLCK)
             finally:
                 libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
 

@@ -144,6 +144,7 @@ class StandIns:
             # A worker reads a whole batch, so only as many work as there are batches queued.
             group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8), 2)
             queued = max(pipeline._cpu_queue_size, pipeline._gpu_queue_size)
+            group.callback.is_parallel = group.parallel
             group.callback.queued = queued + group.prefetch_queue_depth * group.parallel
             group.feed = functools.partial(feed, weakref.proxy(group))
         self._native("_setup_input_callbacks")

@@ -45,7 +45,7 @@ class Source:
         self._plan = pickle.dumps(Plan(data._samples, schedule._plain()))
         self._id = secrets.randbits(60) + 1
         self._blocks_read, self._has_begun = 0, False
-        self._maker = self._called_in = os.getpid()
+        self._called_in = os.getpid()
         if monitor := data.cache._monitor:
             monitor.readers[self._id] = data.root
 
@@ -73,8 +73,8 @@ class Source:
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
         self._blocks_read = blocks_read
         news = (self._plan, (epoch * steps + step, blocks_read != before))
-        # The trainer tells the helper afterwards, so that the two do not meet at the index lock.
-        is_deferred, self._has_begun = self._has_begun and os.getpid() == self._maker, True
+        # Told at once, the helper would compete for the cores while the trainer takes its batch.
+        is_deferred, self._has_begun = self._has_begun, True
         if not is_deferred:
             session.link.send(news)
         indices = self._indices(epoch, step)
@@ -107,13 +107,14 @@ class Reader(Source):
         super().__init__(data, schedule)
         self.start_epoch, self.pad = start_epoch, pad
         self.queued = 2  #: how many batches DALI holds at once
+        self.is_parallel = False
         self._lent: deque[Any] = deque()
         self._checked_memory = False
 
     def __call__(self, info: Any) -> Any:
         """Return what `_transport.feed` turns into the outputs."""
         place = self.place(info.epoch_idx, info.iteration)
-        if os.getpid() == self._maker:
+        if not self.is_parallel:
             indices, samples = self._read(*place, Packs.view)
             self._lent.append((self._arrays(indices, samples), self._labels(indices)))
             if len(self._lent) > self.queued + 2:  # DALI reads these in place, some steps from now

@@ -94,9 +94,7 @@ def feed(group: Any, pipeline: Any, sent: Any, batch_size: int) -> None:
     arrays = _unpacked(*contents) if group.parallel else contents[0]
     for operator in group.utilized_instances:
         if operator._output_index:
-            pipeline._pipe.SetExternalTLInput(
-                operator._name, TensorListCPU(labels, ""), None, False
-            )
+            pipeline._pipe.SetExternalTLInput(operator._name, TensorListCPU(labels), None, False)
         else:
-            tensors = [TensorCPU(array, "") for array in arrays]
+            tensors = list(map(TensorCPU, arrays))
             pipeline._pipe.SetExternalTensorInput(operator._name, tensors, None, False)

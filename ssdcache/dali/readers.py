@@ -17,8 +17,8 @@ from ssdcache import _parse as parse
 from ssdcache._cache import Cache
 from ssdcache._dataset import Dataset
 from ssdcache._order.schedule import Schedule, require_same
-from ssdcache._source.listfile import Format
 from ssdcache._source.location import AnyPath
+from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, patterns
 from ssdcache.dali._npy import view_of
 from ssdcache.dali._pipeline import StandIns, identity, unconverted

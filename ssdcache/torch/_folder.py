@@ -12,8 +12,8 @@ from PIL import Image
 
 from ssdcache._cache import Cache
 from ssdcache._dataset import Dataset
-from ssdcache._source.listfile import Format
 from ssdcache._source.location import AnyPath
+from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules
 from ssdcache._store.manifest import Manifest
 from ssdcache._store.packs import Bytes, Packs
