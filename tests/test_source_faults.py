@@ -97,13 +97,13 @@ def test_an_unreachable_source_is_served_from_the_cache_with_a_warning(root, mou
     assert ["Cannot reach the source" in text for text in warned()] == [True]
 
 
-@pytest.mark.parametrize("limit", [1, 6])
-def test_max_in_flight_bounds_a_whole_job(root, mount, limit):
+@pytest.mark.parametrize(("limit", "job"), [(1, "7"), (6, "7"), (6, "")])
+def test_max_in_flight_bounds_a_whole_job(root, mount, limit, job):
     for rank in range(4):
         numbered(root / str(rank), 15 * limit)
     source = mount(root, 0)
     source.set(stall_every=1, stall_us=40_000)  # so that an open in flight can be seen
-    env = {"SSDCACHE_MAX_IN_FLIGHT": str(limit), "SLURM_JOB_ID": "7"}
+    env = {"SSDCACHE_MAX_IN_FLIGHT": str(limit), "SLURM_JOB_ID": job}
     ranks, most = [start(READER, source.path / str(i), 0, 1, env=env) for i in range(4)], 0
     while any(rank.poll() is None for rank in ranks):
         reads, opens = source.peek("reads"), source.peek("opens")

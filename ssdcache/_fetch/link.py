@@ -85,6 +85,9 @@ class Link:
             return probe.connect_ex(self._address) != 111  # ECONNREFUSED
 
     def _deliver(self) -> None:
+        # The helper inherits this: Ctrl-C is for the trainer, whose end is the helper's. A session
+        # of its own would make it another job to the throttle, and to the kernel's scheduler.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         pause = 0.01
         while not self._closed:
             began = time.monotonic()
@@ -138,7 +141,6 @@ class Link:
                 pass_fds=passed,
                 cwd="/",
                 env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is for the trainer, whose end is the helper's
             )
             self._board.header[HELPER] = self._child.pid
             assert self._child.stdin

@@ -25,7 +25,7 @@ class Pool:
         self._calls: SimpleQueue[None] = SimpleQueue()
         self._mutex = threading.Lock()
         self._awake = self._parked = self._busy = 0
-        self._renew_at = 0.0
+        self._renew_at, self._is_rationed = 0.0, False
         self.width = 0  #: how many requests the throttle allows now
 
     def submit(self, function: Callable[[Any], Any], argument: Any, to: "SimpleQueue[Any]") -> None:
@@ -38,10 +38,11 @@ class Pool:
             queued = len(self._tasks)
             wanted = min(queued + self._busy, _MOST_THREADS)
             due = (wanted or self.width) and (settle or time.monotonic() > self._renew_at)
-            if wanted > self.width or due:
+            if due or (wanted > self.width and not self._is_rationed):
                 self.width = min(self.width, wanted)
                 self.width = self._throttle.renew(wanted, self._awake if queued else self._busy)
-                self._renew_at = time.monotonic() + 0.05
+                self._is_rationed = self.width < wanted
+                self._renew_at = time.monotonic() + (0.05 if self.width or not wanted else 0.005)
             for _ in range(min(self.width - self._awake, queued)):
                 if self._parked:
                     self._parked -= 1

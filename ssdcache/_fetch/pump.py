@@ -79,14 +79,11 @@ class Pump:
         replies = self._collect(wait=not (self.todo and room > 0))
         entries = record.write(self._session, replies, self._overflow)
         wanted = self._look_up(min(most, self._room() + len(replies)))
-        if replies:
-            entries = record.index(self._session, replies, entries)
-        for reply in replies:
-            del self.asked[reply.item]
-            self._repeated.discard(reply.item)
-        if wanted:
+        if replies or wanted:
             with self._store.index.writing():
+                entries = [self._index(reply, entry) for reply, entry in zip(replies, entries)]
                 self._claim(wanted)
+            self._store.indexed()
         if wanted and not self._ahead:
             self._session.board.header[LATE] += len(wanted)
         self._session.pool.tend()
@@ -110,9 +107,10 @@ class Pump:
             with self._store.index.writing():
                 for item in self.asked:
                     item.done = True
-                    entry = self._store.index.get(item.key)
+                    entry, place = self._store.index.reserve(item.key)
                     if entry.claimant == self._pid:
-                        self._store.index.put(item.key, entry._replace(claimant=0, claimed=0))
+                        unclaimed = entry._replace(claimant=0, claimed=0)
+                        self._store.index.put(item.key, unclaimed, place)
             self.asked.clear()
         self._session.pool.tend(settle=True)
 
@@ -187,7 +185,7 @@ class Pump:
     def _claim(self, wanted: list[tuple[Item, Entry]]) -> None:
         index, now = self._store.index, int(time.time())
         for item, entry in wanted:
-            current, place = index.find(item.key)
+            current, place = index.reserve(item.key)
             if current.crc != entry.crc:  # someone was quicker
                 self.todo.appendleft(item)
                 continue
@@ -197,6 +195,11 @@ class Pump:
                 self.asked[item], item.began = known, 0.0
                 item.place = place if claimed and not entry.kind else -1
                 self._session.pool.submit(ask, (self._session, item, known), self._replies)
+
+    def _index(self, reply: Reply, entry: Entry) -> Entry:
+        del self.asked[reply.item]
+        self._repeated.discard(reply.item)
+        return record.index(self._session, reply, entry)
 
     def _conclude(self, reply: Reply, entry: Entry) -> None:
         item, error = reply.item, reply.error

@@ -70,29 +70,17 @@ def _count_and_settle(session: "Session", reply: Reply) -> Entry | None:
     return None
 
 
-def index(session: "Session", replies: Sequence[Reply], entries: list[Entry]) -> list[Entry]:
-    """Set the replies' rows, which ends the claims on them. Return the entries as stored."""
-    table = session.store.index
-    new = {
-        number: (reply.item.key, entries[number], reply.item.place)
-        for number, reply in enumerate(replies)
-        if reply.item.place >= 0 and not reply.error
-    }
-    if new and not table.put_in_place(list(new.values())):
-        new.clear()
-    if len(new) < len(replies):
-        with table.writing():
-            entries = [
-                entry if number in new else _merge(session, replies[number], entry)
-                for number, entry in enumerate(entries)
-            ]
-    session.store.indexed()
-    return entries
+def index(session: "Session", reply: Reply, entry: Entry) -> Entry:
+    """Set a reply's row, which ends the claim on it. Return the entry as stored."""
+    place = reply.item.place
+    if place < 0 or reply.error:
+        now, place = session.store.index.reserve(reply.item.key)
+        entry = _merged(session, reply, entry, now)
+    is_stored = session.store.index.put(reply.item.key, entry, place)
+    return entry if is_stored else entry._replace(kind=ABSENT)
 
 
-def _merge(session: "Session", reply: Reply, entry: Entry) -> Entry:
-    table = session.store.index
-    now, place = table.find(reply.item.key)
+def _merged(session: "Session", reply: Reply, entry: Entry, now: Entry) -> Entry:
     if reply.error:
         gone = reply.error.errno in (errno.ENOENT, errno.ENOTDIR)
         entry = NOTHING if gone else now._replace(claimant=0, claimed=0)
@@ -101,4 +89,4 @@ def _merge(session: "Session", reply: Reply, entry: Entry) -> Entry:
             entry = Entry(*now[:3], entry.version, entry.checked, now.offset, 0, 0, now.kind)
     else:
         session.board.row[REPLACED] += now.kind in (PACKED, ALONE)
-    return entry if table.put(reply.item.key, entry, place) else entry._replace(kind=ABSENT)
+    return entry

@@ -50,8 +50,7 @@ class Throttle:
             if abs(now - lease[4]) < _LAPSE and lease[1] != self._holder
         ][: _MOST_LEASES - 1]
         peers = [(held, wants) for job, _, held, wants, _, _ in leases if job == self._job]
-        even = max(1, self._limit // (len(peers) + 1))
-        share = max(even, self._limit - sum(min(wants, even) for _, wants in peers))
+        share = _fair_share(self._limit, [wants for _, wants in peers])
         granted = max(0, min(wanted, share, self._limit - sum(held for held, _ in peers)))
         taken = [lease[5] for lease in leases]
         if self.core in taken:
@@ -61,3 +60,12 @@ class Throttle:
         count = bytes([len(leases)]).ljust(_LEASE.size, b"\0")
         libc.pwrite(descriptor, count + b"".join(_LEASE.pack(*one) for one in leases), 0)
         return granted
+
+
+def _fair_share(limit: int, wishes: list[int]) -> int:
+    """Return an equal part of what is left after those of the others who want less than that."""
+    takers = len(wishes) + 1
+    for wish in sorted(wishes):
+        if wish * takers < limit:
+            limit, takers = limit - wish, takers - 1
+    return max(1, limit // takers)

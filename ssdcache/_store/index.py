@@ -1,10 +1,10 @@
 """The index: a hash table in one file, a page to a bucket.
 
-A lookup is one read and takes no lock. Writers take the lock to keep each other's rows, not for
+A lookup is one read and takes no lock. Writers lock a bucket to keep each other's rows, not for
 safety: a torn, stale or junk row fails its CRC or its checksum, and reads as a miss. So they go on
-without it when its holder is stuck. Rows are never deleted or moved, so one whose place is known
-is changed under a shared lock, which only keeps a rebuild out. A full bucket makes the table be
-written anew, without the rows whose packs are gone.
+without a lock whose holder is stuck. Rows are never deleted or moved, so a row whose place is known
+is changed without its bucket's lock. A full bucket makes the table be written anew, without the
+rows whose packs are gone; only that makes all the other writers wait.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import itertools
 import os
 import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 from zlib import crc32
 
@@ -42,6 +42,7 @@ _ROWS = _PAGE // ROW_SIZE
 _FEWEST_BUCKETS = 4
 _ROWS_AFTER_REBUILD = 18  # a bucket's mean; one of them is full when the mean nears 30
 _BUCKETS_AT_ONCE = 1024
+_BUCKET_LOCKS = 1 << 32  # where they start in the lock file
 _HASH = struct.Struct(">I").unpack_from
 _new = tuple.__new__
 _FIELDS = np.dtype(
@@ -74,6 +75,7 @@ class Index:
     def __init__(self, folder: Folder, locks: Locks, space: Space, settings: Settings) -> None:
         self._folder, self._locks, self._space, self._settings = folder, locks, space, settings
         self._table = _Table()
+        self._locked = 0  # the byte of the bucket that we hold
         self._no_rebuild_until = 0.0
         self.is_malformed = False
         self.refresh()
@@ -129,37 +131,33 @@ class Index:
 
     def mark_read(self, places: dict[bytes, int]) -> None:
         """Clear `unread` for some keys, given with the places at which they were found."""
-        if not self._patch([(place + UNREAD_AT, b"\0") for place in places.values()]):
-            with self.writing():
-                for key in places:
-                    entry, place = self.find(key)
-                    if entry.unread:
-                        self.put(key, entry._replace(unread=0), place)
-
-    def put_in_place(self, rows: Sequence[tuple[bytes, Entry, int]]) -> bool:
-        """Set rows that exist, outside `writing`. Return False if their places are void."""
-        return self._patch([(place, encode(key, entry)) for key, entry, place in rows])
-
-    def _patch(self, writes: Sequence[tuple[int, bytes]]) -> bool:
-        table = self._table
-        with self._locks.shared("table") as locked, contextlib.suppress(OSError):
-            is_current = locked and libc.linked_size(table.descriptor) == table.size
-            if is_current and all(table.has(place) for place, _ in writes):
-                for place, data in writes:
-                    libc.pwrite(table.descriptor, data, place - table.base)
-                return True
-        return False
+        with self.writing(), contextlib.suppress(OSError):
+            table = self._table
+            for key, place in places.items():
+                if table.has(place) or table.has(place := self.find(key)[1]):
+                    libc.pwrite(table.descriptor, b"\0", place - table.base + UNREAD_AT)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        with self._locks.exclusive("index", self._settings):
+        with self._locks.shared("index", self._settings):
             self.refresh()
-            yield
+            try:
+                yield
+            finally:
+                self._unlock_bucket()
+
+    def reserve(self, key: bytes) -> tuple[Entry, int]:
+        """Like `find`, inside `writing`: make room, and keep others out until the next call."""
+        found = self._find_locked(key)
+        if found[1] < 0 and time.monotonic() > self._no_rebuild_until:
+            self.rebuild(unless=lambda: self.find(key)[1] >= 0)
+            found = self._find_locked(key)
+        return found
 
     def put(self, key: bytes, entry: Entry, place: int = -1) -> bool:
-        """Set a key's row, inside `writing`, at the place that `find` has just given, if any."""
-        if place < 0 and (place := self.find(key)[1]) < 0 and self.rebuild():
-            place = self.find(key)[1]
+        """Set a key's row, inside `writing`. Give its place if it is reserved or was ever set."""
+        if not self._table.has(place):
+            place = self.reserve(key)[1]
         if not (table := self._table).has(place):
             return False
         try:
@@ -168,6 +166,17 @@ class Index:
             self._folder.unwritable(error)
             return False
         return True
+
+    def _find_locked(self, key: bytes) -> tuple[Entry, int]:
+        self._unlock_bucket()
+        self._locked = _BUCKET_LOCKS + (_HASH(key)[0] * self._table.buckets >> 32)
+        self._locks.take(self._locked, "bucket", self._settings)
+        return self.find(key)
+
+    def _unlock_bucket(self) -> None:
+        if self._locked:
+            self._locks.drop(self._locked)
+            self._locked = 0
 
     def entries(self) -> Iterator[tuple[bytes, Entry, bool]]:
         """Yield the key and entry of each row that points at bytes, and whether it is sound."""
@@ -189,14 +198,15 @@ class Index:
                 totals[pack] = totals.get(pack, 0) + int(size)
         return totals
 
-    def rebuild(self) -> bool:
+    def rebuild(self, unless: Callable[[], bool] = bool) -> None:
         """Write the table anew at the size that suits its live rows, inside `writing`."""
-        if time.monotonic() < self._no_rebuild_until:
-            return False
-        with self._locks.exclusive("table", self._settings):
-            return self._rebuild()
+        self._unlock_bucket()
+        with self._locks.upgraded("index", self._settings):
+            self.refresh()
+            if not unless():
+                self._rebuild()
 
-    def _rebuild(self) -> bool:
+    def _rebuild(self) -> None:
         names = self._folder.names("packs") + self._folder.names("stream")
         packs = np.array(sorted({pack_id(name) for name in names} - {0}), np.uint64)
         old = self._table
@@ -208,7 +218,7 @@ class Index:
         try:
             if not self._space.create(Use.SPARE, {name: buckets * _PAGE}):
                 self._no_rebuild_until = time.monotonic() + 2
-                return False
+                return
             with open(self._folder.at(name), "r+b", buffering=0) as file:
                 share = buckets // old.pieces
                 for piece, rows in enumerate(self._scan(old)):
@@ -218,12 +228,10 @@ class Index:
         except OSError as error:
             self._folder.unwritable(error)
             self._no_rebuild_until = time.monotonic() + 2 * (error.errno != errno.ENOENT)
-            return False
         finally:
             self._folder.remove(name)
             self._locks.release(number)
         self.refresh()
-        return True
 
     def _scan(self, table: _Table) -> Iterator[NDArray[Any]]:
         size = table.size // table.pieces

@@ -19,7 +19,8 @@ from ssdcache._store.descriptors import Fixed
 from ssdcache._store.folder import Folder
 from ssdcache._watch.stall import Stall
 
-_BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt", "table")
+_BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt")
+_GATES = 64
 _PATIENCE = 30.0
 _PATIENCE_WITH_STRANGERS = 3.0  # we cannot see whether a process in another container is stopped
 
@@ -59,7 +60,7 @@ class Locks:
 
     def release(self, number: int) -> None:
         self._held.discard(number)
-        libc.set_lock(self._descriptor, number, fcntl.F_UNLCK)
+        self.drop(number)
 
     def is_held(self, number: int) -> bool:
         return number in self._held or libc.lock_holder(self._descriptor, number) is not None
@@ -70,21 +71,47 @@ class Locks:
         byte = _BYTES.index(name)
         with self._mutexes[name]:
             try:
-                yield libc.set_lock(self._descriptor, byte) or self._wait(name, byte, settings)
+                yield self.take(byte, name, settings)
             finally:
-                libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
+                self.drop(byte)
 
     @contextlib.contextmanager
-    def shared(self, name: str) -> Iterator[bool]:
-        """Keep a lock from being taken exclusively. Yield False, at once, if it has been."""
-        byte = _BYTES.index(name)
+    def shared(self, name: str, settings: Settings) -> Iterator[None]:
+        """Take a lock beside other processes. Threads still take turns."""
         with self._mutexes[name]:
             try:
-                yield libc.set_lock(self._descriptor, byte, fcntl.F_RDLCK)
+                self._through_gate(name, settings, fcntl.F_RDLCK)
+                yield
             finally:
-                libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
+                self.drop(_BYTES.index(name))
 
-    def _wait(self, name: str, byte: int, settings: Settings) -> bool:
+    @contextlib.contextmanager
+    def upgraded(self, name: str, settings: Settings) -> Iterator[None]:
+        """Inside `shared`, have the lock alone. It is let go first, or two would deadlock."""
+        self.drop(_BYTES.index(name))
+        self._through_gate(name, settings, fcntl.F_WRLCK)
+        try:
+            yield
+        finally:
+            libc.set_lock(self._descriptor, _BYTES.index(name), fcntl.F_RDLCK)
+
+    def take(self, byte: int, name: str, settings: Settings, kind: int = fcntl.F_WRLCK) -> bool:
+        """Lock a byte against other processes. Keeping threads apart is up to the caller."""
+        return libc.set_lock(self._descriptor, byte, kind) or self._wait(byte, name, settings, kind)
+
+    def drop(self, byte: int) -> None:
+        libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
+
+    def _through_gate(self, name: str, settings: Settings, kind: int) -> None:
+        """Whoever waits to be alone keeps the gate shut, or sharers would keep it out for ever."""
+        byte = _BYTES.index(name)
+        try:
+            self.take(_GATES + byte, f"{name} gate", settings, kind)
+            self.take(byte, name, settings, kind)
+        finally:
+            self.drop(_GATES + byte)
+
+    def _wait(self, byte: int, name: str, settings: Settings, kind: int) -> bool:
         holder = None
         stall = Stall(settings, lambda: f"the cache's {name} lock, held by process {holder}")
         while self._usable:
@@ -98,7 +125,7 @@ class Locks:
                 return False
             stall.check()
             time.sleep(min(0.02, 0.0001 + waited / 8))
-            if libc.set_lock(self._descriptor, byte):
+            if libc.set_lock(self._descriptor, byte, kind):
                 self._given_up.pop(name, None)
                 return True
         return False

@@ -149,9 +149,9 @@ def move_out(store: "Store", pack: Pack) -> None:
         places = store.append(files, Use.SPARE)
         with store.index.writing():
             for file, old, place in zip(files, entries, places):
-                now = store.index.get(file.key)
+                now, row = store.index.reserve(file.key)
                 if place and (now.pack, now.offset) == (old.pack, old.offset):
-                    store.index.put(file.key, now._replace(pack=place[0], offset=place[1]))
+                    store.index.put(file.key, now._replace(pack=place[0], offset=place[1]), row)
         store.finish_pack(Use.SPARE)
         store.indexed()
         if None in places:
