@@ -1,14 +1,11 @@
 """Photographs repeated to 100,000 files, at 2 ms, decoded on the GPU. Needs torchvision."""
 
 import itertools
-import multiprocessing
-import os
 import time
 
 from nvidia.dali import fn, types
 
-import ssdcache
-from benchmarks import loaders
+from benchmarks import loaders, ranks
 from benchmarks.harness import names_in
 from tests.support.slowfs import slow_mount
 
@@ -109,26 +106,7 @@ def no_model(bench):
 
 
 def eight_ranks(bench):
-    def rank(number):
-        os.environ.update(RANK=str(number), WORLD_SIZE="8", LOCAL_RANK=str(number))
-        with ssdcache.Cache(max_in_flight=8 * 64) as cache:
-            place = {"shard_id": number, "num_shards": 8, "cache": cache}
-            loaders.rate(loaders.pipeline(loaders.ours(mount.path, **place), 250), COUNT // 8)
-
-    def ranks(_):
-        fork, began = multiprocessing.get_context("fork"), time.perf_counter()
-        loaders.run_all(fork.Process(target=rank, args=(number,)) for number in range(8))
-        return {"files/s": COUNT / (time.perf_counter() - began)}
-
-    with slow_mount(local := _photos(bench), 2) as mount:
-        names = names_in(local)
-        contenders = {
-            "ssdcache": ranks,
-            "bare loop, 8 x 64 threads": lambda scratch: {
-                "files/s": loaders.bare_loop(mount.path, names, scratch, 8, 64)
-            },
-        }
-        bench.compare("Eight ranks on one cache, cold, bytes only", contenders)
+    ranks.compare(bench, _photos(bench), "100,000 photographs")
 
 
 TABLES = [training, no_model, eight_ranks]

@@ -12,7 +12,7 @@ import pytest
 import ssdcache
 from ssdcache import Cache, Dataset, Schedule, _parse, _scratch
 from tests.support.files import contents_of, numbered, write
-from tests.support.processes import helpers, run, small_disk, wait_until
+from tests.support.processes import finish, helpers, run, small_disk, start, wait_until
 
 
 def test_importing_starts_nothing_and_loads_neither_dali_nor_torch():
@@ -114,6 +114,19 @@ def test_with_cores_to_spare_lanes_share_the_work_and_a_dead_one_is_replaced(
         wait_until(lambda: data.prefetch(range(1000)) or cache.stats()["fetches"] >= 1000)
         assert [bytes(x) for x, _ in data] == [contents_of(i, 1000) for i in range(1000)]
     assert cache.stats()["misses"] == 1000 and not helpers()
+
+
+def test_ctrl_c_reaches_the_trainer_but_not_its_helper(root):
+    code = """
+        import os, signal, sys, time, ssdcache
+        os.setpgrp()
+        signal.signal(signal.SIGINT, lambda *_: None)
+        (data := ssdcache.Dataset(sys.argv[1])).prefetch(range(50))
+        while data.cache.stats()["fetches"] < 50:
+            os.killpg(os.getpid(), signal.SIGINT)
+            time.sleep(0.01)
+    """
+    assert finish(start(code, numbered(root, 50)), timeout=30) == ("", "")
 
 
 def test_threads_share_one_fetch(root, mount):

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from ssdcache import Cache, Dataset
+from ssdcache._fetch.throttle import Throttle
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import READER, result, start
 
@@ -112,3 +113,13 @@ def test_max_in_flight_bounds_a_whole_job(root, mount, limit, job):
         time.sleep(0.002)
     assert [result(rank)["bytes_read"] for rank in ranks] == [15_000 * limit] * 4
     assert limit / 2 < most <= limit
+
+
+def test_a_newcomer_gets_its_share_of_max_in_flight():
+    store = Cache(max_in_flight=60)._session.store
+    *greedy, modest, newcomer = (Throttle(store) for _ in range(5))
+    for throttle in greedy:
+        throttle.renew(128, 0)
+    for _ in range(2):
+        granted = [modest.renew(4, 0), newcomer.renew(128, 0), *(t.renew(128, 0) for t in greedy)]
+    assert granted == [4, 14, 14, 14, 14]
