@@ -92,6 +92,11 @@ def test_what_is_fetched_ahead_waits_for_a_slow_reader(root, mount):
     assert source.peek("reads") < 1200
 
 
+def test_the_last_of_the_room_takes_few_packs(root, cache_dir):
+    fill(numbered(root, 1700, 20_000), max_size="32150K")
+    assert sum(pack.stat().st_size < 45_000 for pack in cache_dir.rglob("packs/*.pack")) < 8
+
+
 def test_the_least_recently_used_goes_first_and_silently(tmp_path, warned):
     old, used, new = (numbered(tmp_path / name, 100, 30_000) for name in ("old", "used", "new"))
     for folder in (used, old, used, new):

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_128_digest
 
@@ -181,8 +181,7 @@ class Store:
             size = sum(padded(len(file.data)) for file in files)
         else:  # Doubling keeps the packs few; what is unused counts against the cap until sealed.
             size = min(max(self._written, _SMALLEST_PACK), cap // 64, _LARGEST_PACK)
-        # Several files to a pack where that fits, since each pack's end is waste.
-        for attempt in dict.fromkeys((max(size // least, 1) * least, least)):
+        for attempt in self._pack_sizes(use, size, least):
             record = len(name_record(first.key, least, first.name))
             names_size = min(attempt // 8, 2 * record * attempt // least) + record + 2048
             if self._presize_pack(use, pack := new_id(), attempt, names_size):
@@ -194,6 +193,14 @@ class Store:
         if least <= 64 << 10:
             self.finish_pack(use)
         return False
+
+    def _pack_sizes(self, use: Use, size: int, least: int) -> Iterator[int]:
+        """Yield sizes to try. Halving what room is left keeps the last packs few."""
+        yield max(size // least, 1) * least  # whole files, since each pack's end is waste
+        if (half := min(size, self.space.room(use)) // 2 // least * least) > least:
+            yield half
+        if size >= 2 * least:
+            yield least
 
     def _presize_pack(self, use: Use, pack: int, size: int, names_size: int) -> bool:
         self.locks.hold(pack)
