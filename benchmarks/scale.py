@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import resource
 import sqlite3
 import statistics
 import threading
@@ -58,7 +59,10 @@ def _costs(count, fill, hit):
     for start in range(0, count, 20_000):
         fill(_keys(range(start, start + 20_000)))
     os.sync()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
     hits = [seconds(hit, _keys(random.sample(range(count), 200))) for _ in range(200)]
+    pages = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) / 8
+    print(f"{count:,} entries: 40,000 hits read {pages:,.0f} pages from the disk")
     fills = [seconds(fill, _keys(range(at, at + 200))) for at in range(count, count + 20_000, 200)]
     return {"hit, µs": statistics.median(hits) * 5000, "fill, µs": statistics.median(fills) * 5000}
 

@@ -141,8 +141,8 @@ class StandIns:
             pipeline._py_num_workers = workers = max(2, min(_MOST_WORKERS, spare_cores() // 2))
         for group in ours:
             group.parallel = bool(possible and wishes[id(group.callback)])
-            # A worker reads a whole batch, so only as many work as there are batches queued.
-            group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8), 2)
+            # A worker reads a whole batch, and should find the next one waiting when it is done.
+            group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8) + 2)
             queued = max(pipeline._cpu_queue_size, pipeline._gpu_queue_size)
             group.callback.is_parallel = group.parallel
             group.callback.queued = queued + group.prefetch_queue_depth * group.parallel
