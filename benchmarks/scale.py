@@ -59,12 +59,15 @@ def _costs(count, fill, hit):
     for start in range(0, count, 20_000):
         fill(_keys(range(start, start + 20_000)))
     os.sync()
+    batches = [_keys(random.sample(range(count), 200)) for _ in range(200)]
     before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock
-    hits = [seconds(hit, _keys(random.sample(range(count), 200))) for _ in range(200)]
+    hits = [seconds(hit, keys) for keys in batches]
     pages = (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - before) / 8
     print(f"{count:,} entries: 40,000 hits read {pages:,.0f} pages from the disk")
+    again = [seconds(hit, keys) for keys in batches]
     fills = [seconds(fill, _keys(range(at, at + 200))) for at in range(count, count + 20_000, 200)]
-    return {"hit, µs": statistics.median(hits) * 5000, "fill, µs": statistics.median(fills) * 5000}
+    times = {"hit, µs": hits, "again, from the page cache": again, "fill, µs": fills}
+    return {name: statistics.median(some) * 5000 for name, some in times.items()}
 
 
 def _store(count):
