@@ -6,6 +6,7 @@ import pytest
 
 from ssdcache import Cache, Dataset, Schedule
 from ssdcache._store.entry import PACKED
+from ssdcache._store.space import Space
 from tests.support.files import contents_of, disk_use, numbered, write
 from tests.support.processes import READER, result, run, small_disk, start, wait_until
 
@@ -95,6 +96,13 @@ def test_what_is_fetched_ahead_waits_for_a_slow_reader(root, mount):
 def test_the_last_of_the_room_takes_few_packs(root, cache_dir):
     fill(numbered(root, 1700, 20_000), max_size="32150K")
     assert sum(pack.stat().st_size < 45_000 for pack in cache_dir.rglob("packs/*.pack")) < 8
+
+
+def test_a_full_cache_is_not_measured_again_for_each_file(root, monkeypatch):
+    counts, recount = [], Space.recount
+    monkeypatch.setattr(Space, "recount", lambda space: counts.append(1) or recount(space))
+    assert fill(numbered(root, 1500, 5000), max_size="2M")["misses"] == 1500
+    assert len(counts) < 300
 
 
 def test_the_least_recently_used_goes_first_and_silently(tmp_path, warned):

@@ -170,7 +170,12 @@ class Store:
     def _start_pack(self, use: Use, files: Sequence[File]) -> bool:
         first = files[0]
         least = max(padded(len(first.data)), 4096)
-        if least >= 1 << 31 or (use is Use.KEEP and self._is_refused(least)):
+        record = len(name_record(first.key, least, first.name))
+
+        def names_size(size: int) -> int:
+            return min(size // 8, 2 * record * size // least) + record + 2048
+
+        if least >= 1 << 31 or (use is Use.KEEP and self._is_refused(least + names_size(least))):
             return False
         if writer := self._writers.get(use):
             self._written += writer.used
@@ -182,13 +187,13 @@ class Store:
         else:  # Doubling keeps the packs few; what is unused counts against the cap until sealed.
             size = min(max(self._written, _SMALLEST_PACK), cap // 64, _LARGEST_PACK)
         for attempt in self._pack_sizes(use, size, least):
-            record = len(name_record(first.key, least, first.name))
-            names_size = min(attempt // 8, 2 * record * attempt // least) + record + 2048
-            if self._presize_pack(use, pack := new_id(), attempt, names_size):
+            if self._presize_pack(use, pack := new_id(), attempt, names_size(attempt)):
                 self.finish_pack(use)
                 self.is_full &= use is not Use.KEEP
                 kind = STREAMED if use is Use.STREAM else PACKED
-                self._writers[use] = PackWriter(self.folder, pack, kind, attempt, names_size)
+                self._writers[use] = PackWriter(
+                    self.folder, pack, kind, attempt, names_size(attempt)
+                )
                 return True
         if least <= 64 << 10:
             self.finish_pack(use)
