@@ -24,6 +24,7 @@ def _ranks(root, count):
             (pipe := loaders.pipeline(reader, BATCH)).run()
             first[number] = time.perf_counter() - began
             loaders.rate(pipe, count // RANKS - BATCH)
+            del pipe  # or its workers would open the closed cache again
 
     first, began = FORK.RawArray("d", RANKS), time.perf_counter()
     loaders.run_all(FORK.Process(target=rank, args=(number,)) for number in range(RANKS))

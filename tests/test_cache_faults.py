@@ -219,6 +219,20 @@ def test_a_process_stopped_with_a_lock_blocks_nobody(root, lock):
     assert run(READER, numbered(root, 200), 0, 1, env=env)["bytes_read"] == 200_000
 
 
+def test_a_process_stopped_while_it_writes_a_row_blocks_nobody(root):
+    code = """
+        import os, signal, ssdcache
+        index = (cache := ssdcache.Cache())._session.store.index
+        with index.writing():
+            index.reserve(bytes(16))
+            print(flush=True)
+            os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    start(code).stdout.readline()
+    env = {"SSDCACHE_STALL_TIMEOUT": "5"}
+    assert run(READER, numbered(root, 1000), 0, 2, env=env)["hits"] > 500
+
+
 def test_32_processes_open_an_empty_cache_at_once(root, tmp_path):
     code = """
         import multiprocessing, sys, ssdcache
