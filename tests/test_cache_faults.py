@@ -233,6 +233,22 @@ def test_a_process_stopped_while_it_writes_a_row_blocks_nobody(root):
     assert run(READER, numbered(root, 1000), 0, 2, env=env)["hits"] > 500
 
 
+def test_an_index_that_appears_as_it_is_opened_can_be_written(root, monkeypatch, warned):
+    first, second, opening = Cache(), Cache(), os.open
+
+    def just_in_time(path, *arguments):
+        if str(path).endswith("/index"):
+            monkeypatch.setattr(os, "open", opening)
+            first.read(root / "a")
+        return opening(path, *arguments)
+
+    write(root, {"a": b"1", "b": b"2"})
+    monkeypatch.setattr(os, "open", just_in_time)
+    second._session.store.index.refresh()
+    assert second.read(root / "b") == second.read(root / "b") == b"2"
+    assert second.stats()["hits"] == 1 and not warned()
+
+
 def test_32_processes_open_an_empty_cache_at_once(root, tmp_path):
     code = """
         import multiprocessing, sys, ssdcache

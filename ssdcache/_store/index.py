@@ -88,9 +88,8 @@ class Index:
         """Follow the table to its current file. Until then, lookups may miss."""
         if self._table.size and not self.is_outdated():
             return
-        path = self._folder.at("index")
         try:
-            descriptor = os.open(path, os.O_RDWR if os.access(path, os.W_OK) else os.O_RDONLY)
+            descriptor = _open(self._folder.at("index"))
         except OSError:
             self._table = _Table()
             return
@@ -246,6 +245,15 @@ class Index:
             rows = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
             fields = rows.view(_FIELDS)
             yield rows[(fields["pack"] != 0) | (fields["claimed"] != 0)]
+
+
+def _open(path: str) -> int:
+    try:
+        return os.open(path, os.O_RDWR)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES):
+            raise
+    return os.open(path, os.O_RDONLY)  # a read-only cache still gives hits
 
 
 def pack_id(name: str) -> int:
