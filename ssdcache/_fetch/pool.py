@@ -64,9 +64,11 @@ class Pool:
     def _work(self) -> None:
         core = None
         while True:
-            while self._awake <= self.width and self._run_one():
+            while self._awake <= self.width:
                 if core != self._throttle.core:
                     _settle_on(core := self._throttle.core)
+                if not self._run_one():
+                    break
             with self._mutex:
                 self._awake -= 1
                 self._parked += 1
