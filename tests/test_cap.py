@@ -123,6 +123,41 @@ def test_a_live_job_keeps_its_data_even_before_it_reads_it(tmp_path):
     assert data.cache.stats()["misses"] == 0
 
 
+@pytest.mark.parametrize(
+    ("cap", "nodes", "buckets"), [("4G", 1, 256), ("4G", 4, 64), ("40M", 1, 32)]
+)
+def test_the_index_is_sized_once_for_the_nodes_share(
+    root, cache_dir, monkeypatch, cap, nodes, buckets
+):
+    for name, value in {
+        "RANK": 0,
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 2,
+        "WORLD_SIZE": 2 * nodes,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    with Cache(max_size=cap) as cache:
+        data = Dataset(numbered(root, 4000, size=8), cache=cache)
+        assert bytes(data[0][0]) == contents_of(0, 8)
+        data.prefetch([1])
+        wait_until(lambda: cache.stats()["fetches"] == 2)
+        (index,) = cache_dir.rglob("index")
+        assert index.stat().st_size == buckets * 4096
+        assert bytes(data[0][0]) == contents_of(0, 8) and cache.stats()["fetches"] == 2
+
+
+def test_a_view_outlives_the_names_of_a_pack_whose_writer_died(root, cache_dir):
+    fill(numbered(root, 20, 30_000))
+    with Cache() as cache:
+        views = list(Dataset(root, cache=cache))
+    for names in list(cache_dir.rglob("*.names")):
+        names.unlink()
+        names.with_suffix(".open").touch()
+    Cache().close()
+    assert not list(cache_dir.rglob("*.pack"))
+    assert [bytes(view) for view, _ in views] == [contents_of(i, 30_000) for i in range(20)]
+
+
 def test_a_view_outlives_the_eviction_of_its_pack(tmp_path, cache_dir):
     fill(first := numbered(tmp_path / "first", 100, 30_000))
     with Cache() as cache:

@@ -38,8 +38,8 @@ Deliver = Callable[[Message | None], None]
 
 
 class Helper:
-    def __init__(self, session: Session, lane: int, lanes: int) -> None:
-        self._session, self._own = session, slice(lane, None, lanes)
+    def __init__(self, session: Session, lane: int, lanes: int, nodes: int) -> None:
+        self._session, self._own, self._nodes = session, slice(lane, None, lanes), nodes
         self._stream = Stream(session, lanes)
         self._pump = Pump(session, memory=_MEMORY, overflow=self._stream.append)
         self._feeds: dict[bytes, Requests | Window] = {}
@@ -74,11 +74,12 @@ class Helper:
     def _feed(self, subject: bytes) -> Requests | Window:
         if subject not in self._feeds:
             about = pickle.loads(subject) if subject else None
-            self._feeds[subject] = (
-                Window(self._session, about)
-                if isinstance(about, Plan)
-                else Requests(self._session, about)
-            )
+            if isinstance(about, Plan):
+                self._feeds[subject], about = Window(self._session, about), about.samples
+            else:
+                self._feeds[subject] = Requests(self._session, about)
+            if about:
+                self._session.store.index.expect(len(about.manifest) // self._nodes)
         return self._feeds[subject]
 
     def _refill(self) -> None:
@@ -139,7 +140,7 @@ def _fork_lanes(lanes: int, listener: socket.socket) -> tuple[int, list[Connecti
 
 def main() -> None:
     try:
-        run, lanes = pickle.load(sys.stdin.buffer)
+        run, lanes, nodes = pickle.load(sys.stdin.buffer)
     except EOFError:  # the process that started us was killed in the act
         return
     listener = socket.socket(fileno=int(sys.argv[1]))
@@ -148,7 +149,8 @@ def main() -> None:
     lane, pipes = _fork_lanes(lanes, listener)
     exit_with(run.trainer)
     settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=15)
-    helper = Helper(Session(run._replace(settings=settings), Board(int(sys.argv[2]))), lane, lanes)
+    session = Session(run._replace(settings=settings), Board(int(sys.argv[2])))
+    helper = Helper(session, lane, lanes, nodes)
     sending = threading.Lock()
 
     def to_every_lane(message: Message | None) -> None:

@@ -19,7 +19,7 @@ from collections import deque
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
-from ssdcache._order.launcher import spare_cores
+from ssdcache._order.launcher import ranks, spare_cores
 from ssdcache._processes import is_alive
 from ssdcache._watch.board import CLOSED, HELPER, Board, Notice
 
@@ -123,7 +123,9 @@ class Link:
     def _start_helper(self) -> None:
         run = self._run if is_alive(self._run.trainer) else self._run._replace(trainer=os.getpid())
         lanes = max(1, min(spare_cores() // 4, _MOST_LANES))
-        briefing = pickle.dumps((run, lanes))  # through a pipe, since it may hold credentials
+        place = ranks()
+        nodes = max(1, place.world_size // place.local_size)
+        briefing = pickle.dumps((run, lanes, nodes))  # through a pipe: it may hold credentials
         with _starting, socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(self._address)

@@ -41,6 +41,8 @@ _PAGE = 4096
 _ROWS = _PAGE // ROW_SIZE
 _FEWEST_BUCKETS = 4
 _ROWS_AFTER_REBUILD = 18  # a bucket's mean; one of them is full when the mean nears 30
+_ROWS_WHEN_EXPECTED = 25
+_CAP_PER_EXPECTED_BYTE = 256  # the rows may never come, so they get little of the cap
 _BUCKETS_AT_ONCE = 1024
 _BUCKET_LOCKS = 1 << 32  # where they start in the lock file
 _HASH = struct.Struct(">I").unpack_from
@@ -197,20 +199,28 @@ class Index:
                 totals[pack] = totals.get(pack, 0) + int(size)
         return totals
 
-    def rebuild(self, unless: Callable[[], bool] = bool) -> None:
+    def expect(self, count: int) -> None:
+        """Grow to hold this many rows now, since all writers pause each time that it doubles."""
+        affordable = self._space.cap() // (_CAP_PER_EXPECTED_BYTE * _PAGE) // 2
+        buckets = 1 << min(count // _ROWS_WHEN_EXPECTED, affordable).bit_length()
+        if buckets > max(self._table.buckets, _FEWEST_BUCKETS):
+            with self.writing():
+                self.rebuild(lambda: self._table.buckets >= buckets, buckets)
+
+    def rebuild(self, unless: Callable[[], bool] = bool, least: int = _FEWEST_BUCKETS) -> None:
         """Write the table anew at the size that suits its live rows, inside `writing`."""
         self._unlock_bucket()
         with self._locks.upgraded("index", self._settings):
             self.refresh()
             if not unless():
-                self._rebuild()
+                self._rebuild(least)
 
-    def _rebuild(self) -> None:
+    def _rebuild(self, least: int) -> None:
         names = self._folder.names("packs") + self._folder.names("stream")
         packs = np.array(sorted({pack_id(name) for name in names} - {0}), np.uint64)
         old = self._table
         count = sum(len(_live(rows, packs)) for rows in self._scan(old))
-        buckets = max(_FEWEST_BUCKETS, old.pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
+        buckets = max(least, old.pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
         number = new_id()
         name = f"lists/{number:016x}.new"
         self._locks.hold(number)
@@ -221,8 +231,9 @@ class Index:
             with open(self._folder.at(name), "r+b", buffering=0) as file:
                 share = buckets // old.pieces
                 for piece, rows in enumerate(self._scan(old)):
-                    for at, page in enumerate(_pages(_live(rows, packs), buckets, piece, share)):
-                        libc.pwrite(file.fileno(), page.tobytes(), (piece * share + at) * _PAGE)
+                    for bucket, data in _by_bucket(_live(rows, packs), buckets):
+                        if bucket // share == piece:  # else it is junk, out of its place
+                            libc.pwrite(file.fileno(), data, bucket * _PAGE)
             os.rename(self._folder.at(name), self._folder.at("index"))
         except OSError as error:
             self._folder.unwritable(error)
@@ -271,14 +282,12 @@ def _live(rows: NDArray[Any], packs: NDArray[np.uint64]) -> NDArray[Any]:
     return kept
 
 
-def _pages(rows: NDArray[Any], buckets: int, piece: int, share: int) -> NDArray[np.uint8]:
-    """Sort rows into the `share` buckets of one piece. A bucket is the top bits of a key."""
-    bucket = (rows.view(_FIELDS)["hash"].astype(np.int64) * buckets >> 32) - piece * share
-    order = np.argsort(bucket)
-    bucket = bucket[order]
-    slot = np.arange(len(bucket)) - np.searchsorted(bucket, bucket)
-    fits = (slot < _ROWS) & (bucket >= 0) & (bucket < share)
-    pages = np.zeros((share, _PAGE), np.uint8)
-    table = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
-    table[bucket[fits], slot[fits]] = rows[order[fits]]
-    return pages
+def _by_bucket(rows: NDArray[Any], buckets: int) -> Iterator[tuple[int, bytes]]:
+    """Yield each bucket that gets any of the rows, with those. It is the top bits of a key."""
+    bucket = rows.view(_FIELDS)["hash"].astype(np.int64) * buckets >> 32
+    data = rows[np.argsort(bucket)].tobytes()
+    numbers, counts = np.unique(bucket, return_counts=True)
+    start = 0
+    for number, count in zip(numbers.tolist(), counts.tolist()):
+        yield number, data[start : start + min(count, _ROWS) * ROW_SIZE]
+        start += count * ROW_SIZE
