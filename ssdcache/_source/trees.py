@@ -1,6 +1,7 @@
 """Which files of a folder tree are samples, in what order and with what labels."""
 
 import fnmatch
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,18 @@ from ssdcache._source.base import Listing
 Folder = tuple[bytes, ...]  #: the names from the root down
 
 
-def matcher(patterns: Sequence[str] | None, case_sensitive: bool) -> Callable[[bytes], object]:
+@functools.lru_cache
+def matcher(patterns: tuple[str, ...] | None, case_sensitive: bool) -> Callable[[bytes], object]:
     """Match a name against shell patterns as C's fnmatch does: `[^a]` negates, `\\*` is a star."""
     if patterns is None:
         return bool
     plain = (re.sub(r"\\(.)", r"[\1]", pattern.replace("[^", "[!")) for pattern in patterns)
     expression = "|".join(map(fnmatch.translate, plain))
     match = re.compile(expression, 0 if case_sensitive else re.IGNORECASE).match
-    return lambda name: match(name.decode(errors="surrogateescape"))
+    # Nearly every name of a dataset has one of these endings, which are far quicker to test.
+    endings = [one[1:].encode() for one in patterns if re.fullmatch(r"\*[.a-zA-Z0-9]+", one)]
+    usual = (*endings, *(ending.upper() for ending in endings if not case_sensitive))
+    return lambda name: name.endswith(usual) or match(name.decode(errors="surrogateescape"))
 
 
 def patterns(value: str | Sequence[str] | None, name: str) -> tuple[str, ...] | None:
