@@ -8,7 +8,10 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ssdcache import _libc as libc
 from ssdcache._store.entry import PACKED, Entry
@@ -19,6 +22,8 @@ _ALIGNMENT = 64  # so that a view can be cast to any array type
 _PADDING = bytes(_ALIGNMENT)
 _IOV_MAX = 1024
 
+Length = TypeVar("Length", int, NDArray[np.int64])
+
 
 class File(NamedTuple):
     key: bytes
@@ -26,7 +31,7 @@ class File(NamedTuple):
     data: bytes | Bytes
 
 
-def padded(length: int) -> int:
+def padded(length: Length) -> Length:
     return -(-length // _ALIGNMENT) * _ALIGNMENT
 
 

@@ -7,6 +7,7 @@ to: the start of the chunk. NumPy skips a copy of an array onto itself.
 
 import functools
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,7 @@ class Tray:
 
     def __init__(self, memory: Bytes) -> None:
         self._memory, self._used = memory, 0
+        self._pieces: list[Bytes] = []
 
     @classmethod
     def for_this_task(cls, batch_size: int) -> "Tray":
@@ -59,6 +61,10 @@ class Tray:
 
     def pack(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], Indices]:
         """Return one array that holds them all, and a row of each one's start, size and shape."""
+        if len(arrays) == len(self._pieces) and all(map(is_, arrays, self._pieces)):
+            sizes = np.fromiter(map(len, arrays), np.int64)  # as in every warm batch
+            spans = padded(sizes)
+            return self._memory[: self._used], np.stack([spans.cumsum() - spans, sizes, sizes], 1)
         rows, base = [], self._memory.ctypes.data
         for array in arrays:
             start = array.ctypes.data - base
@@ -76,7 +82,8 @@ class Tray:
         if end > len(self._memory):
             return None
         self._used = end
-        return self._memory[start : start + length]
+        self._pieces.append(piece := self._memory[start : start + length])
+        return piece
 
 
 def _unpacked(joined: NDArray[Any], rows: Indices) -> list[NDArray[Any]]:
