@@ -48,6 +48,7 @@ def read_many(
     claimed, unclaimed = batch.take_ready(range(len(locations)))
     idle = monotonic_ns() - began - (thread_time_ns() - busy)
     ssd_wait = board.add_wait(SSD_WAIT, idle) if idle > _LEAST_WAIT else 0
+    batch.mark_read()
     source_wait = 0
     if claimed or unclaimed:
         began = monotonic_ns()
@@ -56,6 +57,7 @@ def read_many(
                 batch.fetch(unclaimed)
                 batch.await_briefly(claimed[-1])
                 claimed, unclaimed = batch.take_ready(claimed)
+                batch.mark_read()
             batch.fetch(sorted(claimed + unclaimed))
         source_wait = board.add_wait(SOURCE_WAIT, monotonic_ns() - began)
     found = batch.found
@@ -87,6 +89,12 @@ class _Batch:
         self._versions = versions or [0] * len(locations)
         self.found: list[Any] = [None] * len(locations)
         self.misses = 0
+        self._first_reads: dict[bytes, int] = {}  # with the places of their rows
+
+    def mark_read(self) -> None:
+        if self._first_reads:
+            self._session.store.index.mark_read(self._first_reads)
+            self._first_reads.clear()
 
     def take_ready(self, numbers: Iterable[int]) -> tuple[list[int], list[int]]:
         """Read what is fresh and sound. Return the rest: those with a claim, and the others."""
@@ -96,7 +104,6 @@ class _Batch:
         since, latest = header[SINCE], time_ns() + 10**9
         claimed: list[int] = []
         unclaimed: list[int] = []
-        unread = {}
         for number in numbers:
             entry, place = find(keys[number], pread)
             is_fresh = since <= entry.checked <= latest or 0 < versions[number] == entry.version
@@ -106,9 +113,7 @@ class _Batch:
                 (claimed if entry.claimant else unclaimed).append(number)
             elif entry.unread:
                 self.misses += entry.checked >= header[STARTED]
-                unread[keys[number]] = place
-        if unread:
-            store.index.mark_read(unread)
+                self._first_reads[keys[number]] = place
         return claimed, unclaimed
 
     def await_briefly(self, number: int) -> None:
