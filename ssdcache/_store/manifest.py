@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from ssdcache._order.homes import name_hashes, settle
 from ssdcache._order.permutation import Hashes, Indices
 from ssdcache._source.location import holds_secret
+from ssdcache._store.descriptors import Held
 from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store
 
@@ -34,8 +35,7 @@ class Chunk(NamedTuple):
 class Manifest:
     def __init__(self, descriptor: int, path: str | None = None) -> None:
         """Take over a descriptor. Raise ValueError unless it is a whole manifest."""
-        self._descriptor, self._path = descriptor, path
-        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._file, self._path = Held(descriptor), path
         self._map = memory = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
         length, self._checksum = _TRAILER.unpack(memory[-_TRAILER.size :].rjust(_TRAILER.size))
         if _checksum(descriptor, len(memory) - 8) != self._checksum:
@@ -67,7 +67,7 @@ class Manifest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The second path still works when the cache was wiped, or never had room.
-        paths = (self._path, f"/proc/{os.getpid()}/fd/{self._descriptor}")
+        paths = (self._path, f"/proc/{os.getpid()}/fd/{self._file.descriptor}")
         return _reopen, (paths, self._checksum)
 
 

@@ -61,9 +61,8 @@ def file(
             root_files=False,
             depth=1,
         )
-    form = Format(name_column, label_column)
-    data = Dataset._make(
-        file_root, file_list or None, files, labels, rules, form, shared.cache, ahead=True
+    data = shared.dataset(
+        file_root, file_list, files, labels, rules, Format(name_column, label_column)
     )
     contents, numbers = shared.add(Reader, data, outputs=2)
     # Uncopied, the labels would be handed on as a view of a buffer that is about to be reused.
@@ -101,9 +100,7 @@ def numpy(
     if files is None and not file_list:
         rules = Rules((file_filter or "*.npy",), case_sensitive=True, hidden=True, depth=1)
     form = Format(name_column, names_only=True)
-    data = Dataset._make(
-        file_root, file_list or None, files, None, rules, form, shared.cache, ahead=True
-    )
+    data = shared.dataset(file_root, file_list, files, None, rules, form)
     (arrays,) = shared.add(ArrayReader, data, outputs=1)
     region = _given(
         {"start": roi_start, "rel_start": rel_roi_start, "end": roi_end}
@@ -172,7 +169,10 @@ class _Options:
         self._pad = parse.switch(pad_last_batch, "pad_last_batch")
         self._mmap = not parse.switch(dont_use_mmap, "dont_use_mmap")
         self._depth = parse.count(prefetch_queue_depth, "prefetch_queue_depth")
-        self._name, self._parallel, self.cache = name, parse.switch(parallel, "parallel"), cache
+        self._name, self._parallel, self._cache = name, parse.switch(parallel, "parallel"), cache
+
+    def dataset(self, root: AnyPath | None, file_list: AnyPath | None, *rest: Any) -> Dataset:
+        return Dataset._make(root, file_list or None, *rest, self._cache, ahead=True)
 
     def add(self, kind: type[Reader], data: Dataset, outputs: int) -> Any:
         if not self._mmap:
