@@ -78,13 +78,11 @@ def out_of_page_cache(bench):
         with ssdcache.Cache() as cache:
             _epoch(ssdcache.Dataset(root, cache=cache))
         drop_from_page_cache(scratch)
-        data, began = (
-            ssdcache.Dataset(root, cache=ssdcache.Cache(immutable=True)),
-            time.perf_counter(),
-        )
-        data.prefetch(np.concatenate(_batches(count)))
-        _epoch(data)
-        return {"files/s": count / (time.perf_counter() - began)}
+        with ssdcache.Cache(immutable=True) as cache:
+            data, began = ssdcache.Dataset(root, cache=cache), time.perf_counter()
+            data.prefetch(np.concatenate(_batches(count)))
+            _epoch(data)
+            return {"files/s": count / (time.perf_counter() - began)}
 
     def plain(_):
         drop_from_page_cache(root)
