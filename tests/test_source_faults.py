@@ -10,7 +10,7 @@ import pytest
 from ssdcache import Cache, Dataset
 from ssdcache._fetch.throttle import Throttle
 from tests.support.files import contents_of, numbered, write
-from tests.support.processes import READER, result, start
+from tests.support.processes import READER, finish, result, start, wait_until
 
 
 def snapshot(folder):
@@ -96,6 +96,26 @@ def test_an_unreachable_source_is_served_from_the_cache_with_a_warning(root, mou
     finally:
         subprocess.run(["umount", "-fc", source.path], capture_output=True)
     assert ["Cannot reach the source" in text for text in warned()] == [True]
+
+
+def test_a_suspended_job_does_not_take_the_pause_for_the_sources_silence(root, mount):
+    source = mount(write(root, {"a": b"old"}))
+    snapshot(source.path)
+    write(root, {"a": b"newer"})
+    time.sleep(1.1)
+    source.set(latency_us=300_000)
+    source.counters()
+    code = """
+        import sys, ssdcache, ssdcache._fetch.pump
+        ssdcache._fetch.pump._SILENCE = 3
+        print(ssdcache.Cache().read(sys.argv[1]).decode())
+    """
+    job = start(code, source.path / "a", env={"SSDCACHE_STALL_TIMEOUT": "3.5"})
+    wait_until(lambda: source.peek("lookups"))
+    job.send_signal(signal.SIGSTOP)
+    time.sleep(4)
+    job.send_signal(signal.SIGCONT)
+    assert finish(job) == ("newer\n", "")
 
 
 @pytest.mark.parametrize(("limit", "job"), [(1, "7"), (6, "7"), (6, "")])

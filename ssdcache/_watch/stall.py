@@ -13,9 +13,13 @@ from ssdcache._settings import Settings
 
 log = logging.getLogger("ssdcache")
 
+# Seconds. After more than this between checks, it was the waiter that was stopped or held up,
+# which says nothing about what it waits for.
+_LONGEST_GAP = 0.5
+
 
 class Stall:
-    """Times one wait. The waiter calls `check` now and then, and `progress` when it gets on."""
+    """Times one wait. The waiter calls `check` often, and `progress` when it gets on."""
 
     def __init__(self, settings: Settings, awaited: Callable[[], str]) -> None:
         self._settings = settings
@@ -23,15 +27,13 @@ class Stall:
         self.progress()
 
     def progress(self) -> None:
-        self._since = time.monotonic()
+        self.seconds, self._checked = 0.0, time.monotonic()
         self._next_warning = self._settings.stall_warning
 
-    @property
-    def seconds(self) -> float:
-        return time.monotonic() - self._since
-
     def check(self) -> None:
-        waited = self.seconds
+        now = time.monotonic()
+        self.seconds = waited = self.seconds + min(now - self._checked, _LONGEST_GAP)
+        self._checked = now
         if 0 < self._settings.stall_timeout <= waited:
             raise TimeoutError(f"{self._message()}; SSDCACHE_STALL_TIMEOUT allows no more.")
         if 0 < self._next_warning <= waited:
