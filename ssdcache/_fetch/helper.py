@@ -21,7 +21,7 @@ from typing import Any
 from ssdcache._fetch.item import Kind
 from ssdcache._fetch.link import peer
 from ssdcache._fetch.pump import Pump
-from ssdcache._fetch.samples import Plan
+from ssdcache._fetch.samples import Plan, Samples
 from ssdcache._fetch.session import Session
 from ssdcache._fetch.stream import Stream
 from ssdcache._fetch.window import Requests, Window
@@ -74,12 +74,15 @@ class Helper:
     def _feed(self, subject: bytes) -> Requests | Window:
         if subject not in self._feeds:
             about = pickle.loads(subject) if subject else None
+            samples: Samples | None
             if isinstance(about, Plan):
-                self._feeds[subject], about = Window(self._session, about), about.samples
+                samples = about.samples
+                self._feeds[subject] = Window(self._session, about)
             else:
-                self._feeds[subject] = Requests(self._session, about)
-            if about:
-                self._session.store.index.expect(len(about.manifest) // self._nodes)
+                samples = about
+                self._feeds[subject] = Requests(self._session, samples)
+            if samples is not None:
+                self._session.store.index.expect(len(samples.manifest) // self._nodes)
         return self._feeds[subject]
 
     def _refill(self) -> None:
