@@ -3,20 +3,24 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ssdcache import _moved
+
 if TYPE_CHECKING:
+    from ssdcache._base.launcher import ranks
     from ssdcache._cache import Cache
     from ssdcache._dataset import Dataset
-    from ssdcache._order.launcher import ranks
     from ssdcache._order.schedule import Schedule
 
 __all__ = ["Cache", "Dataset", "Schedule", "ranks"]
+
+_moved.keep_importable()
 
 # Loaded on first use, so that `ssdcache --help` pays for neither NumPy, DALI nor torch.
 _HOMES = {
     "Cache": "_cache",
     "Dataset": "_dataset",
     "Schedule": "_order.schedule",
-    "ranks": "_order.launcher",
+    "ranks": "_base.launcher",
 }
 
 

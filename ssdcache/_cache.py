@@ -13,12 +13,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from ssdcache import _settings
+from ssdcache._base.location import AnyPath, location_of, show
+from ssdcache._base.settings import StrPath, resolve_settings
 from ssdcache._fetch import large, lifetime
 from ssdcache._fetch.item import Item
 from ssdcache._fetch.read import count, read_many
 from ssdcache._fetch.session import Run, Session
-from ssdcache._source.location import AnyPath, location_of, show
 from ssdcache._watch.board import CLOSED, SINCE, SOURCE_WAIT
 from ssdcache._watch.monitor import Monitor
 
@@ -34,7 +34,7 @@ class Cache:
 
     def __init__(
         self,
-        cache_dir: _settings.StrPath | None = None,
+        cache_dir: StrPath | None = None,
         *,
         max_size: int | str | None = None,
         mmap: bool | str | None = None,
@@ -42,7 +42,7 @@ class Cache:
         max_in_flight: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        settings = _settings.resolve(
+        settings = resolve_settings(
             cache_dir,
             max_size=max_size,
             mmap=mmap,

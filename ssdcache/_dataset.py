@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ssdcache import _settings
+from ssdcache._base.location import AnyPath, as_folder, location_of, parent, show, show_folder
+from ssdcache._base.settings import resolve_settings
 from ssdcache._cache import Cache
 from ssdcache._fetch.item import Item, Kind
 from ssdcache._fetch.read import Read, Tally, read_many
@@ -18,7 +19,6 @@ from ssdcache._fetch.survey import Recipe, Survey
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
-from ssdcache._source.location import AnyPath, as_folder, location_of, parent, show, show_folder
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, patterns
 from ssdcache._store.manifest import MOST_SAMPLES, Manifest
@@ -83,7 +83,7 @@ class Dataset:
         list_file = None if file_list is None else location_of(file_list)
         folder = location_of(root) if root else parent(list_file) if list_file else os.getcwdb()
         if cache is None and files is None and list_file is None:
-            refuse_cache_inside(as_folder(folder), _settings.resolve().directory)
+            refuse_cache_inside(as_folder(folder), resolve_settings().directory)
         named = None if files is None else _named(files, labels)
         self.cache = Cache() if cache is None else cache
         if ahead:  # it is sure to be fetched ahead, so the helper starts while we list

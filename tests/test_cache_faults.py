@@ -144,7 +144,7 @@ def test_io_errors_from_the_ssd(root, cache_dir, monkeypatch, warned):
         raise OSError(5, "Input/output error")
 
     read_all(data := Dataset(numbered(root, 60)), indices=range(30))
-    for call in ("ssdcache._libc.pwrite", "os.pwritev", "os.posix_fallocate"):
+    for call in ("ssdcache._base.libc.pwrite", "os.pwritev", "os.posix_fallocate"):
         monkeypatch.setattr(call, broken)
     read_all(data)
     assert ["Input/output error" in text for text in warned()] == [True]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from ssdcache import Dataset, Schedule, ranks
-from ssdcache._order.launcher import node_share
+from ssdcache._base.launcher import node_share
 from ssdcache._order.permutation import permute
 from tests.support.files import numbered
 from tests.support.processes import result, start

@@ -12,7 +12,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from ssdcache import Cache, _settings
+from ssdcache import Cache
+from ssdcache._base.settings import resolve_settings
 from ssdcache._store import upkeep
 from ssdcache._store.store import Store
 from tests.support.files import disk_use, flip_byte
@@ -95,7 +96,7 @@ class Model(RuleBasedStateMachine):
 
     @rule(evict=st.booleans())
     def tend(self, evict):
-        store = Store(_settings.resolve(self.folder, max_size=CAP), lambda *_: None)
+        store = Store(resolve_settings(self.folder, max_size=CAP), lambda *_: None)
         upkeep.evict(store, [], 0) if evict else upkeep.verify(store)
         assert evict or not upkeep.verify(store).damaged
 

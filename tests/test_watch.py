@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import ssdcache
 from ssdcache import Cache, Dataset
-from ssdcache._settings import resolve
+from ssdcache._base.settings import resolve_settings
 from ssdcache._watch import epochs
 from tests.support.files import numbered
 from tests.support.processes import cli, cli_json, finish, start, wait_until
@@ -73,7 +73,7 @@ def test_each_epoch_gets_one_line_with_the_verdict(
 
 
 def test_a_slow_ssd_is_named():
-    line = epochs.describe([epochs.Epoch("data", 3, 1000, 1000, 10, 0.1, 6)], resolve())
+    line = epochs.describe([epochs.Epoch("data", 3, 1000, 1000, 10, 0.1, 6)], resolve_settings())
     assert "100 samples/s" in line and "61% of the time waiting; bottleneck: SSD" in line
 
 

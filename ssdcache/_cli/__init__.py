@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ssdcache import _parse as parse
+from ssdcache._base import parse
 from ssdcache._cli.output import FAILED, INVALID, printable
 
 

@@ -13,8 +13,10 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ssdcache import _scratch as scratch
-from ssdcache import _settings
+from ssdcache._base import scratch
+from ssdcache._base.launcher import ranks
+from ssdcache._base.location import as_folder, location_of, show
+from ssdcache._base.settings import resolve_settings
 from ssdcache._cache import Cache
 from ssdcache._cli import output
 from ssdcache._fetch.item import LARGEST_PACKED
@@ -22,8 +24,6 @@ from ssdcache._fetch.session import Session
 from ssdcache._fetch.survey import Recipe
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._fetch.warm import find
-from ssdcache._order.launcher import ranks
-from ssdcache._source.location import as_folder, location_of, show
 from ssdcache._source.source import retrying
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules
@@ -39,7 +39,7 @@ _SECONDS_A_LEVEL, _SECONDS_LISTING, _SECONDS_SILENT = 1.0, 3.0, 8.0
 def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool) -> None:
     root, list_file = location_of(source), location_of(file_list) if file_list else None
     if not list_file:
-        refuse_cache_inside(as_folder(root), _settings.resolve(cache_dir).directory)
+        refuse_cache_inside(as_folder(root), resolve_settings(cache_dir).directory)
     with Cache(cache_dir, immutable=False) as cache:
         session = cache._session
         session.settings = dataclasses.replace(session.settings, stall_timeout=_SECONDS_SILENT)

@@ -9,10 +9,10 @@ from typing import Any
 import click
 import numpy as np
 
+from ssdcache._base.location import show_folder
 from ssdcache._cli import output
 from ssdcache._cli.upkeep import open_store
 from ssdcache._fetch.samples import Samples
-from ssdcache._source.location import show_folder
 from ssdcache._source.source import key_of
 from ssdcache._store import catalog, manifest, reclaim
 from ssdcache._store.entry import ALONE, PACKED

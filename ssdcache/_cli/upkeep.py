@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ssdcache import _settings
+from ssdcache._base.location import is_url, location_of, public_name
+from ssdcache._base.settings import resolve_settings
 from ssdcache._cli import output
-from ssdcache._source.location import is_url, location_of, public_name
 from ssdcache._store import upkeep
 from ssdcache._store.store import Store
 
@@ -17,7 +17,7 @@ from ssdcache._store.store import Store
 def open_store(cache_dir: str | None) -> Store:
     """Open the cache without being one of its jobs."""
     warn = functools.cache(lambda _, text: logging.getLogger("ssdcache").warning("%s", text))
-    return Store(_settings.resolve(cache_dir, mmap=False), warn)
+    return Store(resolve_settings(cache_dir, mmap=False), warn)
 
 
 def verify(cache_dir: str | None, as_json: bool) -> None:

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 import click
 
-from ssdcache import _settings
+from ssdcache._base.launcher import node_share, spare_cores
+from ssdcache._base.location import as_folder, location_of, parent
+from ssdcache._base.settings import resolve_settings
 from ssdcache._cache import Cache
 from ssdcache._cli import output
 from ssdcache._fetch.survey import Recipe
 from ssdcache._fetch.walk import refuse_cache_inside
 from ssdcache._fetch.warm import Progress, Share, warm
-from ssdcache._order.launcher import node_share, spare_cores
-from ssdcache._source.location import as_folder, location_of, parent
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules
 
@@ -107,7 +107,7 @@ def run(
     recipes, share = _recipes(sources, file_list, Rules(filters or None), form), _share(shard)
     for recipe in recipes:
         if recipe.list_file is None:
-            refuse_cache_inside(as_folder(recipe.root), _settings.resolve(cache_dir).directory)
+            refuse_cache_inside(as_folder(recipe.root), resolve_settings(cache_dir).directory)
     processes = 1 if bwlimit or dry_run else processes or max(1, min(spare_cores(), 8))
     watcher = _Watcher(deadline)
     with Cache(cache_dir, max_size=max_size, max_in_flight=max_in_flight, mmap=False) as cache:

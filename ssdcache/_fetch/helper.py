@@ -18,6 +18,7 @@ from multiprocessing.connection import Connection, Pipe
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from ssdcache._base.processes import exit_with
 from ssdcache._fetch.item import Kind
 from ssdcache._fetch.link import peer
 from ssdcache._fetch.pump import Pump
@@ -25,7 +26,6 @@ from ssdcache._fetch.samples import Plan, Samples
 from ssdcache._fetch.session import Session
 from ssdcache._fetch.stream import Stream
 from ssdcache._fetch.window import Requests, Window
-from ssdcache._processes import exit_with
 from ssdcache._store.entry import ALONE
 from ssdcache._watch.board import CLOSED, Board
 

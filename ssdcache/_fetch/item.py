@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from ssdcache._base.location import public_name, show
 from ssdcache._source.base import ChangedError, Stat
-from ssdcache._source.location import public_name, show
 from ssdcache._source.posix import real_folder
 from ssdcache._source.source import Source, retrying
 from ssdcache._store.entry import NOTHING, PART_SIZE, Entry

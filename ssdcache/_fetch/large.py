@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from ssdcache._base.location import is_url, show
 from ssdcache._fetch.item import Item, Kind
 from ssdcache._fetch.pump import Pump
 from ssdcache._fetch.session import Session
 from ssdcache._source.base import ChangedError
-from ssdcache._source.location import is_url, show
 from ssdcache._store.entry import ALONE, PART_SIZE
 from ssdcache._store.packs import Bytes, file_name
 from ssdcache._store.store import part_count

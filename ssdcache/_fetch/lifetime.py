@@ -3,9 +3,9 @@
 import dataclasses
 import os
 
-from ssdcache import _scratch as scratch
+from ssdcache._base import scratch
+from ssdcache._base.settings import Settings
 from ssdcache._fetch.session import Run, Session
-from ssdcache._settings import Settings
 from ssdcache._store import reclaim
 from ssdcache._store.folder import new_id
 from ssdcache._store.space import Use

@@ -19,8 +19,8 @@ from collections import deque
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
-from ssdcache._order.launcher import ranks, spare_cores
-from ssdcache._processes import is_alive
+from ssdcache._base.launcher import ranks, spare_cores
+from ssdcache._base.processes import is_alive
 from ssdcache._watch.board import CLOSED, HELPER, Board, Notice
 
 if TYPE_CHECKING:

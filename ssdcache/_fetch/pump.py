@@ -11,14 +11,14 @@ from collections.abc import Generator, Iterable
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
+from ssdcache._base.processes import is_working
+from ssdcache._base.stall import Stall
 from ssdcache._fetch import record
 from ssdcache._fetch.item import Item, Kind, Reply, ask
-from ssdcache._processes import is_working
 from ssdcache._source.base import ChangedError
 from ssdcache._source.source import is_transient
 from ssdcache._store.entry import ABSENT, ALONE, NOTHING, PART_SIZE, STREAMED, Entry
 from ssdcache._watch.board import LATE, REPAIRS, SINCE, STARTED, UNCHECKED, Notice
-from ssdcache._watch.stall import Stall
 
 if TYPE_CHECKING:
     from ssdcache._fetch.session import Session

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ssdcache._base.stall import profiled
 from ssdcache._fetch import large
 from ssdcache._fetch.item import Item
 from ssdcache._fetch.session import Session
 from ssdcache._store.entry import PACKED, STREAMED, Entry
 from ssdcache._store.packs import Bytes, Packs
 from ssdcache._watch.board import BYTES_READ, HITS, MISSES, SINCE, SOURCE_WAIT, SSD_WAIT, STARTED
-from ssdcache._watch.stall import profiled
 
 _LEAST_WAIT = 50_000  # ns; anything shorter is the clocks' noise
 _BRIEFLY = 100_000_000  # ns

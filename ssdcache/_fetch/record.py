@@ -4,8 +4,8 @@ import errno
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from ssdcache._base.location import holds_secret
 from ssdcache._fetch.item import Kind, Reply
-from ssdcache._source.location import holds_secret
 from ssdcache._store.entry import ABSENT, ALONE, NOTHING, PACKED, PART, STREAMED, Entry
 from ssdcache._store.store import Place
 from ssdcache._store.writer import File

@@ -3,10 +3,10 @@
 import os
 from typing import NamedTuple
 
+from ssdcache._base.location import is_absolute, is_url, join, location_of
 from ssdcache._fetch.session import Session
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
-from ssdcache._source.location import is_absolute, is_url, join, location_of
 from ssdcache._store.manifest import Manifest
 from ssdcache._watch.board import SINCE
 

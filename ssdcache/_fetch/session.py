@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ssdcache._base.location import as_folder, is_url, parent
+from ssdcache._base.settings import Settings
 from ssdcache._fetch.item import Item, Kind, Reply
 from ssdcache._fetch.link import Link
 from ssdcache._fetch.pool import Pool
 from ssdcache._fetch.pump import Pump
 from ssdcache._fetch.throttle import Throttle
-from ssdcache._settings import Settings
-from ssdcache._source.location import as_folder, is_url, parent
 from ssdcache._source.source import Source
 from ssdcache._store.store import Store, part_count, part_key
 from ssdcache._watch.board import SINCE, Board

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 import xxhash
 
+from ssdcache._base.location import as_folder, join, parent, public_name, show, show_folder
 from ssdcache._fetch.item import Item, Kind
 from ssdcache._fetch.samples import Samples
 from ssdcache._fetch.walk import walk
 from ssdcache._source import listfile
-from ssdcache._source.location import as_folder, join, parent, public_name, show, show_folder
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, matcher
 from ssdcache._store import catalog, manifest

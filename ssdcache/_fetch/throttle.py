@@ -6,8 +6,8 @@ import time
 
 from xxhash import xxh3_64_intdigest
 
-from ssdcache import _libc as libc
-from ssdcache._order.launcher import job_name, ranks
+from ssdcache._base import libc
+from ssdcache._base.launcher import job_name, ranks
 from ssdcache._store.descriptors import Held
 from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store

@@ -3,11 +3,11 @@
 import os
 from collections.abc import Generator
 
+from ssdcache._base.location import as_folder, is_url, show
 from ssdcache._fetch.item import Item, Kind
 from ssdcache._fetch.pump import Pump
 from ssdcache._fetch.session import Session
 from ssdcache._source.base import Listing
-from ssdcache._source.location import as_folder, is_url, show
 from ssdcache._source.trees import Folder, Rules
 
 

@@ -14,6 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from ssdcache._base.location import join, show
+from ssdcache._base.processes import exit_with
 from ssdcache._cache import Cache
 from ssdcache._fetch.item import Item, Kind
 from ssdcache._fetch.pump import Pump
@@ -21,9 +23,7 @@ from ssdcache._fetch.session import Session
 from ssdcache._fetch.survey import Recipe, Survey
 from ssdcache._fetch.walk import walk
 from ssdcache._order.homes import in_share, name_hashes
-from ssdcache._processes import exit_with
 from ssdcache._source.base import Listing
-from ssdcache._source.location import join, show
 from ssdcache._store.entry import ALONE, PART_SIZE
 from ssdcache._watch.board import BYTES_FETCHED
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ssdcache import _parse as parse
+from ssdcache._base import parse
+from ssdcache._base.launcher import ranks
 from ssdcache._order.homes import Homes
-from ssdcache._order.launcher import ranks
 from ssdcache._order.permutation import Hashes, Indices, key_of, permute, spread
 
 log = logging.getLogger("ssdcache")

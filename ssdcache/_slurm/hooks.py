@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from ssdcache import _parse as parse
+from ssdcache._base import parse
 from ssdcache._slurm.hostlist import expand
 
 _OPT_IN = "ssdcache:"

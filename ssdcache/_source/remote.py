@@ -9,8 +9,8 @@ from typing import Any
 import fsspec
 import fsspec.asyn
 
+from ssdcache._base.location import redact, url_of
 from ssdcache._source.base import Backend, ChangedError, Listing, Stat, Wanted, version_of
-from ssdcache._source.location import redact, url_of
 
 _STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created", "CRC")
 _SECRET_OPTION = re.compile("key|secret|token|passw|credential|auth|header", re.IGNORECASE)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from xxhash import xxh3_128_digest
 
+from ssdcache._base.location import is_url, redact, show
 from ssdcache._source.base import Backend, ChangedError
-from ssdcache._source.location import is_url, redact, show
 from ssdcache._source.posix import SIMULATED_LATENCY, Delayed, Posix
 
 T = TypeVar("T")

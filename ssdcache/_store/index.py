@@ -20,8 +20,8 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdcache import _libc as libc
-from ssdcache._settings import Settings
+from ssdcache._base import libc
+from ssdcache._base.settings import Settings
 from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import (
     CHECKED_SIZE,

@@ -12,12 +12,12 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from ssdcache import _libc as libc
-from ssdcache._processes import is_working
-from ssdcache._settings import Settings
+from ssdcache._base import libc
+from ssdcache._base.processes import is_working
+from ssdcache._base.settings import Settings
+from ssdcache._base.stall import Stall
 from ssdcache._store.descriptors import Fixed
 from ssdcache._store.folder import Folder
-from ssdcache._watch.stall import Stall
 
 _BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt")
 _GATES = 64

@@ -13,9 +13,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ssdcache._base.location import holds_secret
 from ssdcache._order.homes import name_hashes, settle
 from ssdcache._order.permutation import Hashes, Indices
-from ssdcache._source.location import holds_secret
 from ssdcache._store.descriptors import Held
 from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from ssdcache import _libc as libc
+from ssdcache._base import libc
 from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import ALONE, PACKED, PART, PART_SIZE, STREAMED, Entry
 from ssdcache._store.folder import Folder

@@ -6,7 +6,7 @@ import shutil
 import struct
 from enum import Enum
 
-from ssdcache._settings import Settings
+from ssdcache._base.settings import Settings
 from ssdcache._store.folder import Folder
 from ssdcache._store.locks import Locks
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_128_digest
 
-from ssdcache._settings import Settings
+from ssdcache._base.settings import Settings
 from ssdcache._store import reclaim
 from ssdcache._store.entry import ALONE, PACKED, PART, PART_SIZE, STREAMED, Entry
 from ssdcache._store.folder import Folder, ForeignFolderError, Warn, new_id

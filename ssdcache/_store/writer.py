@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdcache import _libc as libc
+from ssdcache._base import libc
 from ssdcache._store.entry import PACKED, Entry
 from ssdcache._store.folder import Folder
 from ssdcache._store.packs import Bytes, file_name

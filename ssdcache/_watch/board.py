@@ -19,7 +19,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdcache import _libc as libc
+from ssdcache._base import libc
 
 log = logging.getLogger("ssdcache")
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ssdcache._settings import Settings
+from ssdcache._base.settings import Settings
 from ssdcache._watch.board import Board
 
 _SLOTS, _WORDS = 128, 10

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from ssdcache._order.launcher import job_name, ranks
+from ssdcache._base.launcher import job_name, ranks
 from ssdcache._store.store import Store
 from ssdcache._watch import epochs
 from ssdcache._watch.board import STARTED, Board

@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from ssdcache._order.launcher import spare_cores
-from ssdcache._processes import exit_with
+from ssdcache._base.launcher import spare_cores
+from ssdcache._base.processes import exit_with
 from ssdcache.dali._source import Reader
 from ssdcache.dali._transport import feed
 

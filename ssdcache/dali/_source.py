@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache._base.processes import exit_with
 from ssdcache._dataset import Dataset
 from ssdcache._fetch.read import Read, Tally
 from ssdcache._fetch.samples import Plan
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
-from ssdcache._processes import exit_with
 from ssdcache._store.packs import Bytes, Packs
 from ssdcache._watch import epochs
 from ssdcache._watch.board import Notice

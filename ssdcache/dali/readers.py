@@ -13,11 +13,11 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ssdcache import _parse as parse
+from ssdcache._base import parse
+from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache
 from ssdcache._dataset import Dataset
 from ssdcache._order.schedule import Schedule, require_same
-from ssdcache._source.location import AnyPath
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, patterns
 from ssdcache.dali._npy import view_of

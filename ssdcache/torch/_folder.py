@@ -10,9 +10,9 @@ import numpy as np
 import torch.utils.data
 from PIL import Image
 
+from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache
 from ssdcache._dataset import Dataset
-from ssdcache._source.location import AnyPath
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules
 from ssdcache._store.manifest import Manifest

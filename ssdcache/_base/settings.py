@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ssdcache import _parse as parse
-from ssdcache._scratch import default_directory
+from ssdcache._base import parse
+from ssdcache._base.scratch import default_directory
 
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
@@ -33,7 +33,7 @@ def _setting(name: str, given: object, convert: Callable[[object, str], T], defa
     return convert(value, variable) if value else default
 
 
-def resolve(
+def resolve_settings(
     cache_dir: StrPath | None = None,
     *,
     max_size: int | str | None = None,

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ssdcache._order.launcher import ranks
-from ssdcache._settings import Settings
+from ssdcache._base.launcher import ranks
+from ssdcache._base.settings import Settings
 
 log = logging.getLogger("ssdcache")
 
