@@ -27,11 +27,20 @@ _fcntl = _function("fcntl", c_int, c_int, c_int, c_char_p)
 _fadvise = _function("posix_fadvise", c_int, c_int, c_int64, c_int64, c_int)
 _readlink = _function("readlink", c_ssize_t, c_char_p, c_char_p, c_size_t)
 _lseek = _function("lseek", c_int64, c_int, c_int64, c_int)
+_memfd_create = _function("memfd_create", c_int, c_char_p, c_int)
+_MFD_CLOEXEC = 1
 
 
 def _error() -> OSError:
     code = ctypes.get_errno()
     return OSError(code, os.strerror(code))
+
+
+def anonymous_file(name: str) -> int:
+    """Open a file in memory. conda-forge's Python is built without `os.memfd_create`."""
+    if (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise _error()
+    return int(descriptor)
 
 
 def pread(descriptor: int, length: int, offset: int) -> bytes:

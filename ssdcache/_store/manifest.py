@@ -13,6 +13,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ssdcache._base import libc
 from ssdcache._base.location import holds_secret
 from ssdcache._order.homes import name_hashes, settle
 from ssdcache._order.permutation import Hashes, Indices
@@ -139,7 +140,7 @@ def build(chunks: Iterable[Chunk], classes: Sequence[str] = ()) -> Manifest:
     texts: dict[Any, int] = {}
     fingerprint = xxhash.xxh3_128()
     plain, secret = True, False
-    with open(os.memfd_create("ssdcache-manifest"), "w+b") as file:
+    with open(libc.anonymous_file("ssdcache-manifest"), "w+b") as file:
         for names, labels, versions in chunks:
             if not names:
                 continue

@@ -64,7 +64,7 @@ class Board:
 
     @classmethod
     def create(cls, run: int, since: int) -> "Board":
-        descriptor = os.memfd_create(f"ssdcache-{run:x}")
+        descriptor = libc.anonymous_file(f"ssdcache-{run:x}")
         os.ftruncate(descriptor, _SIZE)
         board = cls(descriptor)
         board._quiet = False
