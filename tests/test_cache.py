@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import ssdcache
-from ssdcache import Cache, Dataset, Schedule, _parse, _scratch
+from ssdcache import Cache, Dataset, Schedule
+from ssdcache._base import parse, scratch
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import finish, helpers, run, small_disk, start, wait_until
 
@@ -215,7 +216,7 @@ def test_errors_name_the_path(root):
     ],
 )
 def test_sizes(text, expected):
-    assert _parse.size_or_share(text, "size") == expected
+    assert parse.size_or_share(text, "size") == expected
 
 
 @pytest.mark.parametrize(
@@ -255,7 +256,7 @@ def test_a_network_mount_is_never_the_default(root, tmp_path, mount, monkeypatch
     monkeypatch.setenv("SLURM_TMPDIR", str(mount(root).path))
     monkeypatch.setenv("LOCAL_SCRATCH", str(tmp_path))
     monkeypatch.setattr(os, "access", lambda *_: True)  # the slow mount is read-only
-    assert _scratch.default_directory() == str(tmp_path)
+    assert scratch.default_directory() == str(tmp_path)
 
 
 def test_a_network_mount_and_a_ram_disk_get_warnings(root, tmp_path, mount, warned):
