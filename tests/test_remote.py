@@ -1,3 +1,4 @@
+import errno
 import itertools
 import multiprocessing
 import zipfile
@@ -10,6 +11,7 @@ from werkzeug.utils import send_file
 
 import ssdcache
 from ssdcache import Cache, Dataset
+from ssdcache._source.source import Source, is_silence, is_transient, retrying
 from tests.support.files import contents_of, write
 from tests.support.processes import cli_json, helpers, wait_until
 from tests.support.servers import SECRET, s3_server, serving
@@ -174,3 +176,34 @@ def test_any_other_fsspec_url(root):
     expected = {"cat/1.jpg": b"one", "dog/2.jpg": b"two"}
     assert everything(f"zip://train::{root}/all.zip") == expected
     assert Cache().read(f"zip://train/dog/2.jpg::file://{root}/all.zip") == b"two"
+
+
+def failure(url, options=None):
+    """Return the error of a single request."""
+    source, location = Source(options or {}, 4), str(url).encode()
+    with pytest.raises(OSError) as caught:
+        retrying(
+            location, lambda: source.backend(location).read(location, bool, False), lambda *_: False
+        )
+    return caught.value
+
+
+def test_an_error_says_whether_anything_answered(root, web, s3, mount, monkeypatch):
+    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)
+    options = s3.options | {"config_kwargs": {"retries": {"total_max_attempts": 1}}}
+    for status in ("429 Too Many Requests", "500 Oops", "503 Slow Down", "504 Gateway Timeout"):
+        web.before = s3.before = lambda *_, status=status: status
+        for error in (failure(f"{web.url}/a"), failure(f"{s3.root}/a", options)):
+            assert is_transient(error) and not is_silence(error), error
+    with serving(None) as gone:
+        pass
+    for error in (
+        failure(f"{gone.url}/a"),
+        failure(f"{s3.root}/a", options | {"endpoint_url": gone.url}),
+    ):
+        assert is_silence(error), error
+    slow = mount(write(root, {"a": b"1"}))
+    assert not is_silence(failure(slow.path / "gone"))
+    for code, silent in ((errno.EIO, True), (errno.ENOTCONN, True), (errno.EREMOTEIO, False)):
+        slow.set(fail_every=1, fail_errno=code)
+        assert is_silence(failure(slow.path / "a")) == silent

@@ -25,6 +25,10 @@ class ChangedError(OSError):
         super().__init__(*(arguments or (errno.ESTALE, "The file changed while it was being read")))
 
 
+class BusyError(OSError):
+    """The server answered, but could not serve the request now: it is slow, not down."""
+
+
 class Listing(NamedTuple):
     """One folder's entries, sorted by their bytes."""
 

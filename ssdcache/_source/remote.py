@@ -10,7 +10,16 @@ import fsspec
 import fsspec.asyn
 
 from ssdcache._base.location import redact, url_of
-from ssdcache._source.base import Backend, ChangedError, Listing, Stat, Wanted, version_of
+from ssdcache._source.base import (
+    Backend,
+    BusyError,
+    ChangedError,
+    Listing,
+    Stat,
+    Wanted,
+    version_of,
+)
+from ssdcache._source.replies import is_busy
 
 _STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created", "CRC")
 _SECRET_OPTION = re.compile("key|secret|token|passw|credential|auth|header", re.IGNORECASE)
@@ -190,7 +199,8 @@ class Http:
 def _raise_for(status: int, reason: str) -> None:
     if status == 416:
         raise ChangedError
+    if is_busy(status):
+        raise BusyError(errno.EIO, f"HTTP {status} {reason}")
     if status not in (200, 206):
-        transient = status in (408, 429) or (status >= 500 and status != 501)
-        code = errno.ENOENT if status in (404, 410) else errno.EIO if transient else errno.EACCES
+        code = errno.ENOENT if status in (404, 410) else errno.EACCES
         raise OSError(code, f"HTTP {status} {reason}")

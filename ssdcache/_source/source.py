@@ -10,23 +10,29 @@ from typing import Any, TypeVar
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import is_url, redact, show
-from ssdcache._source.base import Backend, ChangedError
+from ssdcache._source.base import Backend, BusyError, ChangedError
 from ssdcache._source.posix import SIMULATED_LATENCY, Delayed, Posix
+from ssdcache._source.replies import is_busy, reply_behind
 
 T = TypeVar("T")
 
 ATTEMPTS = 8  # over about five seconds
+_SILENCE = {
+    *(errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.EPIPE),
+    *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET),
+    *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH),
+}
 _TRANSIENT = {
-    *(errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.EAGAIN, errno.EBUSY, errno.EREMOTEIO),
-    *(errno.ENOTCONN, errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET, errno.EPIPE),
-    *(errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ESHUTDOWN),
-    *(errno.EMFILE, errno.ENFILE, errno.EINTR),
+    *_SILENCE,
+    *(errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.EREMOTEIO),  # the server's answers
+    *(errno.EMFILE, errno.ENFILE, errno.EINTR),  # this process's own trouble
 }
-# aiohttp's and botocore's, by name since neither has to be installed
-_NETWORK_ERRORS = {
-    *("ClientConnectionError", "ClientPayloadError", "ConnectionError", "HTTPClientError"),
-    *("IncompleteReadError", "TimeoutError"),
+# Those of aiohttp, botocore and httpx, by name since none has to be installed
+_NO_REPLY = {
+    *("ClientConnectionError", "ConnectionError", "HTTPClientError", "TimeoutError"),
+    "TransportError",
 }
+_BROKEN_REPLY = {"ClientPayloadError", "IncompleteReadError", "ResponseStreamingError"}
 _jitter = random.SystemRandom()  # leaves the script's own generator alone
 
 
@@ -67,6 +73,11 @@ def is_transient(error: OSError) -> bool:
     return error.errno in _TRANSIENT
 
 
+def is_silence(error: OSError) -> bool:
+    """Tell whether nothing answered at all. A server that says "slow down" or "failed" is up."""
+    return error.errno in _SILENCE and not isinstance(error, BusyError)
+
+
 def retrying(location: bytes, request: Callable[[], T], again: Callable[[int, OSError], bool]) -> T:
     """Make a request until it works or `again` says no. An error names the path and the cause."""
     for attempt in range(1, ATTEMPTS + 1):
@@ -82,14 +93,20 @@ def retrying(location: bytes, request: Callable[[], T], again: Callable[[int, OS
 
 def _explained(cause: Exception, location: bytes) -> OSError:
     code, text = getattr(cause, "errno", None), getattr(cause, "strerror", None)
-    if isinstance(cause, ChangedError):
-        return ChangedError(code, text, show(location))
-    if is_url(location) or not code:
-        if _NETWORK_ERRORS & {kind.__name__ for kind in type(cause).__mro__}:
-            code = code if code in _TRANSIENT else errno.EIO
-        elif isinstance(cause, FileNotFoundError):
-            code, text = errno.ENOENT, text or "No such file or directory"
-        elif isinstance(cause, PermissionError):
-            code = errno.EACCES
-        text = redact(text or f"{type(cause).__name__}: {cause}")
+    if isinstance(cause, ChangedError | BusyError):
+        return type(cause)(code, text, show(location))
+    if code and not is_url(location):
+        return OSError(code, text, show(location))
+    kinds, reply = {kind.__name__ for kind in type(cause).__mro__}, reply_behind(cause)
+    if isinstance(cause, FileNotFoundError):
+        text = text or "No such file or directory"
+    text = redact(text or f"{type(cause).__name__}: {cause}")
+    if kinds & _BROKEN_REPLY or (reply and (is_busy(reply.status) or code in _TRANSIENT)):
+        return BusyError(code if code in _TRANSIENT else errno.EIO, text, show(location))
+    if kinds & _NO_REPLY:
+        code = code if code in _TRANSIENT else errno.EIO
+    elif isinstance(cause, FileNotFoundError):
+        code = errno.ENOENT
+    elif isinstance(cause, PermissionError):
+        code = errno.EACCES
     return OSError(code or errno.EINVAL, text, show(location))
