@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 import psutil
 
+from ssdcache._base import site
+
 log = logging.getLogger("ssdcache")
 
 _SITES = (
@@ -48,10 +50,14 @@ def is_network(kind: str) -> bool:
     return kind.partition(".")[0] in _NETWORK and "overlay" not in kind
 
 
+def is_ram(kind: str) -> bool:
+    return kind in _RAM
+
+
 def _candidates() -> Iterator[str]:
-    for site in _SITES:
+    for usual in _SITES:
         try:
-            path = string.Template(site).substitute(os.environ)
+            path = string.Template(usual).substitute(os.environ)
         except KeyError:
             continue
         if os.path.isdir(path) and os.access(path, os.W_OK | os.X_OK):
@@ -59,9 +65,18 @@ def _candidates() -> Iterator[str]:
 
 
 def default_directory() -> str:
+    """Return the site's folder, else the first usual place on a disk, else one in memory."""
+    if folder := site.user_folder():
+        return folder
+    in_memory = []
     for path in _candidates():
-        if not is_network(file_system(path)):
+        kind = file_system(path)
+        if is_ram(kind):
+            in_memory.append(path)
+        elif not is_network(kind):
             return path
+    if in_memory:
+        return in_memory[0]
     raise OSError(
         "ssdcache found no writable folder on this node's own disk. Set SSDCACHE_DIR to one."
     )
@@ -73,7 +88,7 @@ def announce(directory: str) -> None:
     log.info("Caching in %s (%s).", directory, kind)
     if is_network(kind):
         problem = "on a network file system (%s), so it saves little time"
-    elif kind in _RAM:
+    elif is_ram(kind):
         problem = "on a RAM disk (%s), so cached data takes up memory"
     else:
         return

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ssdcache._base import parse
+from ssdcache._base import parse, site
 from ssdcache._base.scratch import default_directory
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ StrPath = str | os.PathLike[str]
 class Settings:
     directory: str
     chosen: bool  #: the directory is our pick, so another node makes its own
-    max_size: int | float | None  #: bytes, a share of the disk, or all but a tenth of it
+    max_size: int | float | None  #: bytes, a share of the disk, or as much as is safe
     mmap: bool
     immutable: bool
     max_in_flight: int
@@ -45,10 +45,11 @@ def resolve_settings(
     given = os.fspath(cache_dir or os.environ.get("SSDCACHE_DIR", ""))
     if "://" in given:
         raise ValueError("The cache directory is a URL; name a folder on this node's own disk.")
+    directory = os.path.realpath(os.path.expanduser(given or default_directory()))
     return Settings(
-        directory=os.path.realpath(os.path.expanduser(given or default_directory())),
+        directory=directory,
         chosen=not given,
-        max_size=_setting("max_size", max_size, parse.size_or_share, None),
+        max_size=_setting("max_size", max_size, parse.size_or_share, site.cap_of(directory)),
         mmap=_setting("mmap", mmap, parse.switch, True),
         immutable=_setting("immutable", immutable, parse.switch, False),
         max_in_flight=_setting("max_in_flight", max_in_flight, parse.count, 256),

@@ -6,6 +6,7 @@ import secrets
 import stat
 from collections.abc import Callable
 
+from ssdcache._base.container import host_uid
 from ssdcache._store.descriptors import Fixed
 from ssdcache._watch.board import Notice
 
@@ -25,7 +26,21 @@ def new_id() -> int:
 
 
 def folder_path(directory: str) -> str:
-    return os.path.join(directory, f"ssdcache-v{FORMAT_VERSION}-{os.geteuid()}")
+    """Return the user's folder, which is the same inside and outside a container.
+
+    The first release named it by the uid inside, so a folder of ours by that name stays in use.
+    """
+    stem = os.path.join(directory, f"ssdcache-v{FORMAT_VERSION}-")
+    names = (f"{stem}{uid}" for uid in (os.geteuid(), host_uid(), 0))
+    return next(filter(_is_ours, names), f"{stem}{host_uid()}")
+
+
+def _is_ours(path: str) -> bool:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
 
 
 class Folder:

@@ -6,6 +6,7 @@ import shutil
 import struct
 from enum import Enum
 
+from ssdcache._base.allowance import Allowance
 from ssdcache._base.settings import Settings
 from ssdcache._store.folder import Folder
 from ssdcache._store.locks import Locks
@@ -29,6 +30,7 @@ def on_disk(size: int) -> int:
 class Space:
     def __init__(self, folder: Folder, locks: Locks, settings: Settings) -> None:
         self._folder, self._locks, self._settings = folder, locks, settings
+        self._allowance = Allowance.of(settings.directory, settings.max_size)
 
     def cap(self, used: int | None = None) -> int:
         """Return the most that the folder may hold: the setting, or less on a crowded disk."""
@@ -36,11 +38,7 @@ class Space:
             total, _, free = shutil.disk_usage(self._folder.at(""))
         except OSError:
             return 0
-        wanted = self._settings.max_size
-        within_reach = free + (self._counted() if used is None else used)
-        if wanted is None:
-            return max(0, within_reach - total // 10)
-        return min(within_reach, int(wanted * total) if isinstance(wanted, float) else wanted)
+        return self._allowance.cap(total, free + (self._counted() if used is None else used))
 
     def stream_slice(self, cap: int) -> int:
         return min(cap // 14, 8 << 30)
