@@ -1,6 +1,5 @@
 import io
 import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -81,7 +80,6 @@ def test_workers_read_each_file_from_the_source_once(root, mount, method, persis
         assert np.array_equal(torch.cat([x for x, _ in batches]), expected)
         assert source.counters()["opens"] == (40, 0)[epoch]
     assert (data.cache.stats()["misses"], data.cache.stats()["hits"]) == (40, 40)
-    assert "torchvision" not in sys.modules
 
 
 @settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])

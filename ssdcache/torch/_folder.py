@@ -3,12 +3,12 @@
 import functools
 import io
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch.utils.data
-from PIL import Image
 
 from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache
@@ -19,33 +19,113 @@ from ssdcache._store.manifest import Manifest
 from ssdcache._store.packs import Bytes, Packs
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
+_FOLDERS_AT_ONCE = 32
+
+Sample = tuple[str, int]
 
 
-class _Samples(Sequence[tuple[str, int]]):
-    """The (path, label) pairs, made when asked for so that workers need no copy of them."""
+class _Samples(MutableSequence[Sample]):
+    """The (path, label) pairs, made when asked for so that workers need no copy of them.
+
+    It acts as torchvision's list does, and becomes one when it is first changed.
+    """
+
+    changed: list[Sample] | None = None
 
     def __init__(self, data: Dataset, root: str) -> None:
         self._data, self._root = data, root
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self._data if self.changed is None else self.changed)
 
     def __getitem__(self, index: Any) -> Any:
+        if self.changed is not None:
+            return self.changed[index]
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        return os.path.join(self._root, self._data.name(index)), int(
-            self._data._manifest.labels[index]
-        )
+        path = os.path.join(self._root, self._data.name(index))
+        return path, int(self._data._manifest.labels[index])
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._list()[index] = value
+
+    def __delitem__(self, index: Any) -> None:
+        del self._list()[index]
+
+    def insert(self, index: int, value: Sample) -> None:
+        self._list().insert(index, value)
+
+    def sort(self, **options: Any) -> None:
+        self._list().sort(**options)
+
+    def copy(self) -> list[Sample]:
+        return list(self)
+
+    __copy__ = copy
+
+    def __add__(self, other: Iterable[Sample]) -> list[Sample]:
+        return [*self, *other]
+
+    def __radd__(self, other: Iterable[Sample]) -> list[Sample]:
+        return [*other, *self]
+
+    def __mul__(self, times: int) -> list[Sample]:
+        return list(self) * times
+
+    __rmul__ = __mul__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return repr(list(self))
+
+    def _list(self) -> list[Sample]:
+        if self.changed is None:
+            self.changed = list(self)
+        return self.changed
+
+
+class _Pillow:
+    """The default `loader`, which subclasses call with a sample's path."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+
+    def __call__(self, path: AnyPath) -> Any:
+        return _decode(self._cache.read(path), lambda: path)
+
+
+def _decode(data: bytes | Bytes, path: Callable[[], object]) -> Any:
+    from PIL import Image  # the loader and the sampler do without it
+
+    try:
+        return Image.open(io.BytesIO(bytes(data))).convert("RGB")
+    except OSError as error:
+        raise type(error)(f"Cannot decode {path()}: {error}") from error
+
+
+def _walk(folder: str) -> list[str]:
+    found = sorted(os.walk(folder, followlinks=True))
+    return [os.path.join(at, name) for at, _, names in found for name in sorted(names)]
+
+
+def _refuse_empty(classes: Iterable[str], root: object) -> None:
+    if names := ", ".join(classes):
+        raise FileNotFoundError(
+            f"No image was found for the classes {names} in {root}. "
+            "Remove those folders, or pass allow_empty=True."
+        )
 
 
 class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
     """Images in a folder for each class, listed and labelled as torchvision does.
 
-    A `loader` is given the path of a local copy. Assigning to `samples` changes what is read.
+    A `loader` is given the path of a local copy. Changing `samples` changes what is read.
     """
+
+    cache: Cache
+    _listed: _Samples | None = None
 
     def __init__(
         self,
@@ -59,29 +139,57 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         cache: Cache | None = None,
     ) -> None:
         self.root = os.path.expanduser(os.fsdecode(root))
-        self.transform, self.target_transform, self.loader = transform, target_transform, loader
+        self.transform, self.target_transform = transform, target_transform
         self.extensions = None if is_valid_file else _EXTENSIONS
-        filters = self.extensions and tuple(f"*{extension}" for extension in self.extensions)
-        rules = Rules(filters, hidden=True, root_files=False, by_path=True)
-        self._data = Dataset._make(root, None, None, None, rules, Format(), cache)
-        self.cache, self.classes = self._data.cache, self._data.classes
-        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
-        if is_valid_file:
-            pairs = enumerate(_Samples(self._data, self.root))
-            kept = [
-                (self._data.name(i), label) for i, (path, label) in pairs if is_valid_file(path)
-            ]
-            names, labels = zip(*kept) if kept else ((), ())
-            self._data = Dataset(root, files=names, labels=labels, cache=self.cache)
-        counts = np.bincount(self._data._manifest.labels, minlength=len(self.classes))
-        if (empty := [self.classes[i] for i in np.flatnonzero(counts == 0)]) and not allow_empty:
-            raise FileNotFoundError(
-                f"No image was found for the classes {', '.join(empty)} in {self.root}. "
-                "Remove those folders, or pass allow_empty=True."
+        self.samples: Sequence[Sample]
+        hooks = (getattr(self.find_classes, "__func__", None), self.make_dataset)
+        if hooks == (ImageFolder.find_classes, ImageFolder.make_dataset):
+            self._list_through(cache, root, is_valid_file, allow_empty)
+        else:
+            self._cache = Cache() if cache is None else cache
+            folder: Any = root if isinstance(root, os.PathLike) else self.root
+            self.classes, self.class_to_idx = self.find_classes(folder)
+            self.samples = self.make_dataset(
+                folder,
+                class_to_idx=self.class_to_idx,
+                extensions=self.extensions,
+                is_valid_file=is_valid_file,
+                allow_empty=allow_empty,
             )
-        self._listed = _Samples(self._data, self.root)
-        self.samples: Sequence[tuple[str, int]] = self._listed
+            self.targets = [sample[1] for sample in self.samples]
+        vars(self).setdefault("cache", self._cache)  # subclasses often have one of their own
+        self.loader = loader or _Pillow(self._cache)
         self.imgs = self.samples
+
+    def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
+        """Return the classes, and each one's label. A subclass may override this."""
+        classes = sorted(entry.name for entry in os.scandir(directory) if entry.is_dir())
+        if not classes:
+            raise FileNotFoundError(f"There is no folder for any class in {directory}.")
+        return classes, {name: label for label, name in enumerate(classes)}
+
+    @staticmethod
+    def make_dataset(
+        directory: str | os.PathLike[str],
+        class_to_idx: dict[str, int],
+        extensions: str | Sequence[str] | None = None,
+        is_valid_file: Callable[[str], bool] | None = None,
+        allow_empty: bool = False,
+    ) -> list[Sample]:
+        """Return each sample's path and label. A subclass may override this."""
+        if not class_to_idx:
+            raise ValueError("class_to_idx must name at least one class.")
+        if (extensions is None) == (is_valid_file is None):
+            raise ValueError("Give either extensions or is_valid_file.")
+        endings = extensions if isinstance(extensions, str) else tuple(extensions or ())
+        is_valid = is_valid_file or (lambda path: path.lower().endswith(endings))
+        top, names = os.path.expanduser(directory), sorted(class_to_idx)
+        with ThreadPoolExecutor(_FOLDERS_AT_ONCE) as pool:
+            listings = pool.map(_walk, [os.path.join(top, name) for name in names])
+            found = {name: list(filter(is_valid, paths)) for name, paths in zip(names, listings)}
+        if not allow_empty:
+            _refuse_empty((name for name in names if not found[name]), top)
+        return [(path, class_to_idx[name]) for name in names for path in found[name]]
 
     @functools.cached_property
     def targets(self) -> list[int]:
@@ -91,36 +199,84 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        if self.samples is self._listed and not self.loader:
+        if self._is_as_listed and self._uses_pillow:
             return self._decoded(index, *self._data._one(index, Packs.read))
         path, label = self.samples[index]
-        if self.loader:
-            return self._transformed(self.loader(os.fspath(self.cache.local_path(path))), label)
-        return self._decoded(index, self.cache.read(path), label)
+        if self._uses_pillow:
+            return self._transformed(_Pillow(self._cache)(path), label)
+        return self._transformed(self.loader(self._local(path)), label)
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
-        is_plain = type(self).__getitem__ is ImageFolder.__getitem__ and not self.loader
-        if not (is_plain and self.samples is self._listed):
+        is_plain = type(self).__getitem__ is ImageFolder.__getitem__ and self._uses_pillow
+        if not (is_plain and self._is_as_listed):
             return [self[index] for index in indices]
         pairs = self._data._several(indices, Packs.read)
         return [self._decoded(index, *pair) for index, pair in zip(indices, pairs)]
 
     def prefetch(self, indices: Iterable[int]) -> None:
-        if self.samples is self._listed:
+        count = len(self.samples)
+        if len(self) != count:  # a subclass that repeats or pairs its samples
+            indices = [index for index in indices if index < count]
+        if self._is_as_listed:
             self._data.prefetch(indices)
         else:
-            self.cache.prefetch(self.samples[index][0] for index in indices)
+            paths = (self.samples[index][0] for index in indices)
+            self._cache.prefetch(path for path in paths if isinstance(path, str | os.PathLike))
+
+    def __repr__(self) -> str:
+        lines = [f"Dataset {type(self).__name__}", f"Number of datapoints: {len(self)}"]
+        return "\n    ".join([*lines, f"Root location: {self.root}"])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_cache": state.get("cache")} | state)  # 0.1.0 had only `cache`
+
+    def _list_through(
+        self,
+        cache: Cache | None,
+        root: AnyPath,
+        is_valid_file: Callable[[str], bool] | None,
+        allow_empty: bool,
+    ) -> None:
+        """Find what `find_classes` and `make_dataset` would, from listings that are cached."""
+        filters = self.extensions and tuple(f"*{extension}" for extension in self.extensions)
+        rules = Rules(filters, hidden=True, root_files=False, by_path=True)
+        self._data = Dataset._make(root, None, None, None, rules, Format(), cache)
+        self._cache, self.classes = self._data.cache, self._data.classes
+        self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
+        if is_valid_file:
+            pairs = enumerate(_Samples(self._data, self.root))
+            kept = [
+                (self._data.name(i), label) for i, (path, label) in pairs if is_valid_file(path)
+            ]
+            names, labels = zip(*kept) if kept else ((), ())
+            self._data = Dataset(root, files=names, labels=labels, cache=self._cache)
+        if not allow_empty:
+            counts = np.bincount(self._data._manifest.labels, minlength=len(self.classes))
+            _refuse_empty((self.classes[i] for i in np.flatnonzero(counts == 0)), self.root)
+        self.samples = self._listed = _Samples(self._data, self.root)
+
+    @property
+    def _is_as_listed(self) -> bool:
+        listed = self._listed
+        return listed is not None and self.samples is listed and listed.changed is None
+
+    @property
+    def _uses_pillow(self) -> bool:
+        return self.loader is None or isinstance(self.loader, _Pillow)
 
     @property
     def _manifest(self) -> Manifest | None:
-        return self._data._manifest if self.samples is self._listed else None
+        return self._data._manifest if self._is_as_listed else None
+
+    def _local(self, path: Any) -> Any:
+        """Return a local copy's path, unless the name is one that only the loader understands."""
+        try:
+            return os.fspath(self._cache.local_path(path))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, TypeError):
+            return path
 
     def _decoded(self, index: int, data: bytes | Bytes, label: int) -> tuple[Any, Any]:
-        try:
-            image = Image.open(io.BytesIO(bytes(data))).convert("RGB")
-        except OSError as error:
-            raise OSError(f"Cannot decode {self.samples[index][0]}: {error}") from error
-        return self._transformed(image, label)
+        return self._transformed(_decode(data, lambda: self.samples[index][0]), label)
 
     def _transformed(self, image: Any, label: int) -> tuple[Any, Any]:
         return (

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -10,35 +11,40 @@ import torch
 import xxhash
 from torch.utils.data import BatchSampler, ConcatDataset, Subset
 
-from ssdcache._fetch.window import SAMPLES_AHEAD
 from ssdcache._order.schedule import require_same
+from ssdcache._store.manifest import Manifest
+from ssdcache.torch import _ahead
 from ssdcache.torch._sampler import DistributedSampler
 
 _STATE_FORMAT = 1
-_ANNOUNCED_AT_ONCE = 256
 
 
-def prefetch(dataset: Any, indices: list[Any]) -> None:
-    if hasattr(type(dataset), "prefetch") or not isinstance(dataset, Subset | ConcatDataset):
-        if hasattr(dataset, "prefetch"):
-            dataset.prefetch(indices)
-    elif isinstance(dataset, Subset):
-        prefetch(dataset.dataset, [dataset.indices[index] for index in indices])
-    else:
-        flat = np.array(indices) % len(dataset)
-        which = np.searchsorted(dataset.cumulative_sizes, flat, side="right")
-        starts = [0, *dataset.cumulative_sizes]
-        for part in np.unique(which):
-            prefetch(dataset.datasets[part], (flat[which == part] - starts[part]).tolist())
-
-
-def _fingerprint(dataset: Any) -> str | None:
+def _fingerprint(dataset: Any) -> Any:
     if isinstance(dataset, Subset):
         indices = np.asarray(dataset.indices, np.int64).tobytes()
         return xxhash.xxh3_128_hexdigest(f"{_fingerprint(dataset.dataset)}".encode() + indices)
     if isinstance(dataset, ConcatDataset):
         return xxhash.xxh3_128_hexdigest(repr(list(map(_fingerprint, dataset.datasets))).encode())
-    return getattr(getattr(dataset, "_manifest", None) or dataset, "fingerprint", None)
+    manifest = getattr(dataset, "_manifest", None)
+    found = getattr(manifest if isinstance(manifest, Manifest) else dataset, "fingerprint", None)
+    return None if callable(found) else found
+
+
+@dataclass
+class Position:
+    """How far one pass has come. Several passes over a loader may be under way at once."""
+
+    epoch: int = 0
+    step: int = 0
+    finished: bool = False
+    random: dict[str, Any] | None = None  #: the generators' states when the sampler began
+    #: A hash of the indices so far, for this step and each later one that has been drawn.
+    digests: deque[int] = field(default_factory=lambda: deque([0]))
+
+    def advance(self) -> None:
+        self.step += 1
+        if len(self.digests) > 1:
+            self.digests.popleft()
 
 
 class Order:
@@ -53,62 +59,48 @@ class Order:
             if type(batches) is BatchSampler and batches.batch_size == size:
                 self._ours = self._sampler
         self._resume: dict[str, Any] | None = None
-        self._random: dict[str, Any] | None = None
-        self._digests: deque[int] = deque([0])  # of the indices so far, for each step under way
-        self._passes = self.epoch = self.step = 0
-        self.finished = False
+        self._passes = 0
+        self.latest = Position()  #: of the pass that was last begun or advanced
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "latest" not in state:  # pickled by 0.1.0
+            names = ("epoch", "step", "finished", "_random", "_digests")
+            state["latest"] = Position(*map(state.pop, names))
+        vars(self).update(state)
 
     def __len__(self) -> int:
         return len(self._batches)  # type: ignore[arg-type]
 
-    def begin(self) -> None:
+    def begin(self) -> Position:
         """Start a pass: where a loaded state left off if it is of this epoch, else from the top."""
         resume, self._resume = self._resume, None
-        self.epoch, self._passes = getattr(self._sampler, "epoch", self._passes), self._passes + 1
-        resume = resume if resume and resume["epoch"] == self.epoch else None
-        self.step, self.finished = resume["step"] if resume else 0, False
-        self._random = resume["random"] if resume else None
-        self._digests = deque([resume["digest"] if resume else 0])
-
-    def advance(self) -> None:
-        self.step += 1
-        if len(self._digests) > 1:
-            self._digests.popleft()
+        epoch, self._passes = getattr(self._sampler, "epoch", self._passes), self._passes + 1
+        self.latest = Position(epoch)
+        if resume and resume["epoch"] == epoch:
+            digests = deque([resume["digest"]])
+            self.latest = Position(epoch, resume["step"], False, resume["random"], digests)
+        return self.latest
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._scheduled(self._ours) if self._ours else self._replayed()
-        waiting: deque[Any] = deque()
-        unannounced: list[Any] = []
-        ahead = 0
-        for batch in batches:
-            indices = self._flat(batch)
-            waiting.append(batch)
-            unannounced += indices
-            ahead += len(indices)
-            if len(unannounced) >= _ANNOUNCED_AT_ONCE:
-                prefetch(self._dataset, unannounced)
-                unannounced = []
-            if ahead > SAMPLES_AHEAD and len(waiting) > 8:
-                ahead -= len(self._flat(waiting[0]))
-                yield waiting.popleft()
-        if unannounced:
-            prefetch(self._dataset, unannounced)
-        following = self._ours._batches(self.epoch + 1, 0) if self._ours else iter(())
-        while waiting:  # The window slides on into the next epoch, where that is known.
-            if (batch := next(following, None)) is not None:
-                prefetch(self._dataset, batch.tolist())
-            yield waiting.popleft()
+        """Give the indices of the pass that has just begun."""
+        at, ours = self.latest, self._ours
+        return _ahead.read_ahead(
+            self._scheduled(ours, at.epoch, at.step) if ours else self._replayed(at),
+            _ahead.audience_for(self._dataset),
+            batched=self._batched,
+            stateless=bool(ours) or _ahead.is_stateless(self._batches),
+            following=self._scheduled(ours, at.epoch + 1, 0) if ours else (),
+        )
 
     def state(self) -> dict[str, Any]:
         if self._resume:
             return dict(self._resume)
-        state = {"format": _STATE_FORMAT, "identity": self._identity(), "epoch": self.epoch}
-        state |= {"step": self.step, "finished": self.finished}
-        state |= {"random": self._random, "digest": self._digests[0]}
-        epoch = getattr(self._sampler, "epoch", self.epoch)
-        if epoch != self.epoch:  # set_epoch has been called for a pass that has not begun
-            state |= {"epoch": epoch, "step": 0, "finished": False, "random": None, "digest": 0}
-        return state
+        at = self.latest
+        if (epoch := getattr(self._sampler, "epoch", at.epoch)) != at.epoch:
+            at = Position(epoch)  # set_epoch has been called for a pass that has not begun
+        state = {"format": _STATE_FORMAT, "identity": self._identity(), "epoch": at.epoch}
+        state |= {"step": at.step, "finished": at.finished}
+        return state | {"random": at.random, "digest": at.digests[0]}
 
     def load(self, state: dict[str, Any]) -> None:
         if state.get("format") != _STATE_FORMAT:
@@ -129,36 +121,55 @@ class Order:
         size = getattr(self._batches, "batch_size", None)
         return files | {"number of samples": len(self._dataset), "batch size": size}
 
-    def _flat(self, batch: Any) -> list[Any]:
-        return list(batch) if self._batched or isinstance(batch, list) else [batch]
+    def _scheduled(self, sampler: DistributedSampler, epoch: int, step: int) -> Iterator[list[int]]:
+        batches = itertools.islice(sampler._batches(epoch, step), max(0, len(self) - step))
+        return (batch.tolist() for batch in batches)
 
-    def _scheduled(self, sampler: DistributedSampler) -> Iterator[list[int]]:
-        batches = sampler._batches(self.epoch, self.step)
-        return (
-            batch.tolist() for batch in itertools.islice(batches, max(0, len(self) - self.step))
-        )
-
-    def _replayed(self) -> Iterator[Any]:
+    def _replayed(self, at: Position) -> Iterator[Any]:
         """Run any sampler from the random state that it began with, past the steps already done."""
+        if at.random:
+            return self._digested(at, self._restarted(at.random))
+        # Some samplers draw when their iterator is made, and others at its first index. torch
+        # draws its workers' seed between the two, so each must happen when it would without us.
+        before = self._random_state()
+        batches = iter(self._batches)
+        has_drawn = not all(map(_is_same, before.values(), self._random_state().values()))
+
+        def noted() -> Iterator[Any]:
+            at.random = before if has_drawn else self._random_state()
+            yield from batches
+
+        return self._digested(at, noted())
+
+    def _random_state(self) -> dict[str, Any]:
         generator = getattr(self._sampler, "generator", None)
-        saved, digests, done = self._random, self._digests, self.step
-        with torch.random.fork_rng(devices=[], enabled=saved is not None):
-            if saved:
-                torch.set_rng_state(saved["global"].cpu())
-                if generator is not None and saved["own"] is not None:
-                    generator.set_state(saved["own"].cpu())
-            own = generator.get_state() if isinstance(generator, torch.Generator) else None
-            self._random = {"global": torch.get_rng_state(), "own": own}
+        own = generator.get_state() if isinstance(generator, torch.Generator) else None
+        return {"global": torch.get_rng_state(), "own": own}
+
+    def _restarted(self, saved: dict[str, Any]) -> Iterator[Any]:
+        generator = getattr(self._sampler, "generator", None)
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(saved["global"].cpu())
+            if generator is not None and saved["own"] is not None:
+                generator.set_state(saved["own"].cpu())
             batches = iter(self._batches)
             first = list(itertools.islice(batches, 1))
-        digest, expected = 0, digests[0]
-        for step, batch in enumerate(itertools.chain(first, batches), 1):
-            digest = xxhash.xxh32_intdigest(repr(self._flat(batch)).encode(), digest)
+        yield from itertools.chain(first, batches)
+
+    def _digested(self, at: Position, batches: Iterator[Any]) -> Iterator[Any]:
+        digest, expected, done = 0, at.digests[0], at.step
+        for step, batch in enumerate(batches, 1):
+            indices = _ahead.flat(batch, self._batched)
+            digest = xxhash.xxh32_intdigest(repr(indices).encode(), digest)
             if step > done:
-                digests.append(digest)
+                at.digests.append(digest)
                 yield batch
             elif step == done and digest != expected:
                 raise ValueError(
                     "Cannot resume: the sampler gives another order than when the state was "
                     "saved. Seed it by the epoch, or use ssdcache.torch.DistributedSampler."
                 )
+
+
+def _is_same(state: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    return state is other or (state is not None and other is not None and state.equal(other))

@@ -7,6 +7,7 @@ import torch.utils.data
 
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule
+from ssdcache.torch import _accelerate
 
 
 class DistributedSampler(torch.utils.data.DistributedSampler[int]):
@@ -16,6 +17,8 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
     `drop_last`, by leaving one out. `last_batch` picks a policy of the schedule's instead; there
     "partial" repeats a sample only on a rank that would otherwise be a step short, and hang.
     """
+
+    _is_stateless = True
 
     def __init__(
         self,
@@ -49,6 +52,7 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         elif last_batch:
             self.num_samples = len(schedule) * self.batch_size
         self.total_size = self.num_samples * shards
+        _accelerate.adapt()
 
     def __iter__(self) -> Iterator[int]:
         for batch in self._batches(self.epoch, 0):

@@ -1,0 +1,145 @@
+"""ImageFolder beside torchvision's, in the ways that people subclass and use that."""
+
+import copy
+import os
+import pickle
+import random
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+
+import ssdcache.torch
+from tests.support.files import image_bytes, images, write
+from tests.support.processes import run
+
+
+def some_classes(base, root):
+    class Some(base):
+        def find_classes(self, directory):
+            classes = super().find_classes(directory)[0][:0:-1]
+            return classes, {name: 10 * label for label, name in enumerate(classes)}
+
+    return Some(root)
+
+
+def nested_and_merged_classes(base, root):
+    class Nested(base):
+        def find_classes(self, directory):
+            assert (directory / "c0").is_dir()
+            return ["x"], {"c0/deep": 0, "c2": 0, "absent": 1}
+
+    return Nested(root, allow_empty=True)
+
+
+def every_other_sample(base, root):
+    class Half(base):
+        def make_dataset(self, directory, class_to_idx, **options):
+            return super().make_dataset(directory, class_to_idx, **options)[::2]
+
+    return Half(str(root), is_valid_file=lambda path: not path.endswith(("3.jpg", "txt")))
+
+
+def static_hook_with_other_extensions(base, root):
+    class Png(base):
+        @staticmethod
+        def make_dataset(directory, class_to_idx, extensions, is_valid_file, allow_empty):
+            return base.make_dataset(directory, class_to_idx, ".png", allow_empty=True)
+
+    return Png(root)
+
+
+def members_of_a_zip(base, root):
+    class Zipped(base):
+        def make_dataset(self, *arguments, **options):
+            return [("inside.jpg", 3)]
+
+    with zipfile.ZipFile(path := root.parent / "all.zip", "w") as archive:
+        archive.writestr("inside.jpg", image_bytes(7))
+    return Zipped(root, loader=lambda name: Image.open(zipfile.ZipFile(path).open(name)))
+
+
+def with_paths_and_a_cache_of_its_own(base, root):
+    class WithPaths(base):
+        def __init__(self, root):
+            self.cache = {}
+            super().__init__(root)
+
+        def __getitem__(self, index):
+            path, label = self.imgs[index]
+            return self.cache.setdefault(path, self.loader(path)), (label, path)
+
+    return WithPaths(root)
+
+
+def repeated(base, root):
+    class Twice(base):
+        def __len__(self):
+            return 2 * super().__len__()
+
+        def __getitem__(self, index):
+            return super().__getitem__(index % len(self.samples))
+
+    return Twice(root, target_transform=lambda label: -label)
+
+
+def edited_in_place(base, root):
+    data = base(root)
+    random.Random(0).shuffle(data.imgs)
+    data.samples[0] = (data.samples[0][0], 9)
+    del data.samples[1]
+    data.samples.extend(data.samples[:2])
+    data.samples.sort(key=lambda sample: sample[1])
+    return data
+
+
+def copied_and_joined(base, root):
+    data = copy.deepcopy(pickle.loads(pickle.dumps(base(root))))
+    data.samples = data.samples + base(root).samples.copy() + data.samples * 2
+    data.loader = lambda path: Image.open(path).convert("L")
+    return data
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda base, root: base(root),
+        *(some_classes, nested_and_merged_classes, every_other_sample),
+        *(static_hook_with_other_extensions, members_of_a_zip, with_paths_and_a_cache_of_its_own),
+        *(repeated, edited_in_place, copied_and_joined),
+    ],
+)
+def test_it_gives_what_torchvision_gives(root, make):
+    write(images(root, 9, 3), {"c0/deep/é 1.PNG": image_bytes(20, "PNG"), "c1/notes.txt": b""})
+    os.symlink(root / "c0/deep", root / "c2/link")
+    theirs = make(torchvision.datasets.ImageFolder, root)
+    ours = make(ssdcache.torch.ImageFolder, root)
+    for name in ("classes", "class_to_idx", "samples", "imgs", "targets", "extensions"):
+        assert getattr(ours, name) == getattr(theirs, name), name
+    assert repr(theirs).startswith(repr(ours))
+
+    def pixels(batch):
+        return [(np.array(image).tolist(), label) for image, label in batch]
+
+    expected = list(torch.utils.data.DataLoader(theirs, 4, collate_fn=pixels))
+    assert expected and list(ssdcache.torch.DataLoader(ours, 4, collate_fn=pixels)) == expected
+
+
+def test_a_subclass_is_still_cached(root, mount):
+    source = mount(images(root, 9, 3))
+    data = some_classes(ssdcache.torch.ImageFolder, source.path)
+    for opens in (6, 0):
+        list(ssdcache.torch.DataLoader(data, collate_fn=list))
+        assert source.counters()["opens"] == opens
+
+
+def test_it_needs_no_torchvision(root):
+    code = """
+        import sys, ssdcache
+        ssdcache.torch.ImageFolder(sys.argv[1])[0]
+        print(int("torchvision" in sys.modules))
+    """
+    assert run(code, images(root, 2)) == 0
