@@ -34,6 +34,10 @@ def parsed(root, text, **options):
         '1;3.0;"a/1.jpg"\r\n;;\r\n2; 0 ;b/two words.jpg',
         "path\ttarget\tnote\na/1.jpg\t3\nb/two words.jpg\t0\tx\n",
         'note,image,label\n"x,\ny",a/1.jpg,3\n,b/two words.jpg,0\n',
+        "3 a/1.jpg\n0 b/two words.jpg\n",
+        "\ufeff# by hand\r\n 3\ta/1.jpg \r\n\r\n0\tb/two words.jpg",
+        'label path\n3, a\\1.jpg\n0;"b/two words.jpg"\n',
+        "ImagePaths,Classes\na/1.jpg,3\nb/two words.jpg,0\n",
         ",path,label\n0,a/1.jpg,3\n,path,label\n1,b/two words.jpg,0\n",
     ],
 )
@@ -46,6 +50,8 @@ def test_numbered_lists_as_people_save_them(root, text):
     [
         "a/1.jpg wild rose\nb/two words.jpg daisy\n",
         "a/1.jpg\twild rose\nb/two words.jpg\tdaisy\n",
+        "class id,filepaths,labels,data set\n"
+        "1,a/1.jpg,wild rose,train\n0,b/two words.jpg,daisy,test\n",
         'file,class\na/1.jpg,"wild rose"\nb/two words.jpg,daisy\n',
     ],
 )
@@ -65,6 +71,19 @@ def test_what_looks_like_a_header_but_is_a_dali_line_stays_a_sample(root):
         ("#a", 5),
     ]
     assert parsed(root, "a.jpg 1\npath,x 2\n")[0] == [("a.jpg", 1), ("path,x", 2)]
+
+
+def test_the_source_settles_whether_a_first_word_is_a_label(root):
+    write(root, dict.fromkeys(["01 Intro.mp3", "Intro.mp3", "a/1.jpg", "b/two words.jpg"], b""))
+    assert parsed(root, "00 Lost.mp3\n01 Intro.mp3\n")[0] == [
+        ("00 Lost.mp3", -1),
+        ("01 Intro.mp3", -1),
+    ]
+    assert parsed(root, "my photos/1.jpg\n")[0] == [("my photos/1.jpg", -1)]
+    assert parsed(root, "a/1.jpg\ta/1.png\n") == ([("a/1.jpg", 0)], ["a/1.png"])
+    assert parsed(root, "rose a/1.jpg\ndaisy b/two words.jpg\n") == (WORDED, ["daisy", "rose"])
+    text = "wild rose,a/1.jpg\ndaisy,b/two words.jpg\n"
+    assert parsed(root, text) == (WORDED, ["daisy", "wild rose"])
 
 
 def test_names_that_are_not_utf8(root):
@@ -100,11 +119,14 @@ def test_named_columns(root):
         ("x" * 5_000_000, "line 1: it is longer than the limit"),
         ("a.jpg 1\n" * 200_000 + "b.jpg\n", "line 200001: it has no label"),
         ("path,label\na.jpg,1\nTotal,1\n", "line 3: this looks like a total"),
+        ("1 a.jpg\n2 b.jpg\nc.jpg 3\n", "line 3: other lines have a label and then a name"),
+        ("".join(f"{i} {i}.jpg\n" for i in range(30)), "line 1: .* may be a row number"),
+        ("7\t2.0\ta.jpg\n", "line 1: .* may be a row number"),
         ("", "lists no files"),
         ("\n\n", "lists no files"),
         ("path,label\n", "lists no files"),
     ],
-    ids=range(22),
+    ids=range(25),
 )
 def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(root, text, message):
     with pytest.raises(ValueError, match=f"{root}/list,? {message}"):

@@ -24,6 +24,11 @@ _LABELS = range(-(2**31), 2**31)  # DALI's labels are int32
 _NUMBERED = re.compile(r"(.*\S)[ \t]+([-+]?[0-9]+)", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|[0-9]*[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _WORDED = re.compile(rf"(.*?{SUFFIX})(?:\s*[,;]\s*|\s+)(.*)")
+_LABEL_FIRST = re.compile(
+    rf"[ \t]*([-+]?[0-9]+(?=[ \t,;])|[^\t,;]+?(?= *[\t,;])|\S+)[ \t,;]+(\S.*{SUFFIX})[ \t]*"
+)
+_LINES_TO_JUDGE_BY = 200
+_ROW_NUMBERS = 20  # this many first numbers that count up by one are no labels
 
 Label = int | str | None
 
@@ -46,8 +51,13 @@ class ListFile:
         first = next(blocks, (1, ""))
         blocks = itertools.chain([first], blocks)
         table = Table(self._form, self._fail)
-        header = table.header(first[1].split("\n", 200)[:-1])
-        found = self._in_runs(table.samples(blocks, *header)) if header else self._lines(blocks)
+        top = first[1].split("\n", _LINES_TO_JUDGE_BY)[:-1]
+        if header := table.header(top):
+            found = self._in_runs(table.samples(blocks, *header))
+        elif self._has_label_first(top, exists):
+            found = self._in_runs(self._label_first_lines(blocks))
+        else:
+            found = self._lines(blocks)
         literal = None
         for names, labels in found:
             joined = "\n" + "\n".join(names)
@@ -85,6 +95,43 @@ class ListFile:
     def _in_runs(self, rows: Iterator[tuple[int, str, Label]]) -> Iterator[Rows]:
         while some := list(itertools.islice(rows, 50_000)):
             yield self._checked(some)
+
+    def _has_label_first(self, top: list[str], exists: Callable[[str], bool]) -> bool:
+        """Tell `2 a/1.jpg` from the bare name `01 Intro.mp3`, which only the source can."""
+        lines = [(at, line) for at, line in enumerate(top, 1) if not _is_filler(at, line)]
+        matches = [match for _, line in lines if (match := _LABEL_FIRST.fullmatch(line))]
+        if self._form.names_only or not lines or len(matches) <= len(lines) // 2:
+            return False
+        some, firsts = matches[:3], [match[1] for match in matches]
+        if any(HAS_SUFFIX.fullmatch(first) for first in firsts) or any(
+            exists(_tidy(_split_line(match[0].rstrip())[0])) for match in some
+        ):
+            return False
+        if not all(re.fullmatch("[-+]?[0-9]{1,18}", first) for first in firsts):
+            return any(exists(_tidy(match[2])) for match in some)
+        steps = {int(after) - int(before) for before, after in itertools.pairwise(firsts)}
+        if (len(firsts) >= _ROW_NUMBERS and steps == {1}) or re.match(
+            r"[-+.0-9]+[\t,;]", some[0][2]
+        ):
+            self._fail(
+                lines[0][0],
+                f"the first number in {some[0][0][:80]!r} may be a row number, not a label. Add a "
+                "header such as 'id,label,filename', or put each name first and its label last.",
+            )
+        return True
+
+    def _label_first_lines(
+        self, blocks: Iterable[tuple[int, str]]
+    ) -> Iterator[tuple[int, str, Label]]:
+        for first, block in blocks:
+            for number, line in enumerate(block.split("\n"), first):
+                if _is_filler(number, line):
+                    continue
+                if not (match := _LABEL_FIRST.fullmatch(line)) or HAS_SUFFIX.fullmatch(match[1]):
+                    self._fail(
+                        number, "other lines have a label and then a name, but not this one."
+                    )
+                yield number, match[2], _unquoted(match[1])
 
     def _lines(self, blocks: Iterable[tuple[int, str]]) -> Iterator[Rows]:
         for number, block in blocks:
@@ -142,6 +189,13 @@ class ListFile:
 
 def encode(names: list[str]) -> list[bytes]:
     return os.fsencode("\0".join(names)).split(b"\0") if names else []
+
+
+def _is_filler(number: int, line: str) -> bool:
+    """Tell whether a line of a list with the label first is blank, a comment or its heading."""
+    if not line.strip(" \t,;\x1a\xa0") or is_comment([line.strip()]):
+        return True
+    return number == 1 and is_heading(line.split()[::-1])
 
 
 def _split_line(line: str) -> tuple[str, str | None]:

@@ -14,11 +14,28 @@ _NAME_COLUMNS = (
     {"filename", "filepath", "path", "file", "fname", "imagepath", "imgpath", "imagename"}
     | {"imagefile", "relpath", "relativepath", "audiopath", "videopath", "filenames", "paths"},
     {"image", "img", "url", "uri", "imageurl", "audio", "video", "name", "imageid", "files"},
+    {
+        subject + kind + plural
+        for subject in (
+            "file",
+            "image",
+            "img",
+            "imagefile",
+            "photo",
+            "audio",
+            "wav",
+            "video",
+            "full",
+        )
+        for kind in ("path", "name", "filename", "filepath")
+        for plural in ("", "s")
+    },
 )
 _LABEL_COLUMNS = (
     {"label", "labels", "labelid"},
     {"target", "class", "classid", "classidx", "classindex", "y"},
     {"classname", "labelname", "category", "categoryid"},
+    {"classes", "targets", "categories", "classlabel", "classlabels", "classnames", "labelidx"},
 )
 
 _SUMMARIES = ("total", "totals", "grand total", "sum", "average")
