@@ -1,9 +1,15 @@
 import errno
+import io
 import itertools
 import multiprocessing
+import tarfile
+import time
 import zipfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 
+import fsspec
 import pytest
 from nvidia.dali import Pipeline
 from werkzeug.exceptions import NotFound
@@ -14,7 +20,7 @@ from ssdcache import Cache, Dataset
 from ssdcache._source.source import Source, is_silence, is_transient, retrying
 from tests.support.files import contents_of, write
 from tests.support.processes import cli_json, helpers, wait_until
-from tests.support.servers import SECRET, s3_server, serving
+from tests.support.servers import SECRET, hub_server, s3_server, serving
 
 ODD = ["a b", "a+b", "100%", "%20", "q?x=1", "h#1", "[a]*", "é中", "a::b", "x&y=<z>"]
 BIG = contents_of(0, 13 << 20)
@@ -23,6 +29,23 @@ BIG = contents_of(0, 13 << 20)
 @pytest.fixture
 def s3():
     with s3_server() as server:
+        yield server
+
+
+@pytest.fixture(autouse=True)
+def no_hold_offs(monkeypatch):
+    """A later test's server may get the port of one that asked for a long pause."""
+    monkeypatch.setattr("ssdcache._source.replies._hold_offs", {})
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with hub_server() as server:
+        # The library fixes these on import. No request may go anywhere but to this server.
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
         yield server
 
 
@@ -207,3 +230,145 @@ def test_an_error_says_whether_anything_answered(root, web, s3, mount, monkeypat
     for code, silent in ((errno.EIO, True), (errno.ENOTCONN, True), (errno.EREMOTEIO, False)):
         slow.set(fail_every=1, fail_errno=code)
         assert is_silence(failure(slow.path / "a")) == silent
+
+
+def archived(path, members):
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, body in members.items():
+                archive.writestr(name, body)
+    else:
+        with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w") as archive:
+            for name, body in members.items():
+                (info := tarfile.TarInfo(name)).size = len(body)
+                archive.addfile(info, io.BytesIO(body))
+    return f"{'zip' if path.suffix == '.zip' else 'tar'}://::{path}"
+
+
+def test_an_fsspec_zip_in_dali_workers(root):
+    members = {f"c{i // 2000}/{i:05}.jpg": b"%05d" % i for i in range(6000)}
+    url = archived(root / "all.zip", members)
+    with (pipe := Pipeline(100, 1, None, py_num_workers=2)):
+        pipe.set_outputs(*ssdcache.dali.readers.file(file_root=url))
+    found = b"".join(pipe.run()[0].as_array().tobytes() for _ in range(4))
+    assert found == b"".join(list(members.values())[:400])
+
+
+@pytest.mark.parametrize("name", ["all.zip", "all.tar", "all.tar.gz"])
+def test_many_threads_read_an_fsspec_archive_that_was_not_listed(root, name):
+    members = {f"{i}": b"%05d" % i * (3000 if i < 100 else 1) for i in range(3000)}
+    url, names = archived(root / name, members), [f"{i}" for i in (*range(2990, 3000), *range(100))]
+    assert everything(url, files=names) == {name: members[name] for name in names}
+
+
+def test_a_client_that_is_not_thread_safe_serves_one_thread_at_a_time():
+    class Conversation(fsspec.AbstractFileSystem):
+        protocol = "conversation"
+
+        def info(self, path):
+            return {"name": path, "size": len(path), "type": "file"}
+
+        def cat_file(self, path, start, end):
+            self.asked = path
+            clients.add(id(self))
+            time.sleep(0.002)
+            return self.asked.encode()
+
+    clients, names = set(), [f"{i:03}" for i in range(100)]
+    fsspec.register_implementation("conversation", Conversation, clobber=True)
+    found = everything("conversation://host", files=names)
+    assert found == {name: f"host/{name}".encode() for name in names}
+    assert 1 < len(clients) <= 8
+
+
+def fetch(source, url, again=lambda *_: True):
+    location = url.encode()
+    return retrying(location, lambda: source.backend(location).read(location, bool, False), again)[
+        1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"), [("web", "seconds"), ("web", "date"), ("s3", "seconds"), ("hub", "seconds")]
+)
+def test_every_request_to_a_server_waits_out_its_retry_after(request, root, kind, form):
+    def before(*_):
+        arrivals.append(time.monotonic())
+        if len(arrivals) == 1:
+            date = formatdate(time.time() + 4, usegmt=True)
+            server.error_headers["Retry-After"] = date if form == "date" else "2"
+            return "503 Slow Down" if kind == "s3" else "429 Too Many Requests"
+
+    def again(attempt, error):
+        assert not is_silence(error)
+        others.append(pool.submit(fetch, other, url))
+        return True
+
+    server, arrivals, others = request.getfixturevalue(kind), [], []
+    write(root, {"a": b"1"})
+    if kind != "web":
+        server.put("a", b"1") if kind == "s3" else server.commit({"a": b"1"})
+    url, options = f"{getattr(server, 'root', server.url)}/a", getattr(server, "options", {})
+    source, other = Source(options, 4), Source(options, 4)
+    assert fetch(source, url) == fetch(other, url) == b"1"
+    server.before = before
+    with ThreadPoolExecutor() as pool:
+        assert fetch(source, url, again) == b"1"
+    assert {one.result() for one in others} == {b"1"}
+    assert arrivals[1] - arrivals[0] >= 2
+
+
+def test_a_retry_after_past_the_limit_is_an_error_at_once(root, web):
+    write(root, {"a": b"1"})
+    web.before, web.error_headers = lambda *_: "429 Too Many Requests", {"Retry-After": "86400"}
+    for _ in range(2):
+        with pytest.raises(OSError, match=f"limit of 300 s.*{web.url}/a") as caught:
+            fetch(Source({}, 4), f"{web.url}/a")
+        assert not is_silence(caught.value)
+    assert web.requests == ["GET"]
+    with serving(lambda _, respond: respond("200 OK", []) and [b"2"]) as other:
+        assert fetch(Source({}, 4), f"{other.url}/a") == b"2"
+
+
+@pytest.mark.parametrize("text", ["0", "-5", "nan", "soon", "", "Thu, 01 Jan 1970 00:00:00 GMT"])
+def test_a_retry_after_that_asks_for_no_pause_is_an_ordinary_failure(root, web, text):
+    write(root, {"a": b"1"})
+    web.before = lambda *_: "503 Busy" if len(web.requests) == 1 else None
+    web.error_headers = {"Retry-After": text}
+    assert fetch(Source({}, 4), f"{web.url}/a") == b"1"
+
+
+def test_hub_files_are_fetched_once_and_again_when_a_commit_changes_them(hub):
+    def log(method, path, environ):
+        if "/resolve/" in path:
+            asked.append((method, path.rpartition("/")[2]))
+
+    files = {"cat/1.txt": b"one", "cat/empty": b"", "dog/2 b.bin": b"two", "dog/big.bin": BIG}
+    asked, hub.before = [], log
+    hub.commit(files)
+    assert everything(hub.root, hub.options) == files
+    asked.clear()
+    hub.commit(changed := {"dog/2 b.bin": b"owt"})
+    assert everything(hub.root, hub.options) == files | changed
+    assert asked == [("HEAD", "2 b.bin"), ("GET", "2 b.bin")]
+    asked.clear()
+    cache = Cache(storage_options=hub.options)
+    assert cache.read(f"{hub.root}/cat/1.txt") == b"one"
+    assert asked == [("HEAD", "1.txt")]
+    hub.commit({"cat/1.txt": b"eno", "cat/new": b"new"})
+    cache.refresh()
+    assert cache.read(f"{hub.root}/cat/1.txt") == b"eno"
+    assert len(Dataset(f"{hub.root}/cat", cache=cache)) == 3
+    with pytest.raises(FileNotFoundError, match="pets/gone"):
+        cache.read(f"{hub.root}/gone")
+
+
+def test_a_hub_file_replaced_between_two_ranges_is_read_in_one_version(hub):
+    def replace(method, path, environ):
+        if "HTTP_RANGE" in environ and next(ranges) == 0:
+            hub.commit({"big.bin": BIG[::-1]})
+
+    ranges, hub.before = itertools.count(), replace
+    hub.commit({"big.bin": BIG})
+    found = Cache(storage_options=hub.options, max_in_flight=1).read(f"{hub.root}/big.bin")
+    assert found in (BIG, BIG[::-1])

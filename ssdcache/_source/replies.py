@@ -1,7 +1,15 @@
 """What a web server or an object store said when it turned a request down."""
 
-from collections.abc import Mapping
+import contextlib
+import errno
+import time
+from collections.abc import Iterator, Mapping
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
+
+from ssdcache._source.base import BusyError
+
+LONGEST_HOLD_OFF = 300  #: seconds that a request waits, in all, for a server that asks it to
 
 
 class HttpReply(NamedTuple):
@@ -26,3 +34,58 @@ def reply_behind(error: BaseException | None) -> HttpReply | None:
             return HttpReply(status, getattr(error, "headers", None) or {})
         error = error.__cause__
     return None
+
+
+class HeldOffError(BusyError):
+    """The server's Retry-After has yet to pass."""
+
+    def __init__(self, seconds: float) -> None:
+        text = f"The server is busy, and asks for no requests for another {seconds:.0f} s"
+        super().__init__(errno.EIO, text)
+        self.seconds = seconds
+
+
+class HoldOff:
+    """One server's Retry-After, which all of this process's requests to it honour."""
+
+    def __init__(self) -> None:
+        self._until = self._forgotten = 0.0
+
+    @staticmethod
+    def of(server: str) -> "HoldOff":
+        return _hold_offs.get(server) or _hold_offs.setdefault(server, HoldOff())
+
+    def check(self) -> None:
+        """Raise rather than wait, so that the caller never takes the pause for silence."""
+        if (now := time.monotonic()) < min(self._until, self._forgotten):
+            raise HeldOffError(self._until - now)
+
+    def note(self, reply: HttpReply | None) -> None:
+        """Take in a reply, and raise if it begins a pause."""
+        if reply and is_busy(reply.status) and (seconds := _retry_after(reply.headers)) > 0:
+            now = time.monotonic()
+            self._until = max(now + seconds, self._until if now < self._forgotten else 0)
+            self._forgotten = now + LONGEST_HOLD_OFF  # or one wild reply would bar it for good
+            self.check()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Surround a call to a library that shows the server's replies only in its errors."""
+        self.check()
+        try:
+            yield
+        except Exception as error:
+            self.note(reply_behind(error))
+            raise
+
+
+_hold_offs: dict[str, HoldOff] = {}
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    text = headers.get("retry-after", "")
+    with contextlib.suppress(ValueError):
+        return float(text)
+    until, sent = parsedate_tz(text), parsedate_tz(headers.get("date", ""))
+    # By the server's own clock, which ours may be far from.
+    return mktime_tz(until) - (mktime_tz(sent) if sent else time.time()) if until else 0

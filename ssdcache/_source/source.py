@@ -12,11 +12,12 @@ from xxhash import xxh3_128_digest
 from ssdcache._base.location import is_url, redact, show
 from ssdcache._source.base import Backend, BusyError, ChangedError
 from ssdcache._source.posix import SIMULATED_LATENCY, Delayed, Posix
-from ssdcache._source.replies import is_busy, reply_behind
+from ssdcache._source.replies import LONGEST_HOLD_OFF, HeldOffError, is_busy, reply_behind
 
 T = TypeVar("T")
 
 ATTEMPTS = 8  # over about five seconds
+_HOLD_OFF_STEP = 2.0  # seconds; `again` hears this often that the server is busy, and may give up
 _SILENCE = {
     *(errno.EIO, errno.ETIMEDOUT, errno.ENOTCONN, errno.ESHUTDOWN, errno.EPIPE),
     *(errno.ECONNABORTED, errno.ECONNREFUSED, errno.ECONNRESET),
@@ -80,21 +81,35 @@ def is_silence(error: OSError) -> bool:
 
 def retrying(location: bytes, request: Callable[[], T], again: Callable[[int, OSError], bool]) -> T:
     """Make a request until it works or `again` says no. An error names the path and the cause."""
-    for attempt in range(1, ATTEMPTS + 1):
+    attempt, give_up = 1, time.monotonic() + LONGEST_HOLD_OFF
+    while True:
+        held_off = 0.0
         try:
             return request()
+        except HeldOffError as cause:
+            error, held_off = _explained(cause, location), cause.seconds
         except Exception as cause:
             error = _explained(cause, location)
-        if attempt == ATTEMPTS or not is_transient(error) or not again(attempt, error):
+        if held_off and time.monotonic() + held_off > give_up:
+            limit = f"{error.strerror}, which is past the limit of {LONGEST_HOLD_OFF} s in all"
+            error = BusyError(error.errno, f"{limit}. Try again later", error.filename)
             break
-        time.sleep(min(0.025 * 2**attempt, 2) * _jitter.uniform(0.5, 1.5))
+        is_last = attempt == ATTEMPTS and not held_off
+        if is_last or not is_transient(error) or not again(attempt, error):
+            break
+        if held_off:  # which costs no attempt
+            time.sleep(min(held_off, _HOLD_OFF_STEP) + _jitter.uniform(0, 0.1))
+        else:
+            time.sleep(min(0.025 * 2**attempt, 2) * _jitter.uniform(0.5, 1.5))
+            attempt += 1
     raise error  # without its cause, whose text may hold a signed URL
 
 
 def _explained(cause: Exception, location: bytes) -> OSError:
     code, text = getattr(cause, "errno", None), getattr(cause, "strerror", None)
     if isinstance(cause, ChangedError | BusyError):
-        return type(cause)(code, text, show(location))
+        kind = BusyError if isinstance(cause, BusyError) else ChangedError
+        return kind(code, text, show(location))
     if code and not is_url(location):
         return OSError(code, text, show(location))
     kinds, reply = {kind.__name__ for kind in type(cause).__mro__}, reply_behind(cause)
@@ -107,6 +122,6 @@ def _explained(cause: Exception, location: bytes) -> OSError:
         code = code if code in _TRANSIENT else errno.EIO
     elif isinstance(cause, FileNotFoundError):
         code = errno.ENOENT
-    elif isinstance(cause, PermissionError):
+    elif isinstance(cause, PermissionError) or (reply and reply.status in (401, 403)):
         code = errno.EACCES
     return OSError(code or errno.EINVAL, text, show(location))

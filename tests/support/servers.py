@@ -1,6 +1,8 @@
-"""S3 and HTTP servers on loopback, which log their requests."""
+"""S3, HTTP and Hugging Face Hub servers on loopback, which log their requests."""
 
 import contextlib
+import hashlib
+import json
 import logging
 import threading
 import uuid
@@ -8,23 +10,27 @@ import uuid
 import boto3
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
+from werkzeug.wrappers import Request, Response
 
 KEY, SECRET = "AKIATESTTESTTESTTEST", "a-secret-that-must-not-leak"
 SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Message></Error>"
 
 
 class Server:
-    """Wraps a WSGI application. `before(method, path, environ)` may return an error status."""
+    """Wraps a WSGI application. `before(method, path, environ)` may return an error status.
+
+    Such an error is sent with `error_headers`.
+    """
 
     def __init__(self, application):
         self._application, self.requests, self.before = application, [], lambda *_: None
-        self.url = None
+        self.url, self.error_headers = None, {}
 
     def __call__(self, environ, respond):
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
         self.requests.append("LIST" if "list-type" in environ["QUERY_STRING"] else method)
         if status := self.before(method, path, environ):
-            respond(status, [("Content-Length", str(len(SLOW_DOWN)))])
+            respond(status, [("Content-Length", str(len(SLOW_DOWN))), *self.error_headers.items()])
             return [SLOW_DOWN]
         return self._application(environ, respond)
 
@@ -58,4 +64,59 @@ def s3_server():
         server.env = {"AWS_ENDPOINT_URL": server.url, "AWS_ACCESS_KEY_ID": KEY}
         server.env["AWS_SECRET_ACCESS_KEY"] = SECRET
         server.put = lambda key, body: client.put_object(Bucket=bucket, Key=key, Body=body)
+        yield server
+
+
+class Repository:
+    """The Hub's API for one dataset, `lab/pets`. Names that end in .bin are stored as with LFS."""
+
+    def __init__(self):
+        self._commits, self._head = {}, None
+
+    def commit(self, files):
+        self._head = hashlib.sha1(b"%d" % len(self._commits)).hexdigest()
+        self._commits[self._head] = self._commits.get("main", {}) | files
+        self._commits["main"] = self._commits[self._head]
+
+    def _entry(self, name):
+        body = self._commits["main"].get(name)
+        if body is None:
+            return {"type": "directory", "path": name, "oid": "0" * 40}
+        entry = {"type": "file", "path": name, "size": len(body)}
+        entry["oid"] = hashlib.sha1(b"blob %d\0%s" % (len(body), body)).hexdigest()
+        if name.endswith(".bin"):
+            digest = hashlib.sha256(body).hexdigest()
+            entry["lfs"] = {"oid": digest, "size": len(body), "pointerSize": 130}
+        return entry
+
+    def _answer(self, request):
+        missing = Response("", 404, {"X-Error-Code": "EntryNotFound"})
+        match request.path.strip("/").split("/"):
+            case ["api", "datasets", "lab", "pets", "tree", "main", *folder]:
+                paths = [name.split("/") for name in self._commits["main"]]
+                depth = len(folder)
+                names = {"/".join(path[: depth + 1]) for path in paths if path[:depth] == folder}
+                return Response(json.dumps(list(map(self._entry, names)))) if names else missing
+            case ["api", "datasets", "lab", "pets", *_]:
+                return Response(json.dumps({"id": "lab/pets", "sha": self._head}))
+            case ["datasets", "lab", "pets", "resolve", revision, *path]:
+                if (name := "/".join(path)) not in self._commits[revision]:
+                    return missing
+                body, entry = self._commits[revision][name], self._entry(name)
+                reply = Response(body, headers={"X-Repo-Commit": self._head})
+                reply.set_etag(entry["oid"])
+                if "lfs" in entry:
+                    reply.headers["X-Linked-Etag"] = f'"{entry["lfs"]["oid"]}"'
+                return reply.make_conditional(request, True, len(body))
+        return Response("", 404, {"X-Error-Code": "RepoNotFound"})
+
+    def __call__(self, environ, respond):
+        return self._answer(Request(environ))(environ, respond)
+
+
+@contextlib.contextmanager
+def hub_server():
+    with serving(repository := Repository()) as server:
+        server.root, server.commit = "hf://datasets/lab/pets", repository.commit
+        server.options = {"endpoint": server.url, "token": False}
         yield server
