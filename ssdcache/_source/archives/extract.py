@@ -1,0 +1,84 @@
+"""Turning the one range that holds a member into its contents."""
+
+import errno
+import os
+import struct
+import zlib
+
+from ssdcache._source.archives.headers import BLOCK, Parser
+from ssdcache._source.archives.members import ArchiveError, File, Kind, Member
+
+LOCAL_HEADER = struct.Struct("<4s22xHH")  # a zip's: the signature, and two lengths to skip
+
+_REFUSALS: dict[int, str] = {
+    Kind.SPARSE: "is a sparse file. Pack the tar again without --sparse",
+    Kind.ENCRYPTED: "is encrypted. Unpack the zip, and pack it again without a password",
+    Kind.OTHER_METHOD: "is neither stored nor deflated. Unpack the zip, and pack it with zip -0",
+    Kind.TOO_LARGE: "would expand past the limit of 1 GiB. Store it uncompressed, with zip -0",
+    Kind.UNLISTABLE: "is a tar that is compressed, damaged or cut off. Store it as a plain tar",
+}
+
+
+class StaleIndexError(ArchiveError):
+    """The archive does not hold what its index says."""
+
+
+def refusal(name: bytes, kind: int) -> OSError | None:
+    """Return why a member of this kind cannot be read, unless it can."""
+    if kind <= Kind.DEFLATED:
+        return None
+    if kind in _REFUSALS:
+        return ArchiveError(f"The member {os.fsdecode(name)!r} {_REFUSALS[kind]}")
+    return OSError(errno.ENOENT, f"The link {os.fsdecode(name)!r} leads to no file in the archive")
+
+
+def extract(member: Member, name: bytes, data: bytes) -> bytes:
+    """Return a member's contents, given its range. The name is for messages."""
+    if member.kind == Kind.TAR:
+        start = member.length - member.size
+        check_headers(member, name, data[:start])
+        return data[start:]
+    start = data_start(data)
+    try:
+        if member.kind == Kind.STORED:
+            contents = data[start : start + member.size]
+        else:  # never beyond the size in the directory, which was checked against the limit
+            inflate = zlib.decompressobj(-zlib.MAX_WBITS).decompress
+            contents = inflate(memoryview(data)[start:], member.size + 1)
+        if len(contents) == member.size and zlib.crc32(contents) == member.check:
+            return contents
+    except zlib.error:
+        pass
+    raise ArchiveError(
+        f"The member {os.fsdecode(name)!r} is damaged: it fails its CRC. Copy or download the "
+        "archive again"
+    )
+
+
+def data_start(data: bytes) -> int:
+    """Return the length of the local header that a zip's member starts with."""
+    signature, name, extra = LOCAL_HEADER.unpack_from(data)
+    if signature != b"PK\3\4":
+        raise ArchiveError("The zip is damaged: a header is missing. Copy or download it again")
+    return int(LOCAL_HEADER.size + name + extra)
+
+
+def check_headers(member: Member, name: bytes, headers: bytes) -> None:
+    """Make sure that a tar has this member here, so that no index can lead to another's bytes."""
+    last = headers[-BLOCK:]
+    if (
+        last[124:135] == b"%011o" % member.size
+        and (last[156], last[345]) == (48, 0)  # a regular file, with no prefix to its name
+        and zlib.crc32(last[:100].partition(b"\0")[0]) == member.check
+    ):
+        return  # as nearly always, and in a thirtieth of tarfile's time
+    file = File(lambda start, length: headers[start : start + length], member.length + BLOCK)
+    try:
+        entry = Parser(file).entry(0)
+    except ArchiveError:
+        entry = None
+    if entry is None or entry.member[1:5] != member[1:5]:
+        raise StaleIndexError(
+            f"The member {os.fsdecode(name)!r} is not where the archive's index says. Delete the "
+            "index, or make it again with `ssdcache index`"
+        )

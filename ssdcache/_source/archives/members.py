@@ -1,0 +1,180 @@
+"""The table of an archive's members, and the limits on it."""
+
+import errno
+import struct
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+MOST_MEMBERS = 50_000_000
+LONGEST_NAME = 4096
+MOST_EXPANDED = 1 << 30  #: a deflated member is expanded in memory, and must be smaller than this
+
+
+class ArchiveError(OSError, ValueError):
+    """An archive cannot be read, and asking again will not help. The caller adds its name."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*((errno.EINVAL, *arguments) if len(arguments) == 1 else arguments))
+
+
+class Kind(IntEnum):
+    """How a member is stored. These numbers are on disk."""
+
+    TAR = 0
+    STORED = 1
+    DEFLATED = 2
+    FOLDER = 3
+    SYMLINK = 4
+    DANGLING = 5
+    SPARSE = 6
+    ENCRYPTED = 7
+    OTHER_METHOD = 8
+    TOO_LARGE = 9
+    UNLISTABLE = 10  #: stands for the contents of an inner tar that could not be scanned
+
+
+class Member(NamedTuple):
+    """All that is needed to fetch one member, and to know that it is the right one."""
+
+    offset: int  #: of its first header
+    length: int  #: of the range that holds its headers and data
+    size: int  #: once extracted
+    check: int  #: CRC-32 of its name in a tar, and of its contents in a zip
+    kind: int
+    is_link: bool = False  #: a hard link, whose other fields are its target's
+
+
+ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))))
+Rows = NDArray[np.void]
+_ROW = struct.Struct("<qqqIB?")
+_SYMLINK = int(Kind.SYMLINK)
+_HEADER = struct.Struct("<QQQ?7x")
+
+
+class File(NamedTuple):
+    """One version of an archive."""
+
+    read: Callable[[int, int], bytes]  #: by start and length, from any thread
+    size: int
+    threads: int = 1  #: how many requests may be under way at once
+
+    def part(self, start: int, size: int) -> "File":
+        return File(lambda at, length: self.read(start + at, length), size)
+
+    def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        if self.threads == 1 or len(items) < 2:
+            return list(map(function, items))
+        pool = ThreadPoolExecutor(self.threads, "ssdcache-scan")
+        try:
+            return list(pool.map(function, items))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Members:
+    """The archive's own members in their order, and then those of the tars inside it."""
+
+    rows: Rows
+    joined: bytes  #: the names as they are stored, each ended by a NUL
+    targets: Sequence[bytes]  #: of the symbolic links, in order
+    own: int  #: how many rows are the archive's own
+    is_complete: bool = True  #: a wds2idx file leaves out links, folders and hidden files
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, row: int) -> Member:
+        return Member(*self.rows.item(row))
+
+    @cached_property
+    def starts(self) -> NDArray[np.int64]:
+        return starts_of(self.joined)
+
+    def name(self, row: int) -> bytes:
+        return self.joined[self.starts[row] : self.starts[row + 1] - 1]
+
+    def encode(self) -> bytes:
+        header = _HEADER.pack(len(self), self.own, len(self.joined), self.is_complete)
+        return b"".join((header, self.rows.data, self.joined, join(self.targets)))
+
+    @classmethod
+    def decode(cls, data: bytes | memoryview) -> "Members":
+        count, own, length, is_complete = _HEADER.unpack_from(data)
+        rows = np.frombuffer(data, ROW, count, _HEADER.size)
+        names = _HEADER.size + rows.nbytes
+        targets = bytes(data[names + length :]).split(b"\0")[:-1]
+        return cls(rows, bytes(data[names : names + length]), targets, own, is_complete)
+
+
+class Builder:
+    """Gathers members without keeping an object for each."""
+
+    def __init__(self) -> None:
+        self._rows, self._names = bytearray(), bytearray()
+        self._targets: list[bytes] = []
+
+    def __len__(self) -> int:
+        return len(self._rows) // _ROW.size
+
+    def add(self, name: bytes, member: tuple[int, ...], target: bytes = b"") -> None:
+        """Add a name, with the fields of a `Member`."""
+        if len(name) > LONGEST_NAME or len(target) > LONGEST_NAME:
+            raise ArchiveError(f"A member's name is past the limit of {LONGEST_NAME:,} bytes")
+        if len(self._rows) >= MOST_MEMBERS * _ROW.size:
+            raise too_many()
+        self._rows += _ROW.pack(*member)
+        self._names += name + b"\0"
+        if member[4] == _SYMLINK:
+            self._targets.append(target)
+
+    def build(self) -> Members:
+        return Members(np.frombuffer(self._rows, ROW), bytes(self._names), self._targets, len(self))
+
+
+def too_many() -> ArchiveError:
+    return ArchiveError(f"The archive is past the limit of {MOST_MEMBERS:,} members. Split it")
+
+
+def nest(outer: Members, inner: Iterable[Members]) -> Members:
+    tables = [outer, *inner]
+    if len(tables) == 1:
+        return outer
+    if sum(map(len, tables)) > MOST_MEMBERS:
+        raise too_many()
+    rows = np.concatenate([table.rows for table in tables])
+    targets = [target for table in tables for target in table.targets]
+    return Members(rows, b"".join(table.joined for table in tables), targets, len(outer))
+
+
+def join(names: Sequence[bytes]) -> bytes:
+    return b"\0".join(names) + b"\0" if names else b""
+
+
+def starts_of(joined: bytes) -> NDArray[np.int64]:
+    """Return where each name starts, and lastly where the next one would."""
+    return np.concatenate([[0], np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) + 1])
+
+
+def in_batches(joined: bytes) -> Iterator[list[bytes]]:
+    """Yield the names in order, without making objects of them all at once."""
+    start = 0
+    while start < len(joined):
+        end = joined.find(b"\0", min(start + (1 << 20), len(joined) - 1))
+        yield joined[start:end].split(b"\0")
+        start = end + 1
+
+
+def clean(name: bytes) -> bytes:
+    """Return the path at which a member would be unpacked, which is never above the top."""
+    return b"/".join(part for part in name.split(b"/") if part not in (b"", b".", b".."))
