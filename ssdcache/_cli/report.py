@@ -2,6 +2,7 @@
 
 import html
 import io
+import socket
 import time
 from typing import Any
 
@@ -36,7 +37,7 @@ def run(output_path: str, cache_dir: str | None, as_json: bool) -> None:
     readers = [one for one in records if one["stats"]["hits"] + one["stats"]["misses"]]
     if not records:
         raise FileNotFoundError(f"No run has used the cache in {store.settings.directory} yet.")
-    record = (readers or records)[-1]
+    record = {"host": socket.gethostname(), **(readers or records)[-1]}  # a cache is one node's
     page = _page(record)
     with open(output_path, "w", encoding="utf-8") as file:
         file.write(page)
@@ -68,7 +69,7 @@ def _page(record: dict[str, Any]) -> str:
     return _PAGE.format(
         about=_text(
             f"{', '.join(record['datasets']) or 'Files read by path'}, on rank {record['rank']} "
-            f"(process {record['pid']}), from {began} for {seconds:,.1f} s."
+            f"(process {record['pid']} on {record['host']}), from {began} for {seconds:,.1f} s."
         ),
         verdict=verdict(source, ssd),
         summary=f"{stats['hit_rate']:.0%} of the samples came from the SSD. Readers waited on the "

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ssdcache._base.location import is_url, location_of, public_name
+from ssdcache._base.location import is_url, location_of, public_name, show
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cli import output
 from ssdcache._store import upkeep
@@ -37,10 +37,14 @@ def evict(
 ) -> None:
     if everything == bool(sources or older_than is not None):
         raise ValueError("Say what to evict: a SOURCE, --older-than, or --all on its own.")
-    locations = [public_name(location_of(source)) for source in sources]
-    locations += [os.path.realpath(one) for one in locations if not is_url(one)]
-    result = upkeep.evict(open_store(cache_dir), locations, older_than or 0)
-    lines = [f"Evicted {result.files:,} files and freed {output.size(result.bytes_freed)}."]
+    store, named = open_store(cache_dir), [public_name(location_of(one)) for one in sources]
+    spellings = {one: [one] if is_url(one) else [one, os.path.realpath(one)] for one in named}
+    absent = [show(one) for one, names in spellings.items() if not upkeep.holds(store, names)]
+    locations = [name for names in spellings.values() for name in names]
+    result = upkeep.evict(store, locations, older_than or 0)
+    lines = [f"Nothing from {one} is cached in {store.settings.directory}." for one in absent]
+    if not absent or len(absent) < len(spellings):
+        lines.append(f"Evicted {result.files:,} files and freed {output.size(result.bytes_freed)}.")
     if result.bytes_spared:
         lines.append(f"Spared {output.size(result.bytes_spared)} that live jobs use.")
-    output.emit(as_json, dataclasses.asdict(result), lines)
+    output.emit(as_json, {**dataclasses.asdict(result), "not_cached": absent}, lines)

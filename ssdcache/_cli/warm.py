@@ -71,6 +71,10 @@ def _share(text: str | None) -> Share:
     return int(match[1]), int(match[2])
 
 
+def is_list(source: bytes) -> bool:
+    return source.lower().endswith(_LISTS)
+
+
 def _recipes(
     sources: Sequence[str], file_list: str | None, rules: Rules, form: Format
 ) -> list[Recipe]:
@@ -81,9 +85,7 @@ def _recipes(
     if not roots:
         raise ValueError("Name a SOURCE or a --file-list.")
     return [
-        Recipe(parent(root), rules, root, form)
-        if root.lower().endswith(_LISTS)
-        else Recipe(root, rules)
+        Recipe(parent(root), rules, root, form) if is_list(root) else Recipe(root, rules)
         for root in roots
     ]
 
@@ -147,11 +149,12 @@ def _conclude(
     more = {"bytes_fetched": fetched, "seconds": round(seconds, 3), "errors": progress.errors}
     done = f"{counts['fetched']:,} fetched ({output.size(fetched)} in {seconds:.1f} s)"
     line = f"{counts['files']:,} files: {f'{remaining:,} to fetch' if dry_run else done}"
-    output.emit(
-        as_json,
-        {"complete": not (code or remaining), **facts, **more},
-        [f"{line}, {counts['cached']:,} already cached."],
-    )
+    if as_json or counts["files"] or not progress.errors:  # else the error says it all
+        output.emit(
+            as_json,
+            {"complete": not (code or remaining), **facts, **more},
+            [f"{line}, {counts['cached']:,} already cached."],
+        )
     for problem in problems:
         click.echo(f"ssdcache: {output.printable(problem)}", err=True)
     return code

@@ -66,6 +66,16 @@ def verify(store: Store) -> Verified:
     return result
 
 
+def holds(store: Store, sources: Sequence[bytes]) -> bool:
+    """Tell whether anything is cached at or under any of the sources."""
+    folders = tuple(source.rstrip(b"/") + b"/" for source in sources)
+    return any(
+        name.startswith(folders) or name in sources
+        for pack in reclaim.inventory(store, idle=False)
+        for _, _, name in parse_names(read_names(store.folder, pack.id))
+    )
+
+
 def evict(store: Store, sources: Sequence[bytes], unused_for: float) -> Evicted:
     """Delete what lies under any of the sources, if given, and has not been used for so long."""
 
