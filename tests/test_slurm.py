@@ -1,82 +1,24 @@
 """The shipped hooks and batch scripts on a real two-node Slurm, as a user who is not root."""
 
-import contextlib
+import ast
 import json
 import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
+from ssdcache._base.prolog import leave_note, note_path, prolog_check
+from ssdcache._slurm import comment
 from ssdcache._slurm.hostlist import expand
-from tests.support.files import REPOSITORY, numbered, write
-from tests.support.minislurm import slurm_cluster
+from tests.support.files import numbered, write
 from tests.support.processes import small_disk, wait_until
-
-NOBODY = 65534
-TRAIN = b"""
-import json, os, sys, ssdcache
-data = ssdcache.Dataset(sys.argv[1])
-schedule = ssdcache.Schedule(data, 50)
-batches = [schedule.batch(0, step) for step in range(len(schedule))]
-seen = [int.from_bytes(x[:4], "little") for batch in batches for x, _ in data.__getitems__(batch)]
-with open(f"{sys.argv[2]}/rank{schedule.shard_id}.json", "w") as file:
-    json.dump({"seen": seen, "hits": data.cache.stats()["hits"], "uid": os.getuid()}, file)
-"""
-
-
-class Site:
-    def __init__(self, cluster, home):
-        self.cluster, self.home = cluster, home
-        self.env = {k: v for k, v in cluster.env.items() if k != "SSDCACHE_DIR"}
-        self.env["MINISLURM_USER"] = "nobody"
-        self.train = [sys.executable, home / "train.py"]
-
-    def configure(self, **settings):
-        settings = {
-            "PYTHON": sys.executable,
-            "SITE_DIR": self.cluster.scratch / "ssdcache",
-        } | settings
-        with open(self.home / "hooks/ssdcache.conf", "a") as file:
-            file.writelines(f"SSDCACHE_{name}={value}\n" for name, value in settings.items())
-
-    def run(self, *command):
-        options = {"env": self.env, "cwd": self.home / "out", "text": True, "capture_output": True}
-        done = subprocess.run(list(map(str, command)), timeout=120, **options)
-        assert done.returncode == 0, done
-        return done.stdout
-
-    def settle(self):
-        wait_until(lambda: not self.run("squeue", "-h"), 60)
-        wait_until(lambda: self.run("sinfo", "-hN", "-o%T").split() == ["idle", "idle"])
-
-    def folder(self, node):
-        return self.cluster.disks[node] / "ssdcache" / str(NOBODY)
-
-    def logs(self, node="node1"):
-        return "".join(log.read_text() for log in self.folder(node).glob("warm-*.log"))
-
-    def hits(self):
-        ranks = [json.loads(path.read_text()) for path in self.home.glob("out/rank*.json")]
-        assert sorted(index for rank in ranks for index in rank["seen"]) == list(range(4000))
-        assert [rank["uid"] for rank in ranks] == [NOBODY] * 4
-        return sum(rank["hits"] for rank in ranks)
-
-
-@contextlib.contextmanager
-def running_site(home, hooks=True, **settings):
-    folder = shutil.copytree(REPOSITORY / "deploy/slurm", home / "hooks")
-    (write(home, {"train.py": TRAIN}) / "out").mkdir()
-    os.chown(home / "out", NOBODY, NOBODY)
-    scripts = [folder / f"{name}.sh" for name in ("prolog", "epilog", "task-prolog") if hooks]
-    with slurm_cluster(2, *scripts, extra_conf=["PrologFlags=Alloc"]) as cluster:
-        site = Site(cluster, home)
-        site.configure(**settings)
-        yield site
-        site.settle()
+from tests.support.site import NOBODY, running_site
 
 
 def warmers(source):
@@ -98,13 +40,14 @@ def test_the_prolog_warms_each_nodes_share_and_the_epilog_keeps_it(root, public,
             assert f"share {share}/2" in site.logs(node) and f"as uid {NOBODY}" in site.logs(node)
             assert {path.stat().st_uid for path in site.folder(node).rglob("*")} == {NOBODY}
             assert list(site.folder(node).rglob("*.pack"))
+        assert not site.cluster.syslog()
 
 
 @pytest.mark.parametrize("script", ["warm-then-train.sbatch", "warm-while-training.sbatch"])
 def test_the_batch_scripts_need_no_admin(root, public, mount, monkeypatch, script):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
     source = mount(numbered(root, 4000), 1)
-    with running_site(public, hooks=False) as site:
+    with running_site(public, hooks=()) as site:
         site.env["SLURM_TMPDIR"] = str(site.cluster.scratch)
         job = ["-N2", "--ntasks-per-node=2", public / "hooks" / script, source.path]
         site.run("sbatch", *job, *site.train, source.path, public / "out")
@@ -120,10 +63,9 @@ def test_bad_comments_leave_the_node_idle_and_the_job_running(public):
     (secret / "secret").chmod(0o600)
     comments = [odd, "/no/such/folder", secret, "--help", "", f"/x; touch {public}/out/pwned"]
     with running_site(public) as site:
-        for comment in comments:
+        for text in comments:
             assert (
-                site.run("srun", "-wnode1", f"--comment=ssdcache:{comment}", "echo", "ran")
-                == "ran\n"
+                site.run("srun", "-wnode1", f"--comment=ssdcache:{text}", "echo", "ran") == "ran\n"
             )
             site.settle()
         for expected in ("4 fetched", "No such file", "Permission denied", "an absolute path"):
@@ -168,6 +110,7 @@ def test_a_site_folder_that_a_user_made_is_not_trusted(public):
         os.chown(planted, NOBODY, NOBODY)
         site.run("srun", "-wnode1", f"--comment=ssdcache:{public}", "true")
         assert not list(planted.iterdir())
+        assert "only root can write to" in site.cluster.syslog()[0]
 
 
 def test_the_epilog_clears_data_only_after_the_users_last_job(public):
@@ -181,6 +124,112 @@ def test_the_epilog_clears_data_only_after_the_users_last_job(public):
         site.run("scancel", other)
         site.settle()
         assert not list(site.folder("node1").rglob("*.pack"))
+
+
+STATUS = [sys.executable, "-m", "ssdcache", "status", "--json"]
+# As pyxis does it: the user is root, and of the site's folder only the mount is to be seen.
+CONTAINER = """
+mount --bind /run/ssdcache /mnt; mount -t tmpfs image /run; mount -t tmpfs image "$1"; shift
+mkdir /run/ssdcache; mount --bind /mnt /run/ssdcache; exec "$@"
+"""
+
+
+@pytest.mark.parametrize("old_hook", [(), ("task-prolog",)])
+def test_jobs_find_the_sites_folder_and_cap_unless_they_have_their_own(public, old_hook):
+    def settings(*before):
+        status = json.loads(site.run("srun", "-wnode1", *before, *STATUS))
+        return status["cache_dir"], status["max_size"]
+
+    with running_site(public, ("prolog", "epilog", *old_hook), MAX_SIZE="5MB") as site:
+        folder = str(site.cluster.scratch / "ssdcache" / str(NOBODY))
+        assert settings() == (folder, 5_000_000)
+        assert settings("--export=ALL,SSDCACHE_MAX_SIZE=7MB") == (folder, 7_000_000)
+        own, cap = settings(f"--export=ALL,SSDCACHE_DIR={public}/out")
+        assert own == f"{public}/out" and cap > 7_000_000
+        site.configure(MAX_SIZE="")
+        assert settings()[1] > 7_000_000
+
+
+def test_a_container_with_one_mount_reads_both_warmed_sources(public):
+    sources = [numbered(public / name, 20) for name in ("my images", "masks")]
+    warm = [sys.executable, "-m", "ssdcache", "warm", "--json", "--dry-run", *sources]
+    with running_site(public, SITE_WAIT=60) as site:
+        named = "--comment=proj42 ssdcache:{}, ssdcache:{} urgent".format(*sources)
+        container = ["unshare", "-rm", "sh", "-ec", CONTAINER, "-", site.cluster.scratch]
+        assert json.loads(site.run("srun", "-wnode1", named, *container, *warm))["cached"] == 40
+
+
+def test_the_hooks_say_in_syslog_what_is_wrong(public):
+    faults = [
+        ({"PYTHON": "/no/python"}, "SSDCACHE_PYTHON=/no/python"),
+        ({"SITE_DIR": public / "open"}, "open must be a folder that only root can write to"),
+        ({"MAX_SIZE": "plenty"}, "SSDCACHE_MAX_SIZE is 'plenty'"),
+        ({"MAX_SIZE": ""}, "The warm-up ended with code 1"),
+        ({"SITE_WAIT": "'"}, "ssdcache.conf"),
+    ]
+    (public / "open").mkdir()
+    (public / "open").chmod(0o777)
+    with running_site(public, SITE_WAIT=60) as site:
+        for settings, expected in faults:
+            site.configure(**settings)
+            assert site.run("srun", "-wnode1", "--comment=ssdcache:/nope", "echo", "ran") == "ran\n"
+            site.settle()
+            first = site.cluster.syslog()[0]
+            assert "prolog of job" in first and expected in first
+
+
+def test_only_the_prologs_own_job_sees_its_check(public):
+    data = numbered(public / "data", 4)
+    (public / "link").symlink_to(data)
+    ask = (
+        "from ssdcache._base.prolog import prolog_check as check;"
+        f"print(check('/run/ssdcache/{NOBODY}'))"
+    )
+    with running_site(public, SITE_WAIT=60) as site:
+        job, before = ["srun", "-wnode1", f"--comment=ssdcache:{public}/link"], time.time_ns()
+        since, folders = ast.literal_eval(site.run(*job, sys.executable, "-c", ask))
+        assert before < since < time.time_ns() and folders == (bytes(data) + b"/",)
+        assert site.run("srun", "-wnode1", sys.executable, "-c", ask) == "None\n"
+        site.settle()
+        assert not list(site.folder("node1").glob("prolog-*"))
+
+
+def test_a_note_counts_for_one_attempt_of_one_users_job(tmp_path, monkeypatch):
+    directory = str(tmp_path)
+    assert prolog_check(directory) is None
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    leave_note(directory, 5, [b"/caf\xe9/"])
+    assert prolog_check(directory) == (5, (b"/caf\xe9/",))
+    for other in ({"SLURM_RESTART_COUNT": "1"}, {"SLURM_JOB_ID": "8"}):
+        with mock.patch.dict(os.environ, other):
+            assert prolog_check(directory) is None
+    note = Path(note_path(directory, "7"))
+    os.chown(note, NOBODY, NOBODY)
+    assert prolog_check(directory) is None
+    os.chown(note, 0, 0)
+    for damaged in ("", "[]", '{"folders": [1]}'):
+        note.write_text(damaged)
+        assert prolog_check(directory) is None
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("proj42", None),
+        ("no-ssdcache:@a", None),
+        ("ssdcache:@a", ["a"]),
+        ("ssdcache:@a b", ["a b"]),
+        ("ssdcache:@x ssdcache:y", ["x ssdcache:y"]),
+        ("proj42 ssdcache: @a b\n", ["a b"]),
+        ("proj42;ssdcache:@a;urgent", ["a"]),
+        ("ssdcache:@a b ssdcache:@a,ssdcache:@gone ssdcache:@a", ["a b", "a", "gone", "a"]),
+    ],
+)
+def test_comments(tmp_path, text, expected):
+    write(tmp_path, {"a/1": b"", "a b/1": b"", "x ssdcache:y/1": b""})
+    request = comment.request(text.replace("@", f"{tmp_path}/"))
+    found = request and comment.sources(request)
+    assert found == (expected and [f"{tmp_path}/{name}" for name in expected])
 
 
 @pytest.mark.parametrize(

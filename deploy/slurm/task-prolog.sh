@@ -1,6 +1,7 @@
 #!/bin/sh
-# Slurm's TaskProlog: points each task at the cache that the prolog warmed, unless the job has
-# chosen its own. It runs as the user, and Slurm acts on the lines that it prints.
+# Do not install this. It stays for a slurm.conf that still names it as the TaskProlog, since Slurm
+# kills every task whose TaskProlog is missing; see "Upgrading" in docs/slurm.md.
+# It exports the folder and the cap that jobs find by themselves.
 [ -n "${SSDCACHE_DIR:-}" ] || (
     PATH=/usr/bin:/bin
     own_cap=${SSDCACHE_MAX_SIZE:-}

@@ -9,7 +9,9 @@ from typing import Any
 import click
 import numpy as np
 
+from ssdcache._base.container import host_uid
 from ssdcache._base.location import show_folder
+from ssdcache._base.site import LINK
 from ssdcache._cli import output
 from ssdcache._cli.upkeep import open_store
 from ssdcache._fetch.samples import Samples
@@ -113,6 +115,8 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     ]
     heading = ("live job", "pid", "rank", "samples/s", "hits", "waiting", "fetched")
     yield from ("", *(output.table([heading, *jobs]) if jobs else ["No live jobs."]))
+    if os.geteuid() == host_uid() == 0 and LINK.exists():
+        yield "This is root's own cache. `ssdcache site status` shows every user's."
 
 
 def _metrics(facts: dict[str, Any]) -> Iterator[str]:

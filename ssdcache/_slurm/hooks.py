@@ -1,25 +1,49 @@
-"""The prolog and the epilog, which run as root.
+"""The prolog and the epilog, which run as root. What they print goes to syslog.
 
-Root touches nothing but its own folders. Whatever the user names, or owns, is opened by a process
+Root opens nothing but its own folders. Whatever the user names, or owns, is opened by a process
 that runs as the user.
 """
 
 import contextlib
 import os
-import pwd
 import stat
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from ssdcache._base import parse
+from ssdcache._base.prolog import note_path
+from ssdcache._base.site import CAP_FILE, LINK
+from ssdcache._slurm import comment, users
 from ssdcache._slurm.hostlist import expand
 
-_OPT_IN = "ssdcache:"
 _ENTRY = ("-I", "-m", "ssdcache._slurm")
+
+#: The optional settings of ssdcache.conf, with their defaults and parsers.
+SETTINGS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
+    "SSDCACHE_SITE_WAIT": ("6", parse.count),
+    "SSDCACHE_SITE_DEADLINE": ("1h", parse.seconds),
+    "SSDCACHE_SITE_KEEP": ("yes", parse.switch),
+    "SSDCACHE_MAX_SIZE": ("", parse.size_or_share),
+}
+
+
+def setting(environment: Mapping[str, str], name: str) -> Any:
+    default, convert = SETTINGS[name]
+    text = environment.get(name, "").strip() or default
+    return convert(text, name) if text else None
+
+
+@contextlib.contextmanager
+def _carrying_on(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        print(f"{consequence}: {error}", file=sys.stderr)
 
 
 class Job:
@@ -28,6 +52,7 @@ class Job:
         self.id = str(int(environment["SLURM_JOB_ID"]))
         self.uid = int(environment["SLURM_JOB_UID"])
         self.node = environment["SLURMD_NODENAME"]
+        self._gid = int(environment["SLURM_JOB_GID"]) if environment.get("SLURM_JOB_GID") else None
         self._site = Path(environment["SSDCACHE_SITE_DIR"])
         self.cache_dir = self._site / str(self.uid)
         self._markers = self._site / ".jobs" / str(self.uid)  # a file for each job on this node
@@ -35,34 +60,39 @@ class Job:
     def prolog(self) -> None:
         self._check_site()
         self.cache_dir.mkdir(0o700, exist_ok=True)
-        os.chown(self.cache_dir, self.uid, self._gid(), follow_symlinks=False)
-        with contextlib.suppress(OSError):
+        gid = -1 if self._gid is None else self._gid
+        os.chown(self.cache_dir, self.uid, gid, follow_symlinks=False)
+        self._remove_note()  # job ids come round again
+        with _carrying_on("Jobs will not know the site's cap"):
+            self._publish_cap()
+        with _carrying_on("Jobs will not find the site's folder"):
+            self._publish_folder()
+        with _carrying_on("The job is not on record"):
             self._markers.mkdir(0o700, parents=True, exist_ok=True)
             (self._markers / self.id).touch()
-        comment = self._environment.get("SLURM_JOB_COMMENT", "")
-        if comment.startswith(_OPT_IN):
-            nodes = expand(self._setting("SLURM_JOB_NODELIST", self._setting("SLURM_NODELIST", "")))
-            share = f"{nodes.index(self.node)}/{len(nodes)}" if self.node in nodes else "0/1"
-            deadline = self._setting("SSDCACHE_SITE_DEADLINE", "1h")
-            source = comment.removeprefix(_OPT_IN)
-            self._as_user("warm", self.node, self.id, share, deadline, source)
+        request = comment.request(self._environment.get("SLURM_JOB_COMMENT", ""))
+        if request is not None:
+            deadline = f"{setting(self._environment, 'SSDCACHE_SITE_DEADLINE'):f}"
+            if code := self._as_user("warm", self.node, self.id, self._share(), deadline, request):
+                log = self.cache_dir / f"warm-{self.id}.log"
+                print(f"The warm-up ended with code {code}; see {log}.", file=sys.stderr)
 
     def epilog(self) -> None:
         self._stop_warmer()
         self._check_site()
+        self._remove_note()
         (self._markers / self.id).unlink(missing_ok=True)
         others = [
             one for one in self._markers.glob("*") if one.stat().st_mtime > psutil.boot_time()
         ]
-        keep = parse.switch(self._setting("SSDCACHE_SITE_KEEP", "yes"), "SSDCACHE_SITE_KEEP")
-        if not keep and not others and self.cache_dir.is_dir():
-            self._as_user("clear")
+        keep = setting(self._environment, "SSDCACHE_SITE_KEEP")
+        if not keep and not others and self.cache_dir.is_dir() and (code := self._as_user("clear")):
+            print(f"Clearing {self.cache_dir} ended with code {code}.", file=sys.stderr)
 
-    def _setting(self, name: str, default: str) -> str:
-        return self._environment.get(name) or default
-
-    def _gid(self) -> int:
-        return int(self._setting("SLURM_JOB_GID", "") or pwd.getpwuid(self.uid).pw_gid)
+    def _share(self) -> str:
+        named = self._environment.get("SLURM_JOB_NODELIST")
+        nodes = expand(named or self._environment.get("SLURM_NODELIST", ""))
+        return f"{nodes.index(self.node)}/{len(nodes)}" if self.node in nodes else "0/1"
 
     def _check_site(self) -> None:
         self._site.mkdir(0o755, parents=True, exist_ok=True)
@@ -70,29 +100,42 @@ class Job:
         if not stat.S_ISDIR(status.st_mode) or status.st_uid or status.st_mode & 0o022:
             raise PermissionError(f"{self._site} must be a folder that only root can write to.")
 
-    def _as_user(self, *arguments: str) -> None:
-        """Start a process as the job's user, and give it a while before leaving it to itself."""
+    def _publish_folder(self) -> None:
+        if LINK.resolve() != (target := self._site.resolve()):
+            draft = LINK.with_name(f".{LINK.name}-{self.id}")  # prologs run side by side
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(target)
+            _put_in_place(draft, LINK)
+
+    def _publish_cap(self) -> None:
+        path = self._site / CAP_FILE
+        if setting(self._environment, "SSDCACHE_MAX_SIZE") is None:
+            path.unlink(missing_ok=True)
+            return
+        text = self._environment["SSDCACHE_MAX_SIZE"] + "\n"
+        if not path.exists() or path.read_text() != text:
+            draft = path.with_name(f".{CAP_FILE}-{self.id}")
+            draft.write_text(text)
+            draft.chmod(0o644)
+            _put_in_place(draft, path)
+
+    def _remove_note(self) -> None:
+        # The user cannot swap their folder, which lies in root's, and unlink follows no last link.
+        with contextlib.suppress(OSError):
+            os.unlink(note_path(str(self.cache_dir), self.id))
+
+    def _as_user(self, *arguments: str) -> int | None:
+        """Start a process as the job's user. Return its exit code, if it ends within the wait."""
         if self.uid == 0:
             raise PermissionError("A job of root's gets no warm-up and no clean-up.")
-        user = pwd.getpwuid(self.uid)
-        settings = {k: v for k, v in self._environment.items() if k.startswith("SSDCACHE_")}
-        process = subprocess.Popen(
-            [sys.executable, *_ENTRY, *arguments],
-            user=self.uid,
-            group=self._gid(),
-            extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
-            env={**settings, "SSDCACHE_DIR": str(self.cache_dir), "SLURM_JOB_ID": self.id},
-            cwd="/",
-            umask=0o077,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,  # a child that keeps Slurm's pipe open holds up the job
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Slurm kills the hook's process group when the hook ends
-        )
+        wait = setting(self._environment, "SSDCACHE_SITE_WAIT")
+        env = {k: v for k, v in self._environment.items() if k.startswith("SSDCACHE_")}
+        env |= {"SSDCACHE_DIR": str(self.cache_dir), "SLURM_JOB_ID": self.id}
+        env["SLURM_RESTART_COUNT"] = self._environment.get("SLURM_JOB_RESTART_COUNT", "0")
+        process = users.start_as(self.uid, [sys.executable, *_ENTRY, *arguments], env, self._gid)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(
-                parse.count(self._setting("SSDCACHE_SITE_WAIT", "6"), "SSDCACHE_SITE_WAIT")
-            )
+            process.wait(wait)
+        return process.returncode
 
     def _stop_warmer(self) -> None:
         wanted = [*_ENTRY, "warm", self.node, self.id]
@@ -107,6 +150,13 @@ class Job:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     stop(process)
             _, warmers = psutil.wait_procs(warmers, patience)
+
+
+def _put_in_place(draft: Path, path: Path) -> None:
+    try:
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _arguments(process: psutil.Process) -> list[str]:

@@ -3,18 +3,20 @@
 Needs Linux, root, permission to create namespaces, and the Debian packages
 ``slurmctld slurmd slurm-client munge iproute2``. Everything runs in private
 network (loopback only), PID and mount namespaces. Each node has its own host
-name and sees its own directory at ``cluster.scratch``. Scripts and working
-directories must be reachable by the user who runs the job.
+name and /run, and sees its own directory at ``cluster.scratch``. /dev/log is the
+cluster's own socket. Scripts and working directories must be reachable by the
+user who runs the job.
 """
 
 from __future__ import annotations
 
 import os
 import shlex
+import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from subprocess import PIPE, Popen
@@ -36,6 +38,15 @@ class Cluster:
     scratch: Path  #: the same path on every node, with different contents
     disks: dict[str, Path]  #: node name -> that node's scratch, seen from outside
     env: dict[str, str]  #: for Slurm commands; add ``MINISLURM_USER`` to run as that user
+    log_socket: socket.socket
+
+    def syslog(self) -> list[str]:
+        """Return what ssdcache has sent to syslog since the last call."""
+        messages = []
+        with suppress(BlockingIOError):
+            while True:
+                messages.append(self.log_socket.recv(65536, socket.MSG_DONTWAIT).decode())
+        return [one for one in messages if " ssdcache: " in one]
 
 
 def _wait(ready: Callable[[], bool], root: Path) -> None:
@@ -64,6 +75,8 @@ def slurm_cluster(
         for path in (root / "bin", root / "scratch", *disks.values()):
             path.mkdir()
             path.chmod(0o755 if path.name == "bin" else 0o1777)
+        log_socket = stack.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        log_socket.bind(str(root / "syslog"))
         (root / "munge.key").touch(0o600)
         (root / "munge.key").write_bytes(os.urandom(128))
         hosts = ["127.0.0.1 localhost", "127.0.0.2 login"]
@@ -91,6 +104,9 @@ def slurm_cluster(
             "unshare --net --uts --pid --fork --mount-proc",
             f"""
             ip link set lo up; ip address add 127.0.0.2/8 dev lo; hostname login
+            mkdir {root}/dev; mount -t tmpfs -o mode=755 dev {root}/dev; cp -ax /dev/. {root}/dev
+            for one in pts shm; do mount --rbind /dev/$one {root}/dev/$one; done
+            ln -sfn {root}/syslog {root}/dev/log; mount --rbind {root}/dev /dev
             mount --bind {root}/hosts /etc/hosts; touch {root}/ready; cat; exit""",
         )
         try:
@@ -108,7 +124,7 @@ def slurm_cluster(
                 start(
                     name,
                     f"{enter} unshare --mount --uts",
-                    f"""hostname {name}
+                    f"""hostname {name}; mount -t tmpfs -o mode=755 run /run
                     mount --bind {disk} {root}/scratch; exec slurmd -D -N {name}""",
                 )
             path_var = os.environ.get("PATH", _PATH)
@@ -129,6 +145,6 @@ def slurm_cluster(
                 ),
                 root,
             )
-            yield Cluster(root, root / "scratch", disks, client)
+            yield Cluster(root, root / "scratch", disks, client, log_socket)
         finally:
             init.communicate()

@@ -1,0 +1,39 @@
+"""The sources that a job names in a comment such as `proj42 ssdcache:/images ssdcache:/masks`."""
+
+import os
+import re
+
+_MARK = re.compile(r"(?<![\w/.-])ssdcache:")
+_GAP = re.compile(r"[\s,;]+")
+
+
+def request(comment: str) -> str | None:
+    """Return what follows the first `ssdcache:`, or None if the job does not opt in."""
+    mark = _MARK.search(comment)
+    return comment[mark.end() :] if mark else None
+
+
+def sources(request: str) -> list[str]:
+    """Return the paths in a request. This looks at the files, so it is for the user to call.
+
+    A path may hold spaces, and other words may follow it: the longest reading that exists wins.
+    """
+    pieces = _MARK.split(request)
+    if len(pieces) > 1 and not _is_missing(request):
+        return [request]
+    return [_longest_path(piece.lstrip()) for piece in pieces]
+
+
+def _longest_path(text: str) -> str:
+    readings = [text, *reversed([text[: gap.start()] for gap in _GAP.finditer(text)])]
+    if len(readings) == 1:
+        return text
+    return next((one for one in readings if not _is_missing(one)), text.rstrip(" ,;"))
+
+
+def _is_missing(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
