@@ -59,7 +59,8 @@ class Cache:
 
     def open(self, path: AnyPath) -> BinaryIO:
         """Open a file for reading and seeking. Of a large one, only what is read is fetched."""
-        session, began = self._session, time.monotonic_ns()
+        session = self._session
+        began = session.clock.waited
         (location,) = _locate(session, [path])
         item = Item(location, session.source.key(location))
         session.fetch([item])
@@ -72,7 +73,8 @@ class Cache:
 
     def local_paths(self, paths: Iterable[AnyPath]) -> list[Path]:
         """Like `local_path` for each of several files, fetching them in parallel."""
-        session, began = self._session, time.monotonic_ns()
+        session = self._session
+        began = session.clock.waited
         locations = _locate(session, _several(paths))
         since, staged = session.board.header[SINCE], self._staged
         items = [
@@ -131,7 +133,8 @@ class Cache:
     def _attach(self, run: Run, since: int, inherited: Session | None) -> None:
         if session := lifetime.join(run, inherited):
             self._adopt(session, None)
-        else:
+        else:  # that run has ended, and what it checked may have changed since
+            since = since if run.settings.immutable else time.time_ns()
             self._adopt(*lifetime.begin(run.settings, since))
 
     def _adopt(self, session: Session, monitor: Monitor | None) -> None:
@@ -212,8 +215,9 @@ def _locate(session: Session, paths: Iterable[AnyPath]) -> list[bytes]:
 
 
 def _count(session: Session, items: list[Item], began: int) -> None:
-    if misses := sum(item.missed for item in items):
-        session.board.add_wait(SOURCE_WAIT, time.monotonic_ns() - began)
+    misses = sum(item.missed for item in items)
+    if waited := session.clock.waited - began:
+        session.board.add_wait(SOURCE_WAIT, waited)
     count(session, len(items), misses, sum(item.entry.length for item in items))
 
 

@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,7 +14,7 @@ import ssdcache
 from ssdcache import Cache, Dataset, Schedule
 from ssdcache._base import parse, scratch
 from tests.support.files import contents_of, numbered, write
-from tests.support.processes import finish, helpers, run, small_disk, start, wait_until
+from tests.support.processes import cli_json, finish, helpers, run, small_disk, start, wait_until
 
 
 def test_importing_starts_nothing_and_loads_neither_dali_nor_torch():
@@ -117,17 +118,18 @@ def test_with_cores_to_spare_lanes_share_the_work_and_a_dead_one_is_replaced(
     assert cache.stats()["misses"] == 1000 and not helpers()
 
 
-def test_ctrl_c_reaches_the_trainer_but_not_its_helper(root):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+def test_a_signal_to_the_job_reaches_the_trainer_but_not_its_helper(root, number):
     code = """
         import os, signal, sys, time, ssdcache
         os.setpgrp()
-        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(int(sys.argv[2]), lambda *_: None)
         (data := ssdcache.Dataset(sys.argv[1])).prefetch(range(50))
         while data.cache.stats()["fetches"] < 50:
-            os.killpg(os.getpid(), signal.SIGINT)
+            os.killpg(os.getpid(), int(sys.argv[2]))
             time.sleep(0.01)
     """
-    assert finish(start(code, numbered(root, 50)), timeout=30) == ("", "")
+    assert finish(start(code, numbered(root, 50), int(number)), timeout=30) == ("", "")
 
 
 def test_threads_share_one_fetch(root, mount):
@@ -265,3 +267,28 @@ def test_a_network_mount_and_a_ram_disk_get_warnings(root, tmp_path, mount, warn
         Cache(disk).close()
     assert "network file system" in warned()[0]
     assert "RAM disk" in warned()[-1]
+
+
+def test_two_lists_of_one_root_keep_their_manifests(root, tmp_path):
+    names = sorted(str(path.relative_to(root)) for path in numbered(root, 8).rglob("*.jpg"))
+    code = """
+        import pickle, sys, ssdcache
+        with ssdcache.Cache() as cache:
+            data = ssdcache.Dataset(sys.argv[1], files=sys.argv[3:], cache=cache)
+            pickle.dump(data, open(sys.argv[2], "wb"))
+    """
+    for name, files in (("train", names[:6]), ("val", names[6:])):
+        finish(start(code, root, tmp_path / name, *files))
+    both = [pickle.loads((tmp_path / name).read_bytes()) for name in ("train", "val")]
+    assert (
+        list(map(len, both)) == [one["files"] for one in cli_json("status")["datasets"]] == [6, 2]
+    )
+
+
+def test_a_stray_rank_does_not_concern_a_cache(root, monkeypatch):
+    monkeypatch.setenv("RANK", "3")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    with Cache() as cache:
+        Dataset(numbered(root, 4), cache=cache).prefetch(range(4))
+        wait_until(lambda: cache.stats()["fetches"] == 4)
+    assert cli_json("report", "-o", root / "report.html")["rank"] == 0

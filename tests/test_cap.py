@@ -1,14 +1,16 @@
 import mmap
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from ssdcache import Cache, Dataset, Schedule
 from ssdcache._store.entry import PACKED
 from ssdcache._store.space import Space
+from ssdcache._store.writer import File
 from tests.support.files import contents_of, disk_use, numbered, write
-from tests.support.processes import READER, result, run, small_disk, start, wait_until
+from tests.support.processes import CLI, READER, result, run, small_disk, spawn, start, wait_until
 
 
 def fill(folder, **settings):
@@ -198,6 +200,33 @@ def test_a_prefetch_that_is_never_read_does_not_block_the_next(tmp_path):
     for index in range(600):
         assert bytes(wanted[index][0]) == contents_of(index, 20_000)
     assert cache.stats()["fetches"] < 1500
+
+
+def test_a_full_pack_is_held_until_every_thread_has_indexed_its_files():
+    cache = Cache()
+    store = cache._session.store
+    ((pack, _),) = store.append([File(bytes(16), b"/a", b"not yet in the index")])
+
+    def fill_the_pack():
+        assert store.append([File(bytes([1] * 16), b"/b", bytes(5 << 20))])[0][0] != pack
+        store.indexed()
+
+    with ThreadPoolExecutor() as other:
+        other.submit(fill_the_pack).result()
+    assert store.locks.is_held(pack)
+    store.indexed()
+    assert not store.locks.is_held(pack)
+
+
+def test_warm_goes_on_after_a_passing_lack_of_room(root, tmp_path, mount):
+    source = mount(numbered(root, 2000, 5000))
+    with small_disk(tmp_path / "ssd", "40m") as disk:
+        write(disk, {"other": bytes(35 << 20)})
+        job = spawn([*CLI, "warm", source.path, "--json", "--processes=1", "--cache-dir", disk])
+        assert any("no more room" in line for line in job.stderr)
+        (disk / "other").unlink()
+        found = result(job)
+    assert (found["fetched"], found["did_not_fit"]) == (2000, 0)
 
 
 def test_a_pack_that_is_sealed_as_it_is_opened_is_not_taken_for_damaged(root, monkeypatch, warned):

@@ -104,3 +104,25 @@ def test_dalis_webdataset_reader_on_a_staged_path():
     with Cache() as cache:
         tar = shared("shards/webdataset-sample.tar")
         assert samples(cache.local_path(tar)) == samples(tar)
+
+
+@pytest.mark.parametrize("first", ["prefetch", "read"])
+def test_a_file_that_was_packed_gets_a_local_path_without_the_source(root, mount, cache_dir, first):
+    source = mount(write(root, files := {f"{i}.jpg": contents_of(i, 1000) for i in range(20)}))
+    paths = [source.path / name for name in files]
+    with Cache() as cache:
+        cache.prefetch(paths) if first == "prefetch" else list(map(cache.read, paths))
+        wait_until(lambda: cache.stats()["fetches"] == 20)
+        local = list(map(cache.local_path, paths))
+        assert all(cache_dir in path.parents for path in local)
+        assert [path.read_bytes() for path in local] == list(files.values())
+    assert source.counters()["opens"] == 20
+
+
+def test_a_hit_on_a_large_file_is_no_wait_for_the_source(source):
+    data = Dataset(source.path)
+    data[0]
+    waited = data.cache.stats()["source_wait_s"]
+    assert bytes(data[0][0]) == data.cache.open(source.path / "big.tar.gz").read() == BIG
+    assert data.cache.local_path(source.path / "big.tar.gz").stat().st_size == SIZE
+    assert data.cache.stats()["source_wait_s"] == waited > 0

@@ -106,8 +106,8 @@ def test_a_suspended_job_does_not_take_the_pause_for_the_sources_silence(root, m
     source.set(latency_us=300_000)
     source.counters()
     code = """
-        import sys, ssdcache, ssdcache._fetch.pump
-        ssdcache._fetch.pump._SILENCE = 3
+        import sys, ssdcache, ssdcache._fetch.health
+        ssdcache._fetch.health.SILENCE = 2
         print(ssdcache.Cache().read(sys.argv[1]).decode())
     """
     job = start(code, source.path / "a", env={"SSDCACHE_STALL_TIMEOUT": "3.5"})

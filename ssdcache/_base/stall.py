@@ -8,14 +8,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ssdcache._base.launcher import ranks
+from ssdcache._base.launcher import ranks_or_alone
 from ssdcache._base.settings import Settings
 
 log = logging.getLogger("ssdcache")
 
 # Seconds. After more than this between checks, it was the waiter that was stopped or held up,
 # which says nothing about what it waits for.
-_LONGEST_GAP = 0.5
+LONGEST_GAP = 0.5
 
 
 class Stall:
@@ -32,7 +32,7 @@ class Stall:
 
     def check(self) -> None:
         now = time.monotonic()
-        self.seconds = waited = self.seconds + min(now - self._checked, _LONGEST_GAP)
+        self.seconds = waited = self.seconds + min(now - self._checked, LONGEST_GAP)
         self._checked = now
         if 0 < self._settings.stall_timeout <= waited:
             raise TimeoutError(f"{self._message()}; SSDCACHE_STALL_TIMEOUT allows no more.")
@@ -41,8 +41,8 @@ class Stall:
             log.warning("%s.", self._message())
 
     def _message(self) -> str:
-        waited = f"{self.seconds:.1f} s"
-        return f"ssdcache stall: rank {ranks().rank} has waited {waited} for {self._awaited()}"
+        rank, waited = ranks_or_alone().rank, f"{self.seconds:.1f} s"
+        return f"ssdcache stall: rank {rank} has waited {waited} for {self._awaited()}"
 
 
 @functools.cache

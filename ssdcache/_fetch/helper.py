@@ -151,7 +151,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # it makes many short-lived objects, and hardly a cycle
     lane, pipes = _fork_lanes(lanes, listener)
     exit_with(run.trainer)
-    settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=15)
+    settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=0)
     session = Session(run._replace(settings=settings), Board(int(sys.argv[2])))
     helper = Helper(session, lane, lanes, nodes)
     sending = threading.Lock()

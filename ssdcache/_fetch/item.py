@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 from ssdcache._base.location import public_name, show
 from ssdcache._source.base import ChangedError, Stat
 from ssdcache._source.posix import real_folder
-from ssdcache._source.source import Source, retrying
+from ssdcache._source.source import Source, is_silence, retrying
 from ssdcache._store.entry import NOTHING, PART_SIZE, Entry
 from ssdcache._store.packs import Bytes
 from ssdcache._watch.board import RETRIES
@@ -48,6 +48,7 @@ class Item:
     # While it is under way.
     bad: Entry = NOTHING  #: an entry whose bytes turned out to be gone
     place: int = -1  #: of its row, if that held nothing before our claim
+    outdated: Entry = NOTHING  #: a copy that the source is known to have replaced
     began: float = 0.0
     done: bool = False
 
@@ -92,9 +93,11 @@ def ask(request: tuple["Session", Item, Entry]) -> Reply:
 
     def wanted(stat: Stat) -> bool:
         nonlocal known
+        session.health.answered(location)
         if stat.version and stat.version == known.version:
             return False
-        known = NOTHING
+        if known.kind:
+            item.outdated, known = known, NOTHING
         return stat.size <= LARGEST_PACKED and item.kind is Kind.FILE
 
     def once() -> tuple[Stat, bytes | None]:
@@ -113,16 +116,19 @@ def ask(request: tuple["Session", Item, Entry]) -> Reply:
     def again(attempt: int, error: OSError) -> bool:
         if item.done or (item.kind is Kind.PART and isinstance(error, ChangedError)):
             return False
-        if known.kind and (session.source_is_down or attempt >= 4):  # the cached copy will do
+        if not is_silence(error):
+            session.health.answered(location)
+        elif known.kind and session.health.is_down(location):  # the cached copy will do
             return False
         session.board.row[RETRIES] += 1
         return True
 
-    if item.version and item.version != known.version:
-        known = NOTHING
     try:
         stat, data = retrying(location, once, again)
     except OSError as error:
+        if not is_silence(error):
+            session.health.answered(location)
         return Reply(item, known, asked, error=error)
+    session.health.answered(location)
     checksum = 0 if data is None else xxh3_64_intdigest(data)
     return Reply(item, known, asked, time.monotonic() - item.began, stat, data, checksum)

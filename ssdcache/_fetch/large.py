@@ -41,7 +41,7 @@ def _parts(session: Session, item: Item, numbers: range | None = None) -> Iterat
 
 def renew(session: Session, item: Item) -> None:
     """Start again with the current version of a file that changed between two of its parts."""
-    again = Item(item.location, item.key, alone=item.alone)
+    again = Item(item.location, item.key, alone=item.alone, outdated=item.entry)
     session.fetch([again], since=time.time_ns())
     item.entry, item.data, item.missed = again.entry, again.data, True
 
@@ -72,7 +72,7 @@ def stage(session: Session, items: Sequence[Item]) -> list[Path]:
     incomplete = set()
 
     def add_parts(item: Item) -> None:
-        if item.entry.kind != ALONE and item.data is not None and not item.missed:
+        if item.entry.kind != ALONE and item.data is not None:
             _set_apart(session, item, item.data)
         item.data = None
         if item.entry.kind == ALONE:

@@ -19,7 +19,7 @@ from collections import deque
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
-from ssdcache._base.launcher import ranks, spare_cores
+from ssdcache._base.launcher import ranks_or_alone, spare_cores
 from ssdcache._base.processes import is_alive
 from ssdcache._watch.board import CLOSED, HELPER, Board, Notice
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _MOST_UNSENT = 65536
 _MOST_LANES = 4
+_SENT_TO_JOBS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def peer(connection: socket.socket) -> int:
@@ -57,9 +58,10 @@ class Link:
         if self._sender is None:
             with self._mutex:
                 if self._sender is None:
-                    self._sender = threading.Thread(target=self._deliver, daemon=True)
-                    self._sender.name = "ssdcache-link"
-                    self._sender.start()
+                    sender = threading.Thread(None, self._deliver, "ssdcache-link", daemon=True)
+                    with contextlib.suppress(RuntimeError):  # out of threads, for now
+                        sender.start()
+                        self._sender = sender
 
     def close(self) -> None:
         """Stop sending. Once the run has ended, also see the helper out."""
@@ -85,9 +87,9 @@ class Link:
             return probe.connect_ex(self._address) != 111  # ECONNREFUSED
 
     def _deliver(self) -> None:
-        # The helper inherits this: Ctrl-C is for the trainer, whose end is the helper's. A session
-        # of its own would make it another job to the throttle, and to the kernel's scheduler.
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        # The helper inherits this: signals are for the trainer, whose end is the helper's. Its own
+        # session would make it another job to the throttle, and to the kernel's scheduler.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SENT_TO_JOBS)
         pause = 0.01
         while not self._closed:
             began = time.monotonic()
@@ -123,7 +125,7 @@ class Link:
     def _start_helper(self) -> None:
         run = self._run if is_alive(self._run.trainer) else self._run._replace(trainer=os.getpid())
         lanes = max(1, min(spare_cores() // 4, _MOST_LANES))
-        place = ranks()
+        place = ranks_or_alone()
         nodes = max(1, place.world_size // place.local_size)
         briefing = pickle.dumps((run, lanes, nodes))  # through a pipe: it may hold credentials
         with _starting, socket.socket(socket.AF_UNIX) as listener:

@@ -10,10 +10,14 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from ssdcache._base import limits
 from ssdcache._fetch.throttle import Throttle
 
 _MOST_THREADS = 128  # more lose time over the GIL
 _IDLE_SECONDS = 2.0
+_IDLE_SECONDS_IF_SCARCE = 0.02
+_FEW_TASKS = 4096  # below this many, idle threads could add up to the job's limit
+_STACK = 8 << 20
 
 Task = tuple[Callable[[Any], Any], Any, "SimpleQueue[Any]"]
 
@@ -21,6 +25,8 @@ Task = tuple[Callable[[Any], Any], Any, "SimpleQueue[Any]"]
 class Pool:
     def __init__(self, throttle: Throttle) -> None:
         self._throttle = throttle
+        self._most_threads = max(1, min(_MOST_THREADS, limits.address_space() // _STACK))
+        self._idle = _IDLE_SECONDS if limits.tasks() >= _FEW_TASKS else _IDLE_SECONDS_IF_SCARCE
         self._tasks: deque[Task] = deque()
         self._calls: SimpleQueue[None] = SimpleQueue()
         self._mutex = threading.Lock()
@@ -36,7 +42,7 @@ class Pool:
         """Keep the lease alive and as many threads at work as it allows."""
         with self._mutex:
             queued = len(self._tasks)
-            wanted = min(queued + self._busy, _MOST_THREADS)
+            wanted = min(queued + self._busy, self._most_threads)
             due = (wanted or self.width) and (settle or time.monotonic() > self._renew_at)
             if due or (wanted > self.width and not self._is_rationed):
                 self.width = min(self.width, wanted)
@@ -57,7 +63,7 @@ class Pool:
             _thread.start_new_thread(self._work, ())
         except RuntimeError:  # the process is at its limit; the threads that it has will do
             if not self._awake:
-                raise
+                self._run_one()
             return False
         return True
 
@@ -89,7 +95,7 @@ class Pool:
     def _is_called(self) -> bool:
         while True:
             try:
-                self._calls.get(timeout=_IDLE_SECONDS)
+                self._calls.get(timeout=self._idle)
                 return True
             except Empty:
                 with self._mutex:

@@ -15,19 +15,23 @@ from ssdcache._base.processes import is_working
 from ssdcache._base.stall import Stall
 from ssdcache._fetch import record
 from ssdcache._fetch.item import Item, Kind, Reply, ask
-from ssdcache._source.base import ChangedError
-from ssdcache._source.source import is_transient
-from ssdcache._store.entry import ABSENT, ALONE, NOTHING, PART_SIZE, STREAMED, Entry
-from ssdcache._watch.board import LATE, REPAIRS, SINCE, STARTED, UNCHECKED, Notice
+from ssdcache._source.source import is_silence
+from ssdcache._store.entry import ALONE, NOTHING, PART_SIZE, STREAMED, Entry
+from ssdcache._watch.board import LATE, REPAIRS, REPLACED, SINCE, STARTED, UNCHECKED, Notice
 
 if TYPE_CHECKING:
     from ssdcache._fetch.session import Session
 
 _PATIENCE = 3.0  # seconds, before a request is made a second time
 _PATIENCE_WITH_LISTINGS = 600.0
-_SILENCE = 10.0  # seconds without any answer, before cached copies are served unchecked
+_DOUBT_AFTER = 1.0  # seconds without progress, before the source's health is in question
 _LOOKUPS_AT_ONCE = 512
 _GATHER = 0.003  # seconds; a step costs as much as several replies, so they are let pile up
+
+
+def _is_outdated(item: Item, entry: Entry) -> bool:
+    is_superseded = item.outdated.kind and item.outdated[:4] == entry[:4]
+    return bool(is_superseded or (item.version and item.version != entry.version))
 
 
 class Pump:
@@ -73,6 +77,7 @@ class Pump:
 
     def step(self, stall: Stall | None = None, most: int = 1 << 30) -> list[Item]:
         """Make some progress, with at most `most` new requests, and return the finished items."""
+        began, was_waiting = time.monotonic_ns(), bool(self.asked or self._awaited)
         self._store.tend(now=self._store.index.is_outdated())
         self._review()
         room = min(most, self._room())
@@ -92,27 +97,31 @@ class Pump:
         if stall and (self._finished or not self):
             stall.progress()
         elif stall:
-            if stall.seconds > (0.05 if self._session.source_is_down else _SILENCE):
+            if stall.seconds > _DOUBT_AFTER:
                 self._serve_without_the_source()
             stall.check()
         if self._first_reads:
             self._store.index.mark_read(self._first_reads)
             self._first_reads.clear()
+        if was_waiting:
+            self._session.clock.waited += time.monotonic_ns() - began
         finished, self._finished = self._finished, []
         return finished
 
     def close(self) -> None:
         """Give up what is unfinished."""
-        if self.asked:
-            with self._store.index.writing():
-                for item in self.asked:
-                    item.done = True
-                    entry, place = self._store.index.reserve(item.key)
-                    if entry.claimant == self._pid:
-                        unclaimed = entry._replace(claimant=0, claimed=0)
-                        self._store.index.put(item.key, unclaimed, place)
-            self.asked.clear()
+        self._forget_outdated()
+        for item in list(self.asked):
+            self._give_up(item)
         self._session.pool.tend(settle=True)
+
+    def _give_up(self, item: Item) -> None:
+        item.done = True
+        if self.asked.pop(item, None) is not None:
+            with self._store.index.writing():
+                entry, place = self._store.index.reserve(item.key)
+                if entry.claimant == self._pid:
+                    self._store.index.put(item.key, entry._replace(claimant=0, claimed=0), place)
 
     def _room(self) -> int:
         """Return how many more requests to queue: a second round for each thread, if it fits."""
@@ -143,6 +152,7 @@ class Pump:
         if now > self._review_at:
             self._review_at = now + 0.25
             self._working.clear()
+            self._forget_outdated()
             self.todo.extendleft(reversed(self._awaited))
             self._awaited.clear()
             for item, known in self.asked.items() if len(self.asked) <= 16 else ():
@@ -154,11 +164,24 @@ class Pump:
             arrived.append(self._awaited.popleft())
         self.todo.extendleft(reversed(arrived))
 
+    def _forget_outdated(self) -> None:
+        """Drop the copies whose successors are slow to come, or an outage could bring them back."""
+        for item, known in self.asked.items():
+            if known.kind and item.outdated.kind:
+                self.asked[item] = NOTHING
+                with self._store.index.writing():
+                    now, place = self._store.index.reserve(item.key)
+                    if now.kind and now.version == known.version:
+                        self._session.board.row[REPLACED] += 1
+                        claim = Entry(claimant=now.claimant, claimed=now.claimed)
+                        self._store.index.put(item.key, claim, place)
+
     def _look_up(self, room: int) -> list[tuple[Item, Entry]]:
         """Finish the next items that the store has. Return those to ask for, with their rows."""
         wanted: list[tuple[Item, Entry]] = []
         since = max(self._since, self._session.board.header[SINCE])
         latest, loaded = time.time_ns() + 10**9, 0
+        is_still_down = self._session.health.is_still_down
         if self.todo:
             self._store.index.refresh()
         for _ in range(min(len(self.todo), _LOOKUPS_AT_ONCE)):
@@ -168,7 +191,9 @@ class Pump:
             entry, place = self._store.index.find(item.key)
             listed = item.version and item.version == entry.version
             fresh = since <= entry.checked <= latest or listed or item.kind is Kind.PART
-            if entry.kind and fresh and self._take(item, entry, place):
+            if (entry.kind and fresh and self._take(item, entry, place)) or (
+                entry.kind and is_still_down(item.location) and self._serve_unchecked(item, entry)
+            ):
                 loaded += 0 if item.data is None else entry.length
             elif entry.claimant and self._is_honoured(item, entry):
                 if not self._ahead:
@@ -190,6 +215,9 @@ class Pump:
                 self.todo.appendleft(item)
                 continue
             known = entry if entry.kind and entry[:6] != item.bad[:6] else NOTHING
+            if known.kind and _is_outdated(item, known):
+                self._session.board.row[REPLACED] += 1
+                known = NOTHING
             claimed = index.put(item.key, Entry(*known[:6], self._pid, now, known.kind), place)
             if claimed or not self._ahead:
                 self.asked[item], item.began = known, 0.0
@@ -204,8 +232,8 @@ class Pump:
     def _conclude(self, reply: Reply, entry: Entry) -> None:
         item, error = reply.item, reply.error
         if error:
-            unreachable = is_transient(error) and not isinstance(error, ChangedError)
-            if not (unreachable and self._serve_unchecked(item, reply.known, error.strerror)):
+            is_down = is_silence(error) and self._session.health.is_still_down(item.location)
+            if not (is_down and self._serve_unchecked(item, reply.known, error.strerror)):
                 item.error = error
                 self._finish(item, NOTHING)
         elif reply.data is None and reply.known.kind:
@@ -245,10 +273,13 @@ class Pump:
         item.entry, item.done = entry, True
         self._finished.append(item)
 
-    def _serve_unchecked(self, item: Item, entry: Entry, cause: str | None) -> bool:
-        if self._ahead or entry.kind == ABSENT or not self._take(item, entry):
+    def _serve_unchecked(
+        self, item: Item, entry: Entry, cause: str | None = "it does not answer"
+    ) -> bool:
+        if self._ahead or not entry.kind or _is_outdated(item, entry):
             return False
-        self._session.source_is_down = True
+        if not self._take(item, entry):
+            return False
         self._session.board.row[UNCHECKED] += 1
         self._session.board.warn(
             Notice.UNREACHABLE,
@@ -259,8 +290,10 @@ class Pump:
 
     def _serve_without_the_source(self) -> None:
         for item in [*self.asked, *self._awaited, *self.todo]:
-            if self._serve_unchecked(item, self._store.index.get(item.key), "it does not answer"):
-                self.asked.pop(item, None)
+            entry = self._store.index.get(item.key)
+            is_down = entry.kind and self._session.health.is_down(item.location)
+            if is_down and self._serve_unchecked(item, entry):
+                self._give_up(item)
         self._awaited = deque(item for item in self._awaited if not item.done)
         self.todo = deque(item for item in self.todo if not item.done)
 

@@ -51,7 +51,7 @@ def read_many(
     batch.mark_read()
     source_wait = 0
     if claimed or unclaimed:
-        began = monotonic_ns()
+        began, busy, before = monotonic_ns(), thread_time_ns(), session.clock.waited
         with profiled("wait for the source"):
             if len(claimed) >= _WORTH_AWAITING:
                 batch.fetch(unclaimed)
@@ -59,7 +59,10 @@ def read_many(
                 claimed, unclaimed = batch.take_ready(claimed)
                 batch.mark_read()
             batch.fetch(sorted(claimed + unclaimed))
-        source_wait = board.add_wait(SOURCE_WAIT, monotonic_ns() - began)
+        if waited := session.clock.waited - before:
+            source_wait = board.add_wait(SOURCE_WAIT, waited)
+        else:  # large files, which were all here
+            ssd_wait += board.add_wait(SSD_WAIT, monotonic_ns() - began - thread_time_ns() + busy)
     found = batch.found
     count(session, len(found), batch.misses, sum(map(len, found)))
     if tally:
@@ -118,10 +121,11 @@ class _Batch:
 
     def await_briefly(self, number: int) -> None:
         """Let the helper finish, which costs far less than having the pump follow each file."""
-        index, until = self._session.store.index, monotonic_ns() + _BRIEFLY
-        while index.get(self._keys[number]).claimant and monotonic_ns() < until:
+        index, began = self._session.store.index, monotonic_ns()
+        while index.get(self._keys[number]).claimant and monotonic_ns() < began + _BRIEFLY:
             sleep(0.002)
             index.refresh()
+        self._session.clock.waited += monotonic_ns() - began
 
     def fetch(self, numbers: list[int]) -> None:
         items: dict[bytes, Item] = {}

@@ -83,6 +83,7 @@ def index(session: "Session", reply: Reply, entry: Entry) -> Entry:
 def _merged(session: "Session", reply: Reply, entry: Entry, now: Entry) -> Entry:
     if reply.error:
         gone = reply.error.errno in (errno.ENOENT, errno.ENOTDIR)
+        gone |= bool(reply.item.outdated.kind) and reply.item.outdated.version == now.version
         entry = NOTHING if gone else now._replace(claimant=0, claimed=0)
     elif now.kind and reply.known.kind and entry.pack == reply.known.pack:
         if now[1:4] == reply.known[1:4]:  # the same copy, which may have been moved since

@@ -1,12 +1,14 @@
 """One process's part in a run. A forked child makes its own."""
 
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ssdcache._base.location import as_folder, is_url, parent
 from ssdcache._base.settings import Settings
+from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.item import Item, Kind, Reply
 from ssdcache._fetch.link import Link
 from ssdcache._fetch.pool import Pool
@@ -26,6 +28,10 @@ class Run(NamedTuple):
     settings: Settings
 
 
+class Clock(threading.local):
+    waited = 0  #: the nanoseconds for which this thread has had requests to wait for
+
+
 class Session:
     def __init__(self, run: Run, board: Board) -> None:
         self.run, self.board, self.settings = run, board, run.settings
@@ -34,7 +40,8 @@ class Session:
         self.source = Source(run.settings.storage_options, run.settings.max_in_flight)
         self.pool = Pool(Throttle(self.store))
         self.link = Link(run, board)
-        self.source_is_down = False
+        self.health = SourceHealth(self.source)
+        self.clock = Clock()
         self.latency = 0.0
         self.typical_size = 4 << 20  # cautious until some replies are in
         self._sized = False
@@ -44,7 +51,6 @@ class Session:
     def note(self, replies: Iterable[Reply]) -> None:
         for reply in replies:
             if not reply.error:
-                self.source_is_down = False
                 self.latency += (reply.seconds - self.latency) / 8
             if reply.item.kind is Kind.FILE and not reply.error:
                 size = max(len(reply.data or b""), 1024)

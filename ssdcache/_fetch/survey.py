@@ -64,7 +64,7 @@ class Survey:
 
     def from_names(self, names: Sequence[bytes], labels: Sequence[int] | Sequence[str]) -> Samples:
         digest = xxhash.xxh3_128(b"\0".join(names) + repr(labels).encode()).digest()
-        return self._shared(digest, lambda: manifest.build([self._chunk(names, labels)]))
+        return self._shared(digest, lambda: manifest.build([self._chunk(names, labels)]), True)
 
     def _from_list_file(self, location: bytes) -> Samples:
         recipe = self._recipe
@@ -129,7 +129,9 @@ class Survey:
         parts = [part for part in name.split(b"/") if part not in (b"", b".")]
         return b"/" * name.startswith(b"/") + b"/".join(parts)
 
-    def _shared(self, contents: bytes, build: Callable[[], Manifest]) -> Samples:
+    def _shared(
+        self, contents: bytes, build: Callable[[], Manifest], is_given: bool = False
+    ) -> Samples:
         """Return the node's manifest for these contents. One rank builds it while the rest wait."""
         session, store = self._session, self._session.store
         recipe = xxhash.xxh3_128_hexdigest(repr((self.root, self._recipe)).encode())
@@ -144,7 +146,8 @@ class Survey:
         root = os.fsdecode(public_name(self.root))
         endpoint = session.source.backend(self.root).endpoint.decode()
         record = {"root": root, "endpoint": endpoint, "manifest": number, "files": len(found)}
-        catalog.remember(store, recipe, record)
+        # A new listing of a folder or list file supersedes the old one. Given names supersede none.
+        catalog.remember(store, f"{recipe} {number:x}" if is_given else recipe, record)
         store.index.read_ahead()
         if self._cache._monitor and show_folder(self.root) not in self._cache._monitor.datasets:
             self._cache._monitor.datasets.append(show_folder(self.root))

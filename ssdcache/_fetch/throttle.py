@@ -6,8 +6,8 @@ import time
 
 from xxhash import xxh3_64_intdigest
 
-from ssdcache._base import libc
-from ssdcache._base.launcher import job_name, ranks
+from ssdcache._base import libc, limits
+from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._store.descriptors import Held
 from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store
@@ -22,7 +22,7 @@ _MOST_LEASES = 255
 class Throttle:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._limit = store.settings.max_in_flight
+        self._limit = max(1, min(store.settings.max_in_flight, limits.tasks()))
         self._job, self._holder = xxh3_64_intdigest(job_name().encode()), new_id()
         self._file = Held()
         self._cores = sorted(os.sched_getaffinity(0))
@@ -34,7 +34,7 @@ class Throttle:
             try:
                 return self._renew(wanted, open_now)
             except OSError:
-                return min(wanted, max(1, self._limit // (2 * ranks().local_size)))
+                return min(wanted, max(1, self._limit // (2 * ranks_or_alone().local_size)))
 
     def _renew(self, wanted: int, open_now: int) -> int:
         if libc.linked_size(self._file.descriptor) < 0:

@@ -17,7 +17,7 @@ import numpy as np
 from ssdcache._base.location import join, show
 from ssdcache._base.processes import exit_with
 from ssdcache._cache import Cache
-from ssdcache._fetch.item import Item, Kind
+from ssdcache._fetch.item import LARGEST_PACKED, Item, Kind
 from ssdcache._fetch.pump import Pump
 from ssdcache._fetch.session import Session
 from ssdcache._fetch.survey import Recipe, Survey
@@ -93,11 +93,16 @@ class _Filler:
         self._parts_left: dict[Item, int] = {}
         self._paid_until, self._paid_for = time.monotonic(), 0
         self._news = Progress()
+        self._refused: list[Item] = []  # fetched but not kept, perhaps for a passing reason
+        self._retried: set[bytes] = set()
+        self._is_full = False
 
     def run(self, work: Any, report: Callable[[Progress], None], stop: Any) -> None:
         pump, stall, more = self._pump, self._pump.stall(), True
         report_at = 0.0
-        while (more or pump) and not stop[0]:
+        while (more or pump or self._refused) and not stop[0]:
+            if self._refused and not pump.asked:
+                self._reconsider()
             while more and len(pump.todo) < _AT_ONCE:
                 try:
                     some = work.get(not pump, 0.02)
@@ -119,12 +124,28 @@ class _Filler:
         store = self._session.store
         for location, version in zip(locations, versions or [0] * len(locations)):
             key = self._session.source.key(location)
-            if store.is_full and not store.index.get(key).kind:
+            if self._is_full and not store.index.get(key).kind:
                 self._news.counts["did_not_fit"] += 1
             else:
                 self._pump.todo.append(Item(location, key, version=version))
 
+    def _reconsider(self) -> None:
+        """Find out whether the cache is really full, once the store is willing to look again."""
+        store = self._session.store
+        if pause := store.refused_for():
+            return time.sleep(min(pause, 0.05))
+        self._is_full = not store.has_room_for(self._session.typical_size)
+        for item in self._refused:
+            if self._is_full or not store.has_room_for(item.entry.length):
+                self._news.counts["did_not_fit"] += 1
+            else:
+                self._retried.add(item.key)
+                self._pump.todo.appendleft(Item(item.location, item.key, version=item.version))
+        self._refused = []
+
     def _allowed(self) -> int:
+        if self._refused:
+            return 0
         if not self._rate:
             return 1 << 30
         now, fetched = time.monotonic(), self._session.board.row[BYTES_FETCHED]
@@ -155,7 +176,11 @@ class _Filler:
             counts["failed"] += 1
             self._news.errors.append(f"{show(file.location)}: {file.error.strerror}")
         elif not file.entry.kind:
-            counts["did_not_fit"] += 1
+            is_small = file is item and file.entry.length <= LARGEST_PACKED
+            if is_small and not self._is_full and file.key not in self._retried:
+                self._refused.append(file)
+            else:
+                counts["did_not_fit"] += 1
         else:
             counts["fetched" if file.missed else "cached"] += 1
             counts["bytes"] += file.entry.length

@@ -75,15 +75,16 @@ def _opened(store: Store) -> Iterator[Any]:
 
 
 def remember(store: Store, recipe: str, record: dict[str, Any]) -> None:
-    """Record a dataset, and delete the manifest of the listing that it supersedes."""
+    """Record a dataset. Delete the manifests that this pushes out, unless live runs use them."""
     with _opened(store) as catalog:
         if catalog is not None:
-            old = json.loads(catalog.pop(recipe) or "{}").get("manifest")
-            if isinstance(old, int) and old != record["manifest"]:
-                store.folder.remove(f"lists/{old:016x}.manifest")
+            dropped = [catalog.pop(recipe)]
             catalog.set(recipe, json.dumps(record), expire=_EXPIRY)
-            for oldest in list(catalog)[:-_MOST_DATASETS]:
-                catalog.delete(oldest)
+            dropped += map(catalog.pop, list(catalog)[:-_MOST_DATASETS])
+            unused = {json.loads(text)["manifest"] for text in dropped if text}
+            if unused := unused - {record["manifest"]}:
+                for number in unused - store.runs.needed()[0]:
+                    store.folder.remove(f"lists/{number:016x}.manifest")
 
 
 def forget(store: Store, is_gone: Callable[[dict[str, Any]], bool]) -> None:

@@ -1,5 +1,6 @@
 """Reading packs. Nothing leaves here unless its checksum matches."""
 
+import contextlib
 import errno
 import mmap
 import os
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from ssdcache._base import libc
+from ssdcache._base import libc, limits
 from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import ALONE, PACKED, PART, PART_SIZE, STREAMED, Entry
 from ssdcache._store.folder import Folder
@@ -35,14 +36,15 @@ def file_name(entry: Entry, name: bytes = b"") -> str:
 class _Open(Held):
     """An open pack. It closes with its last user, and its map with the last view."""
 
-    def __init__(self, path: str, mapped: bool) -> None:
+    def __init__(self, path: str, largest_map: float) -> None:
         super().__init__(os.open(path, os.O_RDONLY))
         self.size = os.fstat(self.descriptor).st_size
         self.map = None
-        if mapped and self.size:
+        if 0 < self.size <= largest_map:
             # Not `self.size`: the writer may cut off the pack's unused end at any moment.
-            self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
-            self.bytes: Bytes = np.frombuffer(self.map, np.uint8)
+            with contextlib.suppress(OSError):  # out of address space, so hits are copies
+                self.map = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
+                self.bytes: Bytes = np.frombuffer(self.map, np.uint8)
 
 
 class Packs:
@@ -52,6 +54,7 @@ class Packs:
         self._most_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
         self._most_mapped = self._most_open // 2 if use_mmap else 0
         self._can_populate = True
+        self._address_space = limits.address_space()
 
     def read(self, entry: Entry, name: bytes = b"", into: Bytes | None = None) -> Bytes | None:
         """Return a copy of an entry's bytes, or None if they are gone or damaged.
@@ -121,7 +124,16 @@ class Packs:
     def _opened(self, entry: Entry, name: bytes) -> _Open:
         kept = entry.kind == PACKED and len(self._open) < self._most_open
         mapped = kept and len(self._open) < self._most_mapped
-        pack = _Open(self._folder.at(file_name(entry, name)), mapped)
+        path, largest_map = self._folder.at(file_name(entry, name)), self._address_space * mapped
+        if mapped and largest_map < limits.UNLIMITED:
+            largest_map -= sum(one.size for one in list(self._open.values()) if one.map)
+        try:
+            pack = _Open(path, largest_map)
+        except OSError as error:
+            if error.errno != errno.EMFILE or not self._open:
+                raise
+            self.close()  # the script needs the descriptors more than we do
+            pack = _Open(path, 0)
         if entry.kind != STREAMED:
             self._pin(entry.pack)
         if kept:

@@ -44,7 +44,8 @@ class Store:
         self.packs = Packs(self.folder, settings.mmap, self.runs.pin)
         self.mutex = threading.RLock()
         self._writers: dict[Use, PackWriter] = {}
-        self._unindexed: list[int] = []
+        self._finished: set[int] = set()  # packs that are full, but still held
+        self._unindexed: dict[int, set[int]] = {}  # by thread: the packs in which it owes rows
         self._written = 0
         self._refused: tuple[float, int] = (0.0, 0)  # until when there is no room, and for what
         self._next_tend = 0.0
@@ -71,6 +72,7 @@ class Store:
                     writer = self._writers.get(use)
                     if writer and (offsets := writer.append(files[len(places) :])):
                         places += [(writer.pack, offset) for offset in offsets]
+                        self._unindexed.setdefault(threading.get_ident(), set()).add(writer.pack)
                         fresh = False
                     elif fresh or not (fresh := self._start_pack(use, files[len(places) :])):
                         places.append(None)
@@ -87,13 +89,34 @@ class Store:
             if writer := self._writers.pop(use, None):
                 writer.close()
                 if use is not Use.STREAM:  # a temporary pack lives as long as its lock
-                    self._unindexed.append(writer.pack)
+                    self._finished.add(writer.pack)
 
     def indexed(self) -> None:
-        """Say that what was appended has its rows. Until then a full pack would look like waste."""
+        """Say that what this thread appended has its rows.
+
+        A full pack is held until every thread has said so, or it would look like waste.
+        """
         with self.mutex:
-            while self._unindexed:
-                self.locks.release(self._unindexed.pop())
+            self._unindexed.pop(threading.get_ident(), None)
+            for pack in self._finished.difference(*self._unindexed.values()):
+                self._finished.remove(pack)
+                self.locks.release(pack)
+
+    def has_room_for(self, size: int) -> bool:
+        """Tell whether a file of this size can be kept now, and if so reserve the room."""
+        with self.mutex:
+            writer = self._writers.get(Use.KEEP)
+            if writer and writer.size - writer.used >= size:
+                return True
+            try:
+                return self._start_pack(Use.KEEP, [File(bytes(16), bytes(256), bytes(size))])
+            except OSError as error:
+                self._failed(error)
+                return False
+
+    def refused_for(self) -> float:
+        """Return the seconds until room is looked for again, after none was found."""
+        return max(0.0, self._refused[0] - time.monotonic())
 
     def remove_streamed(self, pack: int) -> None:
         with self.mutex:
@@ -164,6 +187,7 @@ class Store:
     def close(self) -> None:
         for use in Use:
             self.finish_pack(use)
+        self._unindexed.clear()
         self.indexed()
         self.packs.close()
 

@@ -6,7 +6,7 @@ import threading
 import time
 from typing import Any
 
-from ssdcache._base.launcher import job_name, ranks
+from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._store.store import Store
 from ssdcache._watch import epochs
 from ssdcache._watch.board import STARTED, Board
@@ -42,7 +42,7 @@ class Monitor:
             new = [*ended, *epochs.finished(self._board, self.readers)]
             self._epochs = (self._epochs + new)[-_EPOCHS_KEPT:]
             self._save(changed=bool(new) or last)
-            if new and ranks().local_rank == 0:
+            if new and ranks_or_alone().local_rank == 0:
                 self._unlogged += [(time.monotonic(), epoch) for epoch in new]
             self._log_epochs(last)
 
@@ -70,7 +70,11 @@ class Monitor:
         state = (stats, len(self.datasets), elapsed // 5)
         if (changed or state != self._saved) and self._store.space.has_room_for_notes():
             self._saved = state
-            record: dict[str, Any] = {"pid": os.getpid(), "job": job_name(), "rank": ranks().rank}
+            record: dict[str, Any] = {
+                "pid": os.getpid(),
+                "job": job_name(),
+                "rank": ranks_or_alone().rank,
+            }
             record |= {"started": started, "datasets": self.datasets[:8], "stats": stats}
             record |= {"epochs": self._epochs, "timeline": [*self._timeline, point]}
             self._store.runs.save(record)
@@ -81,7 +85,7 @@ class Monitor:
             since, epoch = self._unlogged[0]
             node = [epoch, *self._peers(epoch)]
             patience = 1.0 if last else _WAIT_FOR_PEERS
-            if len(node) >= ranks().local_size or time.monotonic() > since + patience:
+            if len(node) >= ranks_or_alone().local_size or time.monotonic() > since + patience:
                 log.info("%s", epochs.describe(node, self._store.settings))
                 del self._unlogged[0]
             elif last:
@@ -90,7 +94,7 @@ class Monitor:
                 return
 
     def _peers(self, epoch: Epoch) -> list[Epoch]:
-        place, earliest = ranks(), self._board.header[STARTED] / 1e9 - 600
+        place, earliest = ranks_or_alone(), self._board.header[STARTED] / 1e9 - 600
         by_rank = {
             record["rank"]: Epoch(*theirs)
             for record in (self._store.runs.records() if place.local_size > 1 else ())

@@ -1,0 +1,61 @@
+"""Living within the limits that a site sets on a job."""
+
+import contextlib
+import os
+import uuid
+from pathlib import Path
+
+from ssdcache import Cache
+from tests.support.files import largest_pack, numbered
+from tests.support.processes import READER, finish, result, run, start, wait_until
+
+
+@contextlib.contextmanager
+def most_tasks(count):
+    """Yield a command prefix that runs in a new cgroup with this pids.max."""
+    top = Path("/sys/fs/cgroup")
+    (group := (top / "pids" if (top / "pids").exists() else top) / uuid.uuid4().hex).mkdir()
+    try:
+        (group / "pids.max").write_text(str(count))
+        yield group, ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "-"]
+    finally:
+        wait_until(lambda: not (group / "cgroup.procs").read_text())
+        group.rmdir()
+
+
+def test_eight_loader_workers_fit_in_256_tasks(root, mount):
+    code = """
+        import sys, ssdcache
+        data = ssdcache.Dataset(sys.argv[1])
+        print(sum(ssdcache.torch.DataLoader(data, 200, num_workers=8, collate_fn=len)))
+    """
+    source = mount(numbered(root, 4000, size=100), 10)
+    with most_tasks(256) as (group, before):
+        assert run(code, source.path, before=before) == 4000
+        assert (group / "pids.events").read_text().split()[:2] == ["max", "0"]
+
+
+def test_a_pack_too_large_to_map_is_not_damaged(root, cache_dir):
+    run(READER, numbered(root, 100), 0, 1)
+    os.truncate(largest_pack(cache_dir), 1 << 30)
+    limited = ["prlimit", f"--as={10**9}"]
+    job = start(READER, root, 0, 2, before=limited, env={"OPENBLAS_NUM_THREADS": "1"})
+    stats = result(job)
+    assert (stats["hits"], stats["fetches"], stats["repairs"]) == (200, 0, 0)
+
+
+def test_the_helper_outlasts_a_long_wait_for_a_lock(root, capfd):
+    code = """
+        import time, ssdcache
+        session = (cache := ssdcache.Cache())._session
+        with session.store.locks.exclusive("throttle", session.settings):
+            print(flush=True)
+            time.sleep(18)
+    """
+    with Cache() as cache:
+        cache.read(numbered(root, 4) / "c00/000000.jpg")
+        (holder := start(code)).stdout.readline()
+        cache.prefetch([root / "c00/000000.jpg", *root.glob("c0[123]/*")])
+        finish(holder)
+        wait_until(lambda: cache.stats()["fetches"] == 4)
+    assert not capfd.readouterr().err
