@@ -1,7 +1,7 @@
 """A sample's home: a hash of its name that says which part of the cluster keeps it."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import xxhash
@@ -13,6 +13,24 @@ from ssdcache._order.permutation import Hashes, mix, spread
 class Homes(Protocol):
     homes: Hashes
     by_home: NDArray[np.uint32]  #: every sample's index, in the order of the homes
+
+
+def homes_of(data: object, count: int) -> Homes | None:
+    """Return the homes of a dataset of ours, or of a wrapper that passes on its attributes."""
+    for name in ("_ssdcache_homes", "_manifest"):
+        found: Any = getattr(data, name, None)
+        # A user's dataset may have a `_manifest` of its own, or answer to every name.
+        is_ours = type(found).__module__.startswith("ssdcache.") and hasattr(found, "by_home")
+        if is_ours and len(found.by_home) == count:
+            return cast(Homes, found)
+    return None
+
+
+def are_alike(one: Homes | None, other: Homes | None) -> bool:
+    """Tell whether two sets of homes give the same orders."""
+    if one is other or one is None or other is None:
+        return one is other
+    return np.array_equal(one.by_home, other.by_home)
 
 
 def name_hashes(names: Sequence[bytes]) -> Hashes:

@@ -2,14 +2,15 @@
 
 import logging
 import operator
-from collections.abc import Sized
+import weakref
+from collections.abc import Hashable, Sized
 from typing import Any
 
 import numpy as np
 
 from ssdcache._base import parse
 from ssdcache._base.launcher import ranks
-from ssdcache._order.homes import Homes
+from ssdcache._order.homes import Homes, are_alike, homes_of
 from ssdcache._order.permutation import Hashes, Indices, key_of, permute, spread
 
 log = logging.getLogger("ssdcache")
@@ -18,6 +19,7 @@ _FIELDS = (
     *("_count", "_homes", "batch_size", "shuffle", "seed"),
     *("shard_id", "num_shards", "placement", "last_batch"),
 )
+_live: "weakref.WeakValueDictionary[Hashable, Schedule]" = weakref.WeakValueDictionary()
 
 
 class Schedule:
@@ -30,6 +32,8 @@ class Schedule:
     is dealt so that a sample tends to return to the node that has cached it. "none" deals it as
     shuffled. With "fixed", each shard keeps its samples and reshuffles only those.
     """
+
+    _is_compared_when_made = True
 
     def __init__(
         self,
@@ -45,7 +49,7 @@ class Schedule:
     ) -> None:
         data = data_or_count
         self._count = len(data) if isinstance(data, Sized) else operator.index(data)
-        self._homes: Homes | None = getattr(data, "_manifest", None)
+        self._homes: Homes | None = homes_of(data, self._count)
         self.batch_size = parse.count(batch_size, "batch_size")
         self.shuffle = parse.switch(shuffle, "shuffle")
         self.seed = operator.index(seed)
@@ -57,6 +61,10 @@ class Schedule:
             raise ValueError(
                 f"There are more shards ({self.num_shards}) than samples ({self._count}){where}. "
                 "Every shard needs at least one."
+            )
+        if self._is_compared_when_made:
+            warn_if_out_of_step(
+                self, 'make both schedules or samplers from one dataset, or pass placement="none"'
             )
 
     def __len__(self) -> int:
@@ -71,60 +79,107 @@ class Schedule:
             raise IndexError(f"There is no step {step}: an epoch has {len(self)}.")
         if epoch < 0:
             raise ValueError(f"epoch is {epoch}, but epochs count from 0.")
-        real = self._real(epoch, step, self.shard_id)
+        real = unpadded_batch(self, epoch, step, self.shard_id)
         if self.last_batch != "pad" or len(real) == self.batch_size:
             return real
-        last = (real if len(real) else self._real(epoch, step - 1, self.shard_id))[-1]
+        last = (real if len(real) else unpadded_batch(self, epoch, step - 1, self.shard_id))[-1]
         return np.concatenate([real, np.full(self.batch_size - len(real), last)])
 
     def _real(self, epoch: int, step: int, shard: int) -> Indices:
-        """Return a shard's samples for a step, without padding."""
-        if self.placement == "fixed":
-            return self._from_own_block(epoch, step, shard)
-        shards = self.num_shards
-        start = step * shards * self.batch_size
-        size = min(shards * self.batch_size, self._count - start)
-        low, high = size * shard // shards, size * (shard + 1) // shards
-        if not self.shuffle:
-            rounds, rest = divmod(size, shards)
-            dealt = np.arange(high - low) * shards + shard
-            dealt[rounds:] = rounds * shards + rest * shard // shards  # the last, short round
-            return start + dealt
-        key = key_of(self.seed, epoch)
-        if self.placement == "none" or shards == 1 or low == high:
-            return permute(np.arange(start + low, start + high), self._count, key)
-        batch = permute(np.arange(start, start + size), self._count, key)
-        homes = spread(batch) if self._homes is None else self._homes.homes[batch]
-        return batch[_ranked_between(homes, low, high)]
-
-    def _from_own_block(self, epoch: int, step: int, shard: int) -> Indices:
-        low = self._count * shard // self.num_shards
-        size = self._count * (shard + 1) // self.num_shards - low
-        positions = np.arange(step * self.batch_size, min((step + 1) * self.batch_size, size))
-        if not self.shuffle:
-            return low + positions
-        # The seed orders a block but never picks its members: scripts seed each rank differently.
-        places = low + permute(positions, size, key_of(self.seed, epoch, shard))
-        if self._homes is None:
-            return permute(places, self._count, key_of())
-        return self._homes.by_home[places].astype(np.int64)
+        return unpadded_batch(self, epoch, step, shard)
 
     def _plain(self) -> "Schedule":
-        """Return a copy that the helper can unpickle without importing a subclass's module."""
-        copy = object.__new__(Schedule)
-        vars(copy).update({name: getattr(self, name) for name in _FIELDS})
-        return copy
+        return plain_copy(self)
 
     def _identity(self) -> dict[str, Any]:
-        """Return what a checkpoint must agree with for the global batches to be the same."""
-        fixed = self.placement == "fixed"
-        return {
-            "number of samples": self._count,
-            "global batch size": self.num_shards * self.batch_size,
-            "shuffle": self.shuffle,
-            "seed": self.seed if self.shuffle else None,
-            "number of fixed shards": self.num_shards if fixed else None,
-        }
+        return identity_of(self)
+
+
+class TentativeSchedule(Schedule):
+    """One that may never be followed. Its maker calls `warn_if_out_of_step` once it knows."""
+
+    _is_compared_when_made = False
+
+
+# What the rest of the package may ask of a schedule. As functions, they stay out of its interface.
+
+
+def sample_count(schedule: Schedule) -> int:
+    return schedule._count
+
+
+def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Indices:
+    """Return any shard's samples for a step, without padding."""
+    if schedule.placement == "fixed":
+        return _from_own_block(schedule, epoch, step, shard)
+    count, shards, homes = schedule._count, schedule.num_shards, schedule._homes
+    start = step * shards * schedule.batch_size
+    size = min(shards * schedule.batch_size, count - start)
+    low, high = size * shard // shards, size * (shard + 1) // shards
+    if not schedule.shuffle:
+        rounds, rest = divmod(size, shards)
+        dealt = np.arange(high - low) * shards + shard
+        dealt[rounds:] = rounds * shards + rest * shard // shards  # the last, short round
+        return start + dealt
+    key = key_of(schedule.seed, epoch)
+    if schedule.placement == "none" or shards == 1 or low == high:
+        return permute(np.arange(start + low, start + high), count, key)
+    batch = permute(np.arange(start, start + size), count, key)
+    return batch[_ranked_between(spread(batch) if homes is None else homes.homes[batch], low, high)]
+
+
+def _from_own_block(schedule: Schedule, epoch: int, step: int, shard: int) -> Indices:
+    count, batch_size, homes = schedule._count, schedule.batch_size, schedule._homes
+    low = count * shard // schedule.num_shards
+    size = count * (shard + 1) // schedule.num_shards - low
+    positions = np.arange(step * batch_size, min((step + 1) * batch_size, size))
+    if not schedule.shuffle:
+        return low + positions
+    # The seed orders a block but never picks its members: scripts seed each rank differently.
+    places = low + permute(positions, size, key_of(schedule.seed, epoch, shard))
+    if homes is None:
+        return permute(places, count, key_of())
+    return homes.by_home[places].astype(np.int64)
+
+
+def plain_copy(schedule: Schedule) -> Schedule:
+    """Return a copy that the helper can unpickle without importing a subclass's module."""
+    copy = object.__new__(Schedule)
+    vars(copy).update({name: getattr(schedule, name) for name in _FIELDS})
+    return copy
+
+
+def identity_of(schedule: Schedule) -> dict[str, Any]:
+    """Return what a checkpoint must agree with for the global batches to be the same."""
+    return {
+        "number of samples": schedule._count,
+        "global batch size": schedule.num_shards * schedule.batch_size,
+        "shuffle": schedule.shuffle,
+        "seed": schedule.seed if schedule.shuffle else None,
+        "number of fixed shards": schedule.num_shards if schedule.placement == "fixed" else None,
+    }
+
+
+def warn_if_out_of_step(schedule: Schedule, remedy: str, family: Hashable = None) -> None:
+    """Warn if a live schedule of the family differs from this one only by the names of its files.
+
+    DALI's and torch's orders never depend on names, and people pair images with masks by that. We
+    cannot just adopt the other's homes: ranks that had built different things would then disagree.
+    """
+    by_chance_alone = schedule.placement == "none" or (
+        schedule.placement == "nearby" and schedule.num_shards == 1
+    )
+    if not schedule.shuffle or by_chance_alone:
+        return
+    arguments = (schedule.seed, schedule.placement, schedule.shard_id, schedule.num_shards)
+    other = _live.setdefault((family, schedule._count, schedule.batch_size, *arguments), schedule)
+    if not are_alike(other._homes, schedule._homes):
+        log.warning(
+            "Two shuffles of %d samples have the same seed but different orders, because "
+            "placement=%r follows the files' names. If they are meant to stay in step, as images "
+            "and their masks are, %s. If they are unrelated, give them different seeds.",
+            *(schedule._count, schedule.placement, remedy),
+        )
 
 
 def require_same(saved: dict[str, Any], current: dict[str, Any]) -> None:

@@ -8,7 +8,7 @@ import secrets
 import shutil
 import time
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,20 @@ from ssdcache._dataset import Dataset
 from ssdcache._fetch.read import Read, Tally
 from ssdcache._fetch.samples import Plan
 from ssdcache._order.permutation import Indices
-from ssdcache._order.schedule import Schedule
+from ssdcache._order.schedule import Schedule, plain_copy, sample_count, unpadded_batch
 from ssdcache._store.packs import Bytes, Packs
 from ssdcache._watch import epochs
 from ssdcache._watch.board import Notice
 from ssdcache.dali._npy import view_of
+from ssdcache.dali._source_info import Spelling
 from ssdcache.dali._transport import Tray
+
+
+class Batch(NamedTuple):
+    epoch: int
+    step: int
+    indices: Indices
+    is_planned: bool = True  #: it is the schedule's, so the helper can work out what comes next
 
 
 class Source:
@@ -34,15 +42,17 @@ class Source:
     """
 
     def __init__(self, data: Dataset, schedule: Schedule) -> None:
-        if schedule._count != len(data):
-            raise ValueError(f"The schedule is for {schedule._count} samples, not {len(data)}.")
+        if sample_count(schedule) != len(data):
+            raise ValueError(
+                f"The schedule is for {sample_count(schedule)} samples, not {len(data)}."
+            )
         if not len(schedule):
             raise ValueError(
                 f"With last_batch='drop' there is no step: {data.root} has {len(data)} samples, "
                 "which is less than one batch for each shard."
             )
         self.data, self.schedule = data, schedule
-        self._plan = pickle.dumps(Plan(data._samples, schedule._plain()))
+        self._plan = pickle.dumps(Plan(data._samples, plain_copy(schedule)))
         self._id = secrets.randbits(60) + 1
         self._blocks_read, self._has_begun = 0, False
         self._called_in = os.getpid()
@@ -54,12 +64,15 @@ class Source:
             raise TypeError("Pass batch=True and batch_info=True to fn.external_source.")
         if info.iteration >= len(self.schedule):
             raise StopIteration
-        indices, samples = self._read(info.epoch_idx, info.iteration, Packs.view)
-        return samples, list(self._labels(indices))
+        batch = self._batch(info.epoch_idx, info.iteration)
+        return self._read(batch, Packs.view), list(self._labels(batch.indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""
         return [self.data.name(index) for index in self._indices(epoch, step)]
+
+    def _batch(self, epoch: int, step: int) -> Batch:
+        return Batch(epoch, step, self._indices(epoch, step))
 
     def _indices(self, epoch: int, step: int) -> Indices:
         return self.schedule.batch(epoch, step)
@@ -67,7 +80,8 @@ class Source:
     def _labels(self, indices: Indices) -> NDArray[np.int32]:
         return self.data._manifest.labels[indices].astype(np.int32).reshape(-1, 1)
 
-    def _read(self, epoch: int, step: int, read: Read) -> tuple[Indices, list[Bytes]]:
+    def _read(self, batch: Batch, read: Read) -> list[Bytes]:
+        epoch, step, indices, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
         session, steps = self.data.cache._session, len(self.schedule)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
@@ -75,18 +89,17 @@ class Source:
         news = (self._plan, (epoch * steps + step, blocks_read != before))
         # Told at once, the helper would compete for the cores while the trainer takes its batch.
         is_deferred, self._has_begun = self._has_begun, True
-        if not is_deferred:
+        if is_planned and not is_deferred:
             session.link.send(news)
-        indices = self._indices(epoch, step)
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
             self._enter_worker()
         samples = self.data._read(indices, read, tally)
-        if is_deferred:
+        if is_planned and is_deferred:
             session.link.send(news)
         amounts = (tally.samples, tally.hits, tally.source_wait, tally.ssd_wait)
         epochs.add_batch(session.board, self._id, epoch, steps, began, amounts)
-        return indices, samples
+        return samples
 
     def _enter_worker(self) -> None:
         """DALI's workers outlive a killed trainer unless they watch it."""
@@ -103,29 +116,35 @@ def _is_dali_worker() -> bool:
 class Reader(Source):
     """Stands in for a native reader: it never ends, and every batch is full."""
 
-    def __init__(self, data: Dataset, schedule: Schedule, start_epoch: int, pad: bool) -> None:
+    def __init__(
+        self, data: Dataset, schedule: Schedule, start_epoch: int, pad: bool, spelling: Spelling
+    ) -> None:
         super().__init__(data, schedule)
         self.start_epoch, self.pad = start_epoch, pad
         self.queued = 2  #: how many batches DALI holds at once
         self.is_parallel = False
+        self.is_native = False  #: DALI chooses the samples, and each call is given its `Batch`
+        self._spelling = spelling
         self._lent: deque[Any] = deque()
         self._checked_memory = False
 
     def __call__(self, info: Any) -> Any:
         """Return what `_transport.feed` turns into the outputs."""
-        place = self.place(info.epoch_idx, info.iteration)
+        batch = info if self.is_native else self._batch(*self.place(info.epoch_idx, info.iteration))
+        indices = batch.indices
+        names = self._spelling.joined(indices, self.data._manifest.names(indices))
         if not self.is_parallel:
-            indices, samples = self._read(*place, Packs.view)
-            self._lent.append((self._arrays(indices, samples), self._labels(indices)))
+            samples = self._read(batch, Packs.view)
+            self._lent.append((self._arrays(indices, samples), names, self._labels(indices)))
             if len(self._lent) > self.queued + 2:  # DALI reads these in place, some steps from now
                 self._lent.popleft()
             return self._lent[-1]
-        tray = Tray.for_this_task(self.schedule.batch_size)
-        indices, samples = self._read(*place, tray.read)
+        tray = Tray.for_this_task(len(indices), names.nbytes)
+        samples = self._read(batch, tray.read)
         if not self._checked_memory:
             self._checked_memory = True
             self._check_shared_memory(sum(map(len, samples)))
-        return *tray.pack(self._arrays(indices, samples)), self._labels(indices)
+        return *tray.pack(self._arrays(indices, samples)), names, self._labels(indices)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -138,15 +157,18 @@ class Reader(Source):
         return self.start_epoch + resets + epoch, step
 
     def _indices(self, epoch: int, step: int) -> Indices:
+        if self.is_native:
+            raise ValueError(
+                'With placement="native", DALI chooses each batch as the pipeline runs. '
+                "Ask ssdcache.dali.batch_names(pipeline) for the current one."
+            )
         schedule = self.schedule
         if self.pad or step < len(schedule) - 1:
             return schedule.batch(epoch, step)
         # Without pad_last_batch, the native reader runs on into its next epoch.
-        real, following = schedule._real(epoch, step, schedule.shard_id), self._first(epoch + 1)
+        real = unpadded_batch(schedule, epoch, step, schedule.shard_id)
+        following = unpadded_batch(schedule, epoch + 1, 0, schedule.shard_id)
         return np.concatenate([real, np.resize(following, schedule.batch_size - len(real))])
-
-    def _first(self, epoch: int) -> Indices:
-        return self.schedule._real(epoch, 0, self.schedule.shard_id)
 
     def _arrays(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
         return samples

@@ -17,8 +17,9 @@ from ssdcache._order.permutation import Indices
 from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Packs
 from ssdcache._store.writer import padded
+from ssdcache.dali._source_info import set_source_info
 
-_KNOWN_LAYOUT = ("2.4.",)  # with other versions of DALI, a batch is copied twice more
+_KNOWN_LAYOUT = ("1.53.", "2.4.")  # with other versions of DALI, a batch is copied twice more
 # What follows the batch must fit as well, or DALI would move the chunk before it copies.
 _SPARE, _SPARE_PER_SAMPLE = 64 << 10, 528
 
@@ -51,10 +52,10 @@ class Tray:
         self._pieces: list[Bytes] = []
 
     @classmethod
-    def for_this_task(cls, batch_size: int) -> "Tray":
+    def for_this_task(cls, batch_size: int, names_size: int) -> "Tray":
         _follow_tasks()
         memory = np.frombuffer(_chunk.buf if _chunk else bytearray(), np.uint8)
-        return cls(memory[: -_SPARE - _SPARE_PER_SAMPLE * batch_size])
+        return cls(memory[: -_SPARE - _SPARE_PER_SAMPLE * batch_size - names_size])
 
     def read(self, packs: Packs, entry: Entry) -> Bytes | None:
         return packs.read(entry, b"", self._take(entry.length))
@@ -97,11 +98,12 @@ def feed(group: Any, pipeline: Any, sent: Any, batch_size: int) -> None:
     """Hand a batch to the backend, without the checks of each sample that DALI would make."""
     from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-    *contents, labels = sent
+    *contents, names, labels = sent
     arrays = _unpacked(*contents) if group.parallel else contents[0]
     for operator in group.utilized_instances:
         if operator._output_index:
             pipeline._pipe.SetExternalTLInput(operator._name, TensorListCPU(labels), None, False)
         else:
             tensors = list(map(TensorCPU, arrays))
+            set_source_info(tensors, names)
             pipeline._pipe.SetExternalTensorInput(operator._name, tensors, None, False)

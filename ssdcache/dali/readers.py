@@ -4,11 +4,13 @@ Beyond the native arguments, each takes:
 
     cache: the `Cache` to read through. By default, one set up by the environment.
     parallel: False reads in the trainer rather than in DALI's workers. It is still fetched ahead.
-    placement: "nearby", "fixed" or "none", as for `Schedule`. By default it follows from the
-        native arguments. Without a shuffle, "none" deals the samples round-robin.
+    placement: "nearby", "fixed" or "none", as for `Schedule`, or "native" for exactly DALI's own
+        order. By default it is "native" beside a reader that has that order, and otherwise follows
+        from the native arguments. Without a shuffle, "none" deals the samples round-robin.
     start_epoch: the epoch whose order comes first.
 """
 
+import functools
 import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,17 +19,21 @@ from ssdcache._base import parse
 from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache
 from ssdcache._dataset import Dataset
-from ssdcache._order.schedule import Schedule, require_same
+from ssdcache._order.schedule import TentativeSchedule, require_same
 from ssdcache._source.table import Format
 from ssdcache._source.trees import Rules, patterns
+from ssdcache.dali._drop_ins import DropIn, DropIns, identity
+from ssdcache.dali._native import file_indices
 from ssdcache.dali._npy import view_of
-from ssdcache.dali._pipeline import StandIns, identity, unconverted
+from ssdcache.dali._pipeline import current_pipeline, unconverted
 from ssdcache.dali._source import ArrayReader, Reader
+from ssdcache.dali._source_info import Spelling
 
 __all__ = ["File", "Numpy", "file", "numpy"]
 
 _EXTENSIONS = "jpg jpeg png bmp tif tiff pnm ppm pgm pbm jp2 webp flac ogg wav"
 _FILE_FILTERS = tuple(f"*.{extension}" for extension in _EXTENSIONS.split())
+_PLACEMENTS = ("nearby", "fixed", "none", "native")
 
 
 @unconverted
@@ -61,10 +67,9 @@ def file(
             root_files=False,
             depth=1,
         )
-    data = shared.dataset(
-        file_root, file_list, files, labels, rules, Format(name_column, label_column)
-    )
-    contents, numbers = shared.add(Reader, data, outputs=2)
+    form = Format(name_column, label_column)
+    data = shared.dataset(file_root, file_list, files, labels, rules, form)
+    contents, numbers = shared.add(Reader, data, Spelling.of(data, file_list, files, form), 2).nodes
     # Uncopied, the labels would be handed on as a view of a buffer that is about to be reused.
     # Preserving the copy spares a pipeline that ignores them DALI's warning of an unused output.
     return contents, fn.copy(numbers, preserve=True)
@@ -97,11 +102,16 @@ def numpy(
 
     shared = _Options(**_given(options))
     rules = Rules()
-    if files is None and not file_list:
+    if files is not None:
+        files = _listed(files)
+    elif not file_list:
         rules = Rules((file_filter or "*.npy",), case_sensitive=True, hidden=True, depth=1)
     form = Format(name_column, names_only=True)
     data = shared.dataset(file_root, file_list, files, None, rules, form)
-    (arrays,) = shared.add(ArrayReader, data, outputs=1)
+    is_listed = files is not None or file_list
+    spelling = Spelling.of(data, file_list, files, form) if is_listed else Spelling(in_root=b"./")
+    drop_in = shared.add(ArrayReader, data, spelling, 1)
+    (arrays,) = drop_in.nodes
     region = _given(
         {"start": roi_start, "rel_start": rel_roi_start, "end": roi_end}
         | {"rel_end": rel_roi_end, "shape": roi_shape, "rel_shape": rel_roi_shape}
@@ -116,6 +126,8 @@ def numpy(
         fill_values=fill_value,
         **region,
     )
+    sides = (rel_roi_end, rel_roi_shape, rel_roi_start, roi_end, roi_shape, roi_start)
+    drop_in.ends_in(arrays, argument_inputs=sides)
     return fn.cast(arrays, dtype=types.BOOL) if is_bool else arrays
 
 
@@ -131,8 +143,8 @@ class _Options:
         pad_last_batch: bool = False,
         random_shuffle: bool | str = False,
         shuffle_after_epoch: bool | str = False,
-        shuffle_after_epoch_seed: int = 0,
-        seed: int = -1,
+        shuffle_after_epoch_seed: int | None = None,
+        seed: int | None = None,
         dont_use_mmap: bool = False,
         prefetch_queue_depth: int = 1,
         name: str | None = None,
@@ -149,24 +161,43 @@ class _Options:
         bytes_per_sample_hint: int | Sequence[int] = 0,
         preserve: bool = False,
     ) -> None:
-        self._stand_ins = StandIns.current()
+        self._pipeline = current_pipeline()
         own_shuffle = parse.switch(random_shuffle, "random_shuffle")
         global_shuffle = parse.switch(shuffle_after_epoch, "shuffle_after_epoch")
-        if global_shuffle and (own_shuffle or parse.switch(stick_to_shard, "stick_to_shard")):
+        sticks = parse.switch(stick_to_shard, "stick_to_shard")
+        if global_shuffle and (own_shuffle or sticks):
             raise ValueError("shuffle_after_epoch cannot go with random_shuffle or stick_to_shard.")
         if device != "cpu":
             raise ValueError(f"device is {device!r}; read on the CPU, and call .gpu() on the data.")
         if start_epoch < 0:
             raise ValueError(f"start_epoch is {start_epoch}, but epochs count from 0.")
-        placement = placement or ("nearby" if global_shuffle else "fixed")
-        if own_shuffle and placement == "fixed":
-            seed = seed if seed >= 0 else self._stand_ins.pipeline.seed or 0
-        else:  # every rank must draw the same order, but scripts seed each one differently
-            seed = shuffle_after_epoch_seed
-        self._order: dict[str, Any] = {"shard_id": shard_id, "num_shards": num_shards}
-        self._order |= {"shuffle": own_shuffle or global_shuffle, "placement": placement}
-        self._seed, self._start_epoch = seed, start_epoch
+        if placement and placement not in _PLACEMENTS:
+            choices = ", ".join(map(repr, _PLACEMENTS))
+            raise ValueError(f"placement is {placement!r}; use one of {choices}.")
+        if placement == "native" and start_epoch:
+            raise ValueError(
+                'start_epoch cannot go with placement="native", because DALI\'s order always '
+                "starts at its beginning. Resume from a checkpoint instead."
+            )
         self._pad = parse.switch(pad_last_batch, "pad_last_batch")
+        shard = {"shard_id": shard_id, "num_shards": num_shards}
+        self._native_order = shard | _given(
+            {"random_shuffle": own_shuffle, "initial_fill": initial_fill, "seed": seed}
+            | {"shuffle_after_epoch": global_shuffle, "stick_to_shard": sticks}
+            | {"shuffle_after_epoch_seed": shuffle_after_epoch_seed, "pad_last_batch": self._pad}
+        )
+        self._placement = placement or None
+        if not placement or placement == "native":
+            placement = "nearby" if global_shuffle else "fixed"
+        if seed is None or seed < 0:
+            seed = self._pipeline.seed
+        self._is_repeatable = global_shuffle or seed is not None
+        if not (own_shuffle and placement == "fixed"):
+            # Every rank must draw the same order, but scripts seed each one differently.
+            seed = shuffle_after_epoch_seed
+        self._order: dict[str, Any] = {**shard, "placement": placement}
+        self._shuffle = own_shuffle or global_shuffle
+        self._seed, self._start_epoch = seed or 0, start_epoch
         self._mmap = not parse.switch(dont_use_mmap, "dont_use_mmap")
         self._depth = parse.count(prefetch_queue_depth, "prefetch_queue_depth")
         self._name, self._parallel, self._cache = name, parse.switch(parallel, "parallel"), cache
@@ -174,18 +205,35 @@ class _Options:
     def dataset(self, root: AnyPath | None, file_list: AnyPath | None, *rest: Any) -> Dataset:
         return Dataset._make(root, file_list or None, *rest, self._cache, ahead=True)
 
-    def add(self, kind: type[Reader], data: Dataset, outputs: int) -> Any:
+    def add(self, kind: type[Reader], data: Dataset, spelling: Spelling, outputs: int) -> DropIn:
         if not self._mmap:
             data.cache._stop_mapping()
+        drop_ins = DropIns.of(self._pipeline)
         seed, start_epoch = self._seed, self._start_epoch
-        if saved := self._stand_ins.saved_state():
+        if saved := drop_ins.next_saved_state():
             seed, start_epoch = saved["identity"]["seed"] or 0, saved["start_epoch"]
-        batch_size = self._stand_ins.pipeline.max_batch_size
-        schedule = Schedule(data, batch_size, seed=seed, **self._order)
-        reader = kind(data, schedule, start_epoch, self._pad)
+        schedule = TentativeSchedule(
+            drop_ins.partner_of(data) if self._shuffle else data,
+            self._pipeline.max_batch_size,
+            shuffle=self._shuffle,
+            seed=seed,
+            **self._order,
+        )
+        reader = kind(data, schedule, start_epoch, self._pad, spelling)
         if saved:
             require_same(saved["identity"], identity(reader))
-        return self._stand_ins.add(reader, outputs, self._name, self._parallel, self._depth)
+        drop_in = DropIn(
+            reader,
+            name=self._name,
+            parallel=self._parallel,
+            placement=self._placement,
+            is_repeatable=self._is_repeatable,
+            native_indices=functools.partial(file_indices, len(data)),
+            native_arguments=self._native_order,
+            saved=saved,
+        )
+        drop_ins.add(drop_in, outputs, self._depth)
+        return drop_in
 
 
 class File:
