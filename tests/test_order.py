@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import tracemalloc
 from collections import Counter
 
@@ -10,7 +11,8 @@ from scipy.stats import chisquare
 
 from ssdcache import Dataset, Schedule
 from ssdcache._order.permutation import permute
-from tests.support.files import numbered
+from ssdcache._order.schedule import unpadded_batch
+from tests.support.files import REPOSITORY, numbered, write
 from tests.support.processes import result, start
 
 PLACEMENTS = ("nearby", "fixed", "none")
@@ -148,7 +150,9 @@ def test_24_nodes_hit_94_percent_in_the_second_epoch(root):
     for node in (0, 7, 13, 23):  # the two ends, which do best, and two from the middle
         shards = [Schedule(data, 256, shard_id=8 * node + i, num_shards=192) for i in range(8)]
         first, second = (
-            np.concatenate([s._real(epoch, i, s.shard_id) for s in shards for i in range(len(s))])
+            np.concatenate(
+                [unpadded_batch(s, epoch, i, s.shard_id) for s in shards for i in range(len(s))]
+            )
             for epoch in (0, 1)
         )
         weight = 1 if node in (0, 23) else 11
@@ -200,3 +204,35 @@ def test_bad_arguments(arguments):
 def test_shuffle_takes_the_words_of_config_files():
     words = ("off", "False", " no ", "0", False, "on", "TRUE", np.True_)
     assert [Schedule(4, 2, shuffle=word).shuffle for word in words] == [False] * 5 + [True] * 3
+
+
+def test_a_released_pickle_gives_its_order():
+    schedule = pickle.loads((REPOSITORY / "tests/stored/schedule-v1.pickle").read_bytes())
+    assert schedule.batch(1, 0).tolist() == [7, 1, 9, 0]
+
+
+@pytest.mark.parametrize("placement", ["nearby", "fixed"])
+@pytest.mark.parametrize("manifest", [{"files": []}, "list.json", np.arange(3)], ids=type)
+def test_a_users_own_manifest_attribute_is_left_alone(placement, manifest):
+    class Own(list):
+        _manifest = manifest
+
+    own, bare = (epoch_of(data, 4, 2, placement=placement) for data in (Own(range(20)), 20))
+    assert own == bare
+
+
+def test_schedules_that_only_their_names_set_apart_are_warned_of(root, warned):
+    def schedule(data, **options):
+        return Schedule(data, 4, **{"shard_id": 0, "num_shards": 2, "seed": 41} | options)
+
+    images, masks, fewer = (
+        Dataset(write(root / kind, {f"{i:02}.{kind}": b"x" for i in range(count)}))
+        for kind, count in (("jpg", 24), ("png", 24), ("bmp", 12))
+    )
+    kept = [schedule(images), schedule(images), schedule(fewer), schedule(masks, seed=42)]
+    for options in ({"shuffle": False}, {"placement": "none"}, {"num_shards": 1}):
+        kept += [schedule(images, **options), schedule(masks, **options)]
+        assert kept[-1].batch(0, 0).tolist() == kept[-2].batch(0, 0).tolist()
+    assert not warned()
+    schedule(masks)
+    assert ['one dataset, or pass placement="none"' in line for line in warned()] == [True]

@@ -58,6 +58,9 @@ def _differences(pipeline: Any) -> Iterator[str]:
     for name in _ATTRIBUTES.split():
         if not hasattr(pipeline, name):
             yield f"Pipeline.{name} is missing"
+    queue = getattr(sys.modules.get("nvidia.dali._multiproc.shared_queue"), "ShmQueue", None)
+    if not queue or not {"lock", "cv_not_empty"} <= set(queue.__init__.__code__.co_names):
+        yield "ShmQueue has other locks"
     for name in filter(vars(Pipeline).get, _REPLACED):
         for used in getattr(Pipeline, name).__code__.co_names:
             if used.startswith("_") and used not in _ATTRIBUTES.split():

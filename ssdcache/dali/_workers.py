@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing.connection
 import multiprocessing.resource_tracker
 import multiprocessing.util
 import os
@@ -31,10 +32,14 @@ def tied_to_trainer(start_method: str) -> Iterator[None]:
         multiprocessing.resource_tracker.ensure_running()  # starting it unblocks signals
     observer = pool.Observer
 
-    def observe(context: Any, processes: list[Any], *queues: Any) -> Any:
+    def observe(context: Any, processes: list[Any], task_queues: list[Any], results: Any) -> Any:
         for process in processes:  # DALI would send SIGTERM, and wait for ever
             process.terminate = functools.partial(os.kill, process.pid, signal.SIGKILL)
-        return observer(context, processes, *queues)
+        for queue in task_queues:
+            queue.lock = _UnlessDead(queue.lock, processes)
+            waking = queue.cv_not_empty
+            waking._woken_count = _UnlessDead(waking._woken_count, processes)
+        return observer(context, processes, task_queues, results)
 
     # A mask is inherited, also by a spawned worker, so it holds from the first instruction.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS_SIGNALS)
@@ -44,6 +49,31 @@ def tied_to_trainer(start_method: str) -> Iterator[None]:
     finally:
         _forking_for, pool.Observer = 0, observer
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+class _UnlessDead:
+    """A semaphore that the trainer stops waiting for once a worker has died.
+
+    Handing out a task wakes a sleeping worker and waits for it to confirm. One that was killed in
+    its sleep, as for want of memory, never does, and the rank would hang instead of failing.
+    """
+
+    def __init__(self, semaphore: Any, workers: list[Any]) -> None:
+        self._semaphore, self._workers = semaphore, workers
+
+    def acquire(self, block: bool = True) -> bool:
+        while not self._semaphore.acquire(block, 0.5):
+            sentinels = [worker.sentinel for worker in self._workers]
+            if not block or multiprocessing.connection.wait(sentinels, 0):
+                return False
+        return True
+
+    def __enter__(self) -> None:
+        if not self.acquire():
+            raise RuntimeError("One of DALI's workers has died. Look for a lack of memory.")
+
+    def __exit__(self, *_: object) -> None:
+        self._semaphore.release()
 
 
 def close_before_exit(pipeline: Any, pool: Any) -> None:

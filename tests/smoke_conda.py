@@ -1,0 +1,56 @@
+"""The drop-ins beside the native readers, with only DALI installed. scripts/smoke-conda runs it."""
+
+import os
+import tempfile
+from pathlib import Path
+
+SCRATCH = tempfile.TemporaryDirectory()  # before DALI is imported, which must not block the exit
+ROOT = Path(SCRATCH.name, "data")
+
+
+def pipeline(reader, checkpoint=None, **order):
+    from nvidia.dali import Pipeline, fn
+
+    with (pipe := Pipeline(4, 1, None, seed=3, enable_checkpointing=True, checkpoint=checkpoint)):
+        order |= {"random_shuffle": True, "shard_id": 1, "num_shards": 2}
+        x, _ = reader(file_root=str(ROOT / "x"), seed=1, name="Reader", **order)
+        y, _ = reader(file_root=str(ROOT / "y"), seed=1, **order)
+        z, _ = reader(file_root=str(ROOT / "y"), **order)
+        pipe.set_outputs(x, y, z, fn.random.uniform())
+    return pipe
+
+
+def steps(pipe, count):
+    return [
+        [(one.as_array().tobytes(), one[0].source_info()) for one in pipe.run()]
+        for _ in range(count)
+    ]
+
+
+def main():
+    from nvidia.dali import __version__, fn
+
+    import ssdcache
+
+    os.environ["SSDCACHE_DIR"] = str(Path(SCRATCH.name, "cache"))
+    for kind in "xy":
+        (ROOT / kind / "a").mkdir(parents=True)
+        for number in range(30):
+            (ROOT / kind / f"a/{number:02}{kind}.jpg").write_bytes(bytes([number]) * 5000)
+    assert ssdcache.Cache().read(ROOT / "x/a/07x.jpg") == bytes([7]) * 5000
+
+    global kept  # a pipeline that is alive at exit
+    for placement in (None, "native"):
+        kept = pipeline(ssdcache.dali.readers.file, placement=placement)
+        found, saved = steps(kept, 5), kept.checkpoint()
+        rest = steps(pipeline(ssdcache.dali.readers.file, saved, placement=placement), 40)
+        assert rest == steps(kept, 40)
+        assert all(x[0] == y[0] for x, y, *_ in found + rest)
+    native = pipeline(fn.readers.file)
+    assert found + rest == steps(native, 45)
+    assert kept.reader_meta("Reader") == native.reader_meta("Reader")
+    print(f"The drop-ins work on DALI {__version__}.")
+
+
+if __name__ == "__main__":
+    main()
