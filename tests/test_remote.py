@@ -17,6 +17,7 @@ from werkzeug.utils import send_file
 
 import ssdcache
 from ssdcache import Cache, Dataset
+from ssdcache._base.location import location_of
 from ssdcache._source.source import Source, is_silence, is_transient, retrying
 from tests.support.files import contents_of, write
 from tests.support.processes import cli_json, helpers, wait_until
@@ -282,7 +283,7 @@ def test_a_client_that_is_not_thread_safe_serves_one_thread_at_a_time():
 
 
 def fetch(source, url, again=lambda *_: True):
-    location = url.encode()
+    location = location_of(url)
     return retrying(location, lambda: source.backend(location).read(location, bool, False), again)[
         1
     ]
@@ -372,3 +373,12 @@ def test_a_hub_file_replaced_between_two_ranges_is_read_in_one_version(hub):
     hub.commit({"big.bin": BIG})
     found = Cache(storage_options=hub.options, max_in_flight=1).read(f"{hub.root}/big.bin")
     assert found in (BIG, BIG[::-1])
+
+
+def test_a_new_run_opens_an_fsspec_archive_again(root):
+    source = Source({}, 4)
+    for since, body in enumerate((b"old", b"newer")):
+        archived(root / "next.zip", {"a": body})
+        (root / "next.zip").rename(root / "all.zip")
+        source.begin_run(since)
+        assert fetch(source, f"zip://a::{root}/all.zip") == body

@@ -33,7 +33,7 @@ class Listing(NamedTuple):
     """One folder's entries, sorted by their bytes."""
 
     files: list[bytes]
-    versions: list[int]  #: for each file, or empty if listing does not reveal them
+    versions: list[int]  #: for each file, 0 where unknown; or empty if listing reveals none
     folders: list[bytes]
     targets: list[bytes]  #: for each folder, its real path if it is a link
 
@@ -41,6 +41,10 @@ class Listing(NamedTuple):
         counts = struct.pack("<QQQ", len(self.files), len(self.versions), len(self.folders))
         names = b"\0".join((*self.files, *self.folders, *self.targets))
         return counts + np.array(self.versions, "<u8").tobytes() + names
+
+    @staticmethod
+    def has_versions(encoded: bytes) -> bool:
+        return bool(struct.unpack_from("<QQQ", encoded)[1])
 
     @classmethod
     def decode(cls, data: bytes) -> "Listing":

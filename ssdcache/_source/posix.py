@@ -1,29 +1,25 @@
 """Mounted file systems, with bare system calls: each one may be a round trip."""
 
-import ctypes
 import errno
 import fcntl
-import functools
 import mmap
 import os
+import re
 import stat as modes
+import threading
 import time
 
+from ssdcache._base.location import parent
+from ssdcache._source import mounts
 from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
+from ssdcache._source.folders import MOST_LOOKUP_THREADS, is_unsettled, list_folder
+from ssdcache._source.revalidate import Revalidator
+from ssdcache._source.statx import Attributes, cached_attributes, fetch_attributes
 
 SIMULATED_LATENCY = "_simulated_latency"  #: the storage option that selects `Delayed`
 _ONE_REQUEST = 128 << 10
-_AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = 0x1000, 0x2000, 0x7FF
+_CLOSE_RENEWS_ATIME = tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (5, 14)
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # so that a FIFO is an error, not a hang
-
-
-@functools.cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
-def _stat(status: os.stat_result) -> Stat:
-    return Stat(status.st_size, version_of(status.st_size, status.st_mtime_ns))
 
 
 def _read(descriptor: int, start: int, length: int) -> bytes:
@@ -49,71 +45,98 @@ def _read_uncached(descriptor: int, start: int, length: int) -> bytes:
     return _read(descriptor, start, length)
 
 
-def _status_after(descriptor: int, size: int) -> os.stat_result:
-    if size > _ONE_REQUEST and hasattr(_libc(), "statx"):
-        # Several requests may straddle a write, which cached attributes would hide.
-        flags = _AT_EMPTY_PATH | _AT_STATX_FORCE_SYNC
-        _libc().statx(descriptor, b"", flags, _STATX_BASIC_STATS, ctypes.create_string_buffer(256))
-    return os.fstat(descriptor)
+def _fstat(descriptor: int) -> Attributes:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns, True
+
+
+def _fetched(descriptor: int) -> Attributes:
+    return fetch_attributes(descriptor=descriptor) or _fstat(descriptor)
+
+
+def _after_close(location: bytes) -> Attributes:
+    """Return attributes no older than the last read of an NFSv4 file, as a rule for no request.
+
+    A READ brings none, and marks the cached atime invalid. The CLOSE brings them, atime included,
+    unless the file is open elsewhere on this node or we hold a delegation. So if the atime is
+    still invalid we open the file again, which a delegation makes free.
+    """
+    size, mtime_ns, atime_is_valid = cached_attributes(location) or (0, 0, False)
+    if atime_is_valid:
+        return size, mtime_ns, True
+    descriptor = os.open(location, _FLAGS)
+    try:
+        return cached_attributes(descriptor=descriptor) or _fstat(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class Posix:
     endpoint = b""
 
+    def __init__(self, connections: int = MOST_LOOKUP_THREADS) -> None:
+        self._revalidator = Revalidator()
+        self._lookup_threads = threading.Semaphore(min(connections - 1, MOST_LOOKUP_THREADS))
+
+    def forget(self) -> None:
+        """Revalidate each folder again at its next use."""
+        self._revalidator = Revalidator()
+
+    def _open(self, location: bytes) -> int:
+        self._revalidator.folder(parent(location))
+        try:
+            return os.open(location, _FLAGS | os.O_NOFOLLOW)
+        except OSError as error:
+            if error.errno != errno.ELOOP:
+                raise
+        self._revalidator.link(location)
+        return os.open(location, _FLAGS)
+
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
-        descriptor = os.open(location, _FLAGS)  # NFS answers stat from its cache, but not open
+        descriptor = self._open(location)  # NFS answers stat from its cache, but not open
         try:
             before = os.fstat(descriptor)
             if not modes.S_ISREG(before.st_mode):
                 code = errno.EISDIR if modes.S_ISDIR(before.st_mode) else errno.EINVAL
                 raise OSError(code, "Not a regular file")
-            stat = _stat(before)
+            stat = Stat(before.st_size, version_of(before.st_size, before.st_mtime_ns))
             if not wanted(stat):
                 return stat, None
             data = _read(descriptor, 0, stat.size)
-            after = _status_after(descriptor, stat.size)
+            if mounts.mount_of(before).kind == "nfs4":
+                after = None if _CLOSE_RENEWS_ATIME else _fetched(descriptor)
+            elif stat.size > _ONE_REQUEST:  # several may straddle a write, which a cache would hide
+                after = _fetched(descriptor)
+            else:
+                after = _fstat(descriptor)
         finally:
             os.close(descriptor)
-        if (after.st_mtime_ns, after.st_size, len(data)) != (before.st_mtime_ns, *[stat.size] * 2):
+        size, mtime_ns, _ = after or _after_close(location)
+        if (size, mtime_ns, len(data)) != (stat.size, before.st_mtime_ns, stat.size):
             raise ChangedError
-        if before.st_mtime_ns % 10**9 == 0 and abs(time.time() - before.st_mtime) < 2:
-            # Where mtime is in whole seconds, a second write in this one would go unseen.
-            return Stat(stat.size, 0), data
-        return stat, data
+        return Stat(stat.size, 0) if is_unsettled(before) else stat, data
 
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
-        descriptor = os.open(location, _FLAGS)
+        descriptor = self._open(location)
         try:
             data = _read_uncached(descriptor, start, length)
-            after = _status_after(descriptor, stat.size)
+            size, mtime_ns, _ = _fetched(descriptor)
         finally:
             os.close(descriptor)
-        if _stat(after) != stat or len(data) != length:
+        if Stat(size, version_of(size, mtime_ns)) != stat or len(data) != length:
             raise ChangedError
         return data
 
     def list(self, folder: bytes) -> Listing:
-        files, folders = [], []
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.is_file(follow_symlinks=False):
-                    files.append(entry.name)
-                elif entry.is_dir(follow_symlinks=False):
-                    folders.append((entry.name, b""))
-                elif entry.is_symlink():
-                    kind = _target_kind(entry.path)
-                    if kind == modes.S_IFDIR:
-                        folders.append((entry.name, os.path.realpath(entry.path)))
-                    elif kind == modes.S_IFREG:
-                        files.append(entry.name)
-        folders.sort()
-        return Listing(sorted(files), [], [f[0] for f in folders], [f[1] for f in folders])
+        self._revalidator.folder(folder)
+        return list_folder(folder, self._revalidator, self._lookup_threads)
 
 
 class Delayed(Posix):
     """For the demo: a file costs the three round trips that it would on a network mount."""
 
     def __init__(self, latency: float) -> None:
+        super().__init__()
         self._latency = latency
 
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
@@ -121,16 +144,6 @@ class Delayed(Posix):
         return super().read(location, wanted, cached)
 
 
-def _target_kind(link: bytes) -> int:
-    try:
-        return modes.S_IFMT(os.stat(link).st_mode)
-    except FileNotFoundError:
-        return modes.S_IFREG  # a lost sample must be an error when read, not a shorter dataset
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            return 0
-        raise
-
-
 def real_folder(folder: bytes) -> bytes:
+    Revalidator().folder(folder)
     return os.path.realpath(folder, strict=True)

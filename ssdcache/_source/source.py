@@ -43,9 +43,21 @@ class Source:
     def __init__(self, options: Mapping[str, Any], connections: int) -> None:
         self._options, self._connections = options, connections
         latency = options.get(SIMULATED_LATENCY)
-        self._posix = Delayed(latency) if latency else Posix()
+        self._posix = Delayed(latency) if latency else Posix(connections)
         self._remotes: dict[bytes, Backend] = {}
         self._connecting = threading.Lock()
+        self._since: int | None = None
+
+    def begin_run(self, since: int) -> None:
+        """Forget what was learned of the source before the run that began at this time.
+
+        That is which NFS folders were revalidated, and the archives that fsspec holds open.
+        """
+        if since != self._since:
+            self._posix.forget()
+            with self._connecting:
+                self._remotes.clear()
+        self._since = since
 
     def backend(self, location: bytes) -> Backend:
         if not is_url(location):

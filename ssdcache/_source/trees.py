@@ -71,5 +71,9 @@ class Rules:
         """Yield the names, versions and label of each folder of a tree of encoded listings."""
         labels: dict[Folder, int] = {(name,): i for i, name in enumerate(self.classes(tree))}
         order = sorted(tree, key=lambda f: (f[:1], (b"/".join(f),) if self.by_path else f))
+        # A tree may span mounts, of which only some list versions.
+        is_versioned = any(map(Listing.has_versions, tree.values()))
         for folder in order:
-            yield *self.select(folder, Listing.decode(tree[folder])), labels.get(folder[:1], -1)
+            names, versions = self.select(folder, Listing.decode(tree[folder]))
+            unknown = [0] * len(names) if is_versioned else []
+            yield names, versions or unknown, labels.get(folder[:1], -1)

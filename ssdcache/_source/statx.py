@@ -1,0 +1,30 @@
+"""statx(2), which unlike stat lets us choose when a network file system asks its server."""
+
+import ctypes
+import struct
+
+_AT_FDCWD, _AT_EMPTY_PATH, _AT_STATX_FORCE_SYNC = -100, 0x1000, 0x2000
+_ATIME, _MTIME, _SIZE, _BASIC_STATS = 0x20, 0x40, 0x200, 0x7FF
+_STATX = struct.Struct("=I36xQ64xqI132x")  # the mask of valid fields, the size and the mtime
+
+_statx = getattr(ctypes.CDLL(None), "statx", None)
+
+Attributes = tuple[int, int, bool]  #: the size, the mtime in ns, and whether the atime is valid
+
+
+def _call(descriptor: int, path: bytes, flags: int, mask: int) -> Attributes | None:
+    buffer = ctypes.create_string_buffer(_STATX.size)
+    if _statx is None or _statx(descriptor, path, flags | _AT_EMPTY_PATH, mask, buffer):
+        return None
+    valid, size, seconds, nanoseconds = _STATX.unpack(buffer)
+    return size, seconds * 10**9 + nanoseconds, bool(valid & _ATIME)
+
+
+def fetch_attributes(path: bytes = b"", descriptor: int = _AT_FDCWD) -> Attributes | None:
+    """Replace a file's cached attributes with the server's. Return None if that fails."""
+    return _call(descriptor, path, _AT_STATX_FORCE_SYNC, _BASIC_STATS)
+
+
+def cached_attributes(path: bytes = b"", descriptor: int = _AT_FDCWD) -> Attributes | None:
+    """Like stat, but an atime that a read has outdated is no reason to ask the server."""
+    return _call(descriptor, path, 0, _MTIME | _SIZE)
