@@ -18,7 +18,7 @@ from ssdcache._base.launcher import ranks
 from ssdcache._base.location import as_folder, location_of, show
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cache import Cache
-from ssdcache._cli import output
+from ssdcache._cli import limits, output
 from ssdcache._fetch.item import LARGEST_PACKED
 from ssdcache._fetch.session import Session
 from ssdcache._fetch.survey import Recipe
@@ -64,28 +64,36 @@ def _source(cache: Cache, recipe: Recipe) -> dict[str, Any]:
     # Each level gets other files while they last, since a second read may come from memory.
     supply = itertools.cycle(random.Random().sample(files, min(len(files), 50_000)))
     levels = [_probe(cache._session, supply, threads) for threads in _LEVELS]
-    sizes = [size for reads, _ in levels for _, size, _ in reads]
+    sizes = [size for reads, _, _ in levels for _, size, _ in reads]
+    rates = [
+        {
+            "in_flight": threads,
+            "files_per_s": round(len(reads) / seconds, 1),
+            "bytes_per_s": round(sum(read[2] for read in reads) / seconds),
+            "cpu_share": round(busy / seconds, 2),
+        }
+        for threads, (reads, seconds, busy) in zip(_LEVELS, levels)
+    ]
+    client = limits.of_client(next(supply))
+    bound, verdict = limits.bound(rates, client.limits)
     return {
         "root": show(recipe.root),
         "files": len(files),
         "listing_complete": complete,
         "mean_file_bytes": round(statistics.mean(sizes)),
         "file_latency_ms": round(1000 * statistics.median(r[0] for r in levels[0][0]), 3),
-        "rates": [
-            {
-                "in_flight": threads,
-                "files_per_s": round(len(reads) / seconds, 1),
-                "bytes_per_s": round(sum(read[2] for read in reads) / seconds),
-            }
-            for threads, (reads, seconds) in zip(_LEVELS, levels)
-        ],
+        "rates": rates,
+        "file_system": client.file_system,
+        "client_limits": [limit._asdict() for limit in client.limits],
+        "bound": bound,
+        "notes": [verdict, *client.notes],
     }
 
 
 def _probe(
     session: Session, files: Iterator[bytes], threads: int
-) -> tuple[list[tuple[float, int, int]], float]:
-    """Return each read's seconds, file size and bytes read, and the seconds that all took."""
+) -> tuple[list[tuple[float, int, int]], float, float]:
+    """Return each read's seconds, file size and bytes read, then the wall and CPU seconds."""
     reads: list[tuple[float, int, int]] = []
     errors: list[OSError] = []
 
@@ -104,7 +112,7 @@ def _probe(
             except OSError as error:
                 errors.append(error)
 
-    began = time.monotonic()
+    began, busy = time.monotonic(), time.process_time()
     workers = [threading.Thread(target=work, daemon=True) for _ in range(threads)]
     for worker in workers:
         worker.start()
@@ -113,7 +121,7 @@ def _probe(
         worker.join(max(0, began + patience - time.monotonic()))
     if errors or not reads:
         raise errors[0] if errors else TimeoutError("The source lists its files, but sends none.")
-    return list(reads), time.monotonic() - began
+    return list(reads), time.monotonic() - began, time.process_time() - busy
 
 
 def _ssd(store: Store) -> dict[str, Any]:
@@ -141,7 +149,7 @@ def _ssd(store: Store) -> dict[str, Any]:
 
 
 def _advice(facts: dict[str, Any]) -> dict[str, Any]:
-    source, ssd, limits = facts["source"], facts["ssd"], facts["limits"]
+    source, ssd, node = facts["source"], facts["ssd"], facts["limits"]
     total, rates = source["files"] * source["mean_file_bytes"], source["rates"]
     best = max(rate["files_per_s"] for rate in rates)
     enough = next(rate for rate in rates if rate["files_per_s"] >= 0.9 * best)
@@ -149,9 +157,9 @@ def _advice(facts: dict[str, Any]) -> dict[str, Any]:
     notes = []
     if total > ssd["room_bytes"]:
         notes.append("The data is larger than the cache's room. Each node needs only its share.")
-    if limits["shm_free_bytes"] < 12 * 256 * source["mean_file_bytes"]:
+    if node["shm_free_bytes"] < 12 * 256 * source["mean_file_bytes"]:
         notes.append("/dev/shm is small for batches of 256: enlarge it, or pass parallel=False.")
-    if limits["descriptors"] < 1024:
+    if node["descriptors"] < 1024:
         notes.append("Raise the limit on open files: ulimit -n 4096.")
     return {
         "expected_warm_seconds": round(max(source["files"] / best, total / max(speed, 1)), 1),
@@ -164,7 +172,7 @@ def _advice(facts: dict[str, Any]) -> dict[str, Any]:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    source, ssd, limits, place = (facts[name] for name in ("source", "ssd", "limits", "ranks"))
+    source, ssd, node, place = (facts[name] for name in ("source", "ssd", "limits", "ranks"))
     size, least = output.size, "" if source["listing_complete"] else "at least "
     yield f"Source: {source['root']}"
     yield f"  {least}{source['files']:,} files of about {size(source['mean_file_bytes'])}"
@@ -172,11 +180,15 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     for rate in source["rates"]:
         speed = f"{rate['files_per_s']:>9,.0f} files/s {size(rate['bytes_per_s']):>9}/s"
         yield f"  {rate['in_flight']:>3} in flight: {speed}"
+    for limit in source["client_limits"]:
+        yield f"  The {source['file_system']} client allows {limits.Limit(**limit)}."
+    yield from (f"  {note}" for note in source["notes"])
     yield f"SSD: {ssd['directory']} ({ssd['file_system']}), room for {size(ssd['room_bytes'])}"
     if ssd["write_bytes_per_s"]:
         writes, reads = size(ssd["write_bytes_per_s"]), size(ssd["read_bytes_per_s"])
         yield f"  writes {writes}/s, reads {reads}/s"
-    yield f"Limits: {size(limits['shm_free_bytes'])} of /dev/shm, {limits['descriptors']} files"
+    descriptors = f"{node['descriptors']:,} open file descriptors (ulimit -n)"
+    yield f"Limits: {size(node['shm_free_bytes'])} of /dev/shm, {descriptors}"
     yield "Ranks: {rank} of {world_size}, local {local_rank} (launcher: {launcher})".format(**place)
     yield from facts["notes"]
     yield f"Expected time to warm: {least}{facts['expected_warm_seconds']:,.0f} s"
