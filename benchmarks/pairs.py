@@ -28,7 +28,7 @@ def _photographs_and_masks(bench):
 
 
 def _encoded(image, kind):
-    image.save(buffer := io.BytesIO(), kind)
+    image.save(buffer := io.BytesIO(), kind, icc_profile=None)
     return buffer.getvalue()
 
 

@@ -144,3 +144,12 @@ def test_a_dali_with_other_internals_is_refused(root, monkeypatch, name, changed
     monkeypatch.setattr(Pipeline, name, changed)
     with pytest.raises(RuntimeError, match=f"cannot run on DALI .*{cause}.*Install"):
         built(lambda: readers.file(file_root=numbered(root, 8)))
+
+
+@pytest.mark.parametrize("placement", [None, "native"])
+def test_a_pipeline_that_is_dropped_ends_its_workers_at_once(root, placement):
+    pipe = built(lambda: readers.file(file_root=numbered(root, 8), placement=placement))
+    pipe.run()
+    workers = pipe._py_pool.pids()
+    del pipe
+    assert workers and not any(map(psutil.pid_exists, workers))
