@@ -6,7 +6,7 @@ import time
 import ssdcache
 from benchmarks import loaders
 from benchmarks.harness import private_mb
-from ssdcache._watch.board import HELPER
+from ssdcache._cache import runtime_of
 from tests.support.slowfs import slow_mount
 
 COUNT, BATCH, STEP = 24_000, 400, 0.224
@@ -43,7 +43,7 @@ def busy(bench):
 def memory(bench):
     def peaks(_):
         data = ssdcache.Dataset(mount.path)
-        schedule, board = ssdcache.Schedule(data, batch), data.cache._session.board
+        schedule, state = ssdcache.Schedule(data, batch), runtime_of(data.cache).state
         before, reader, helper = private_mb(os.getpid()), 0, 0
         for epoch in range(2):
             batches = [schedule.batch(epoch, step) for step in range(len(schedule))]
@@ -51,7 +51,7 @@ def memory(bench):
             for one in batches:
                 data.__getitems__(one)
                 reader = max(reader, private_mb(os.getpid()) - before)
-                helper = max(helper, private_mb(board.header[HELPER] or os.getpid()))
+                helper = max(helper, private_mb(state.helper or os.getpid()))
         return {"helper, MB": helper, "a reader's growth, MB": reader}
 
     for count, size, batch in ((8000, 110_000, 200), (320, 3_000_000, 8)):

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import ssdcache._cache
+from ssdcache._runtime import close_all
 
 
 def _call(function, scratch):
@@ -16,8 +16,7 @@ def _call(function, scratch):
     try:
         return function(scratch)
     finally:
-        for cache in ssdcache._cache.monitored():
-            cache.close()
+        close_all()
 
 
 _running = None

@@ -72,17 +72,17 @@ def _costs(count, fill, hit):
 
 def _store(count):
     def fill(keys):
-        places = store.append([File(key, b"/data/name", data) for key in keys])
+        places = store.kept.append([File(key, b"/data/name", data) for key in keys])
         with store.index.writing():
             for key, (pack, offset) in zip(keys, places):
                 store.index.put(key, Entry(pack, 64, checksum, 1, 1, offset, kind=PACKED))
-        store.indexed()
+        store.kept.indexed()
 
     def hit(keys):
         assert all(store.packs.read(store.index.get(key, os.pread)) is not None for key in keys)
 
     cache, data = ssdcache.Cache(), bytes(64)
-    store, checksum = cache._session.store, xxh3_64_intdigest(data)
+    store, checksum = cache.__ssdcache__.runtime.store, xxh3_64_intdigest(data)
     return _costs(count, fill, hit)
 
 

@@ -151,10 +151,10 @@ def watching(bench):
         source = ssdcache.dali.Source(data, ssdcache.Schedule(data, BATCH))
         nothing = {"new": lambda *_: 0}
         silenced = (
-            mock.patch("ssdcache._watch.epochs.add_batch", **nothing),
-            mock.patch("ssdcache._watch.board.Board.add_wait", **nothing),
-            mock.patch("ssdcache._fetch.read.count", **nothing),
-            mock.patch("ssdcache._fetch.read.thread_time_ns", **nothing),
+            mock.patch("ssdcache._run.epochs.OpenEpochs.add_batch", **nothing),
+            mock.patch("ssdcache._run.counters.Counters.add_wait", **nothing),
+            mock.patch("ssdcache._run.counters.Counters.add_reads", **nothing),
+            mock.patch("ssdcache._fetch.reader.thread_time_ns", **nothing),
         )
         times = ([], [])
         for epoch in range(62):
@@ -162,9 +162,12 @@ def watching(bench):
                 for patch in silenced * (epoch % 2):
                     stack.enter_context(patch)
                 for step in range(COUNT // BATCH):
-                    times[epoch % 2].append(seconds(source._read, epoch, step, Packs.view))
+                    batch = source._batch(epoch, step)
+                    times[epoch % 2].append(seconds(source._read, batch, Packs.view))
         batch = np.median(times[0]) - np.median(times[1])
-        tick = np.median([seconds(data.cache._monitor._save, True) for _ in range(99)])
+        tick = np.median(
+            [seconds(data.cache.__ssdcache__.runtime.monitor._save, True) for _ in range(99)]
+        )
         epoch = COUNT / _warm(ours(data.root))["files/s"]
         spent = batch * COUNT / BATCH + tick * epoch / 0.5
         return {"µs a batch": batch * 1e6, "% of a warm epoch through DALI": 100 * spent / epoch}

@@ -9,20 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from ssdcache._base.location import AnyPath, as_folder, location_of, parent, show, show_folder
+from ssdcache._base.location import AnyPath, as_folder, location_of, parent, show_folder
 from ssdcache._base.settings import resolve_settings
-from ssdcache._cache import Cache
-from ssdcache._fetch.item import Item, Kind
-from ssdcache._fetch.read import Read, Tally, read_many
-from ssdcache._fetch.samples import Samples
-from ssdcache._fetch.survey import Recipe, Survey
-from ssdcache._fetch.walk import refuse_cache_inside
+from ssdcache._cache import Cache, runtime_of
+from ssdcache._fetch.request import Kind
 from ssdcache._order.permutation import Indices
-from ssdcache._order.schedule import Schedule
-from ssdcache._source.table import Format
-from ssdcache._source.trees import Rules, patterns
-from ssdcache._store.manifest import MOST_SAMPLES, Manifest
-from ssdcache._store.packs import Bytes, Packs
+from ssdcache._order.schedule import Schedule, require_size, unpadded_batch
+from ssdcache._run.counters import Tally
+from ssdcache._samples.lister import Recipe
+from ssdcache._samples.manifest import MOST_SAMPLES, Manifest
+from ssdcache._samples.samples import Samples
+from ssdcache._samples.table import Format
+from ssdcache._samples.trees import Rules, patterns
+from ssdcache._samples.walk import refuse_cache_inside
+from ssdcache._store.packs import Bytes, Load, Packs
+
+_SIZED_AT_ONCE = 8192
 
 
 class Dataset:
@@ -49,47 +51,8 @@ class Dataset:
         label_column: str | None = None,
     ) -> None:
         rules = Rules(patterns(file_filters, "file_filters"))
-        self._survey(
-            root, file_list, files, labels, rules, Format(name_column, label_column), cache
-        )
-
-    @classmethod
-    def _make(cls, *arguments: Any, ahead: bool = False) -> "Dataset":
-        """Make a dataset by the rules of a reader that it replaces. Takes what `_survey` does."""
-        data = cls.__new__(cls)
-        data._survey(*arguments, ahead=ahead)
-        return data
-
-    def _survey(
-        self,
-        root: AnyPath | None,
-        file_list: AnyPath | None,
-        files: Iterable[AnyPath] | None,
-        labels: Iterable[int] | Iterable[str] | None,
-        rules: Rules,
-        form: Format,
-        cache: Cache | None,
-        *,
-        ahead: bool = False,
-    ) -> None:
-        if files is not None and file_list is not None:
-            raise ValueError("Give files or file_list, not both.")
-        if labels is not None and files is None:
-            raise ValueError("labels goes with files.")
-        if root is None and files is None and file_list is None:
-            raise ValueError("Give a root folder, a file_list or files.")
-        if file_list is None and (form.name_column or form.label_column):
-            raise ValueError("name_column and label_column go with file_list.")
-        list_file = None if file_list is None else location_of(file_list)
-        folder = location_of(root) if root else parent(list_file) if list_file else os.getcwdb()
-        if cache is None and files is None and list_file is None:
-            refuse_cache_inside(as_folder(folder), resolve_settings().directory)
-        named = None if files is None else _named(files, labels)
-        self.cache = Cache() if cache is None else cache
-        if ahead:  # it is sure to be fetched ahead, so the helper starts while we list
-            self.cache._session.link.send((b"", []))
-        survey = Survey(self.cache, Recipe(folder, rules, list_file, form, not (root or list_file)))
-        self._samples: Samples = survey.samples() if named is None else survey.from_names(*named)
+        form = Format(name_column, label_column)
+        self.cache, self._samples = _list(root, file_list, files, labels, rules, form, cache)
 
     @property
     def root(self) -> str:
@@ -111,40 +74,39 @@ class Dataset:
 
     def __getitem__(self, index: int) -> tuple[Bytes, int]:
         """Return a sample's bytes, as a read-only array, and its label."""
-        return self._one(index, Packs.view)
+        return read_sample(self, index, Packs.view)
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Bytes, int]]:
         """Return several samples, fetching those that are missing in parallel."""
         if type(self).__getitem__ is not Dataset.__getitem__:
             return [self[index] for index in indices]
-        return self._several(indices, Packs.view)
+        return read_samples(self, indices, Packs.view)
 
     def name(self, index: int) -> str:
         """Return a sample's name, relative to the root if it lies under it."""
-        return self._samples.name(self._index(index))
+        return self._samples.name(_checked_index(index, len(self._manifest)))
 
     def prefetch(self, indices: Iterable[int]) -> None:
         """Start fetching samples, in this order, and return at once."""
-        if len(checked := self._indices(indices)):
-            self.cache._session.link.send((self._subject, checked))
+        if len(checked := checked_indices(indices, len(self._manifest))):
+            runtime_of(self.cache).helper.send((self._subject, checked))
 
     def shard_sizes(self, schedule: Schedule, epoch: int = 0) -> list[dict[str, int]]:
         """Return the `count`, `bytes` and `largest` sample of each shard in an epoch.
 
         The source is asked for the size of each file that is not cached.
         """
-        if schedule._count != len(self):
-            raise ValueError(f"The schedule is for {schedule._count} samples, not {len(self)}.")
+        require_size(schedule, len(self))
         sizes = np.concatenate(
             [
-                self._sizes(np.arange(start, min(start + 8192, len(self))))
-                for start in range(0, len(self), 8192)
+                self._sizes(np.arange(start, min(start + _SIZED_AT_ONCE, len(self))))
+                for start in range(0, len(self), _SIZED_AT_ONCE)
             ]
         )
         report = []
         for shard in range(schedule.num_shards):
-            steps = [sizes[schedule._real(epoch, step, shard)] for step in range(len(schedule))]
-            own = np.concatenate([sizes[:0], *steps])
+            steps = (unpadded_batch(schedule, epoch, step, shard) for step in range(len(schedule)))
+            own = np.concatenate([sizes[:0], *(sizes[step] for step in steps)])
             totals = {"bytes": int(own.sum()), "largest": int(own.max(initial=0))}
             report.append({"shard": shard, "count": len(own), **totals})
         return report
@@ -156,55 +118,110 @@ class Dataset:
         return {name: value for name, value in vars(self).items() if name != "_subject"}
 
     @property
+    def __ssdcache__(self) -> Samples:
+        return self._samples
+
+    @property
     def _manifest(self) -> Manifest:
+        """Schedules and loaders look for this name, also through wrappers that pass names on."""
         return self._samples.manifest
 
     @functools.cached_property
     def _subject(self) -> bytes:
         return pickle.dumps(self._samples)
 
-    def _path(self, index: int) -> str:
-        return show(self._samples.location(self._manifest.name(index)))
-
-    def _one(self, index: int, read: Read) -> tuple[Bytes, int]:
-        index, samples, session = self._index(index), self._samples, self.cache._session
-        locations = samples.locations(session, [samples.manifest.name(index)])
-        (data,) = read_many(session, locations, samples.versions(session, [index]), read=read)
-        return data, samples.manifest.labels.item(index)
-
-    def _several(self, indices: Sequence[int], read: Read) -> list[tuple[Bytes, int]]:
-        checked = self._indices(indices)
-        return list(zip(self._read(checked, read), self._manifest.labels[checked].tolist()))
-
-    def _read(self, indices: Indices, read: Read, tally: Tally | None = None) -> list[Bytes]:
-        samples, session = self._samples, self.cache._session
-        locations = samples.locations(session, samples.manifest.names(indices))
-        return read_many(session, locations, samples.versions(session, indices), tally, read=read)
-
     def _sizes(self, indices: Indices) -> Indices:
-        session = self.cache._session
-        items = []
-        for location in self._samples.locations(session, self._manifest.names(indices)):
-            items.append(Item.about(Kind.SIZE, location, session.source))
-            items[-1].entry = session.store.index.get(session.source.key(location))
-        session.fetch([item for item in items if not item.entry.kind])
-        return np.array([item.entry.length for item in items], np.int64)
+        runtime = runtime_of(self.cache)
+        reader, requests = runtime.reader, []
+        for ref in self._samples.refs(indices, runtime.resolver):
+            requests.append(reader.about(Kind.SIZE, ref.location))
+            requests[-1].entry = reader.entry(ref)
+        reader.fetch([request for request in requests if not request.entry.is_stored])
+        return np.array([request.entry.length for request in requests], np.int64)
 
-    def _index(self, index: int) -> int:
-        index, count = operator.index(index), len(self._samples.manifest.labels)
-        if not -count <= index < count:
-            raise IndexError(f"There is no sample {index} among {count}.")
-        return index % count
 
-    def _indices(self, indices: Iterable[int]) -> Indices:
-        array = np.asarray(indices if isinstance(indices, np.ndarray) else list(indices))
-        if not array.size:
-            return np.empty(0, np.int64)
-        if array.dtype.kind not in "iu":
-            raise TypeError(f"Sample indices are integers, not {array.dtype}.")
-        self._index(array.min())
-        self._index(array.max())
-        return array.astype(np.int64).ravel() % len(self._manifest)
+# The package's own ways behind a dataset.
+
+
+def make_dataset(*arguments: Any, ahead: bool = False) -> Dataset:
+    """Make a dataset by the rules of a reader that it replaces. Takes what `_list` does."""
+    data = Dataset.__new__(Dataset)
+    vars(data).update(zip(("cache", "_samples"), _list(*arguments, ahead=ahead)))
+    return data
+
+
+def samples_of(data: Dataset) -> Samples:
+    return data.__ssdcache__
+
+
+def read_bytes(
+    data: Dataset, indices: Indices | Sequence[int], load: Load, tally: Tally | None = None
+) -> list[Bytes]:
+    """Return the bytes of samples whose indices are known to be good."""
+    runtime = runtime_of(data.cache)
+    return runtime.reader.read(samples_of(data).refs(indices, runtime.resolver), load, tally)
+
+
+def read_sample(data: Dataset, index: int, load: Load) -> tuple[Bytes, int]:
+    labels = samples_of(data).manifest.labels
+    index = _checked_index(index, len(labels))
+    return read_bytes(data, [index], load)[0], labels.item(index)
+
+
+def read_samples(data: Dataset, indices: Iterable[int], load: Load) -> list[tuple[Bytes, int]]:
+    labels = samples_of(data).manifest.labels
+    checked = checked_indices(indices, len(labels))
+    return list(zip(read_bytes(data, checked, load), labels[checked].tolist()))
+
+
+def checked_indices(indices: Iterable[int], count: int) -> Indices:
+    array = np.asarray(indices if isinstance(indices, np.ndarray) else list(indices))
+    if not array.size:
+        return np.empty(0, np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"Sample indices are integers, not {array.dtype}.")
+    _checked_index(array.min(), count)
+    _checked_index(array.max(), count)
+    return array.astype(np.int64).ravel() % count
+
+
+def _checked_index(index: int, count: int) -> int:
+    if not -count <= (index := operator.index(index)) < count:
+        raise IndexError(f"There is no sample {index} among {count}.")
+    return index % count
+
+
+def _list(
+    root: AnyPath | None,
+    file_list: AnyPath | None,
+    files: Iterable[AnyPath] | None,
+    labels: Iterable[int] | Iterable[str] | None,
+    rules: Rules,
+    form: Format,
+    cache: Cache | None,
+    *,
+    ahead: bool = False,
+) -> tuple[Cache, Samples]:
+    """With `ahead`, the data is sure to be prefetched, so the helper starts while we list."""
+    if files is not None and file_list is not None:
+        raise ValueError("Give files or file_list, not both.")
+    if labels is not None and files is None:
+        raise ValueError("labels goes with files.")
+    if root is None and files is None and file_list is None:
+        raise ValueError("Give a root folder, a file_list or files.")
+    if file_list is None and (form.name_column or form.label_column):
+        raise ValueError("name_column and label_column go with file_list.")
+    list_file = None if file_list is None else location_of(file_list)
+    folder = location_of(root) if root else parent(list_file) if list_file else os.getcwdb()
+    if cache is None and files is None and list_file is None:
+        refuse_cache_inside(as_folder(folder), resolve_settings().directory)
+    named = None if files is None else _named(files, labels)
+    cache = Cache() if cache is None else cache
+    runtime = runtime_of(cache)
+    if ahead:
+        runtime.helper.start()
+    lister = runtime.lister(Recipe(folder, rules, list_file, form, not (root or list_file)))
+    return cache, lister.samples() if named is None else lister.from_names(*named)
 
 
 def _named(

@@ -9,6 +9,9 @@ from typing import Any
 _MOVED = {
     "_settings": {"Settings": "_base.settings"},
     "_order.launcher": {"Ranks": "_base.launcher"},
+    "_fetch.session": {"Run": "_run.state"},
+    "_fetch.samples": {"Samples": "_samples.samples", "Plan": "_prefetch.window"},
+    "_store.manifest": {"_reopen": "_samples.manifest"},
 }
 
 

@@ -8,7 +8,8 @@ import fsspec
 from fsspec.implementations.chained import ChainedFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from ssdcache._cache import Cache
+from ssdcache._base.location import location_of
+from ssdcache._cache import Cache, runtime_of
 
 __all__ = ["CacheFileSystem"]
 
@@ -36,7 +37,7 @@ class CacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         self.fs = fsspec.filesystem(
             target_protocol or "file", **{"use_listings_cache": False, **options}
         )
-        if cache is not None and options and not cache._session.settings.storage_options:
+        if cache is not None and options and not runtime_of(cache).run.settings.storage_options:
             raise ValueError("With cache=, give the source's options as its storage_options too.")
         self.cache = cache or Cache(**{"storage_options": options, **settings})
 
@@ -51,12 +52,18 @@ class CacheFileSystem(ChainedFileSystem):  # type: ignore[misc]
         inner: str = self.fs._strip_protocol(self._strip_protocol(path))
         return inner if isinstance(self.fs, LocalFileSystem) else self.fs.unstrip_protocol(inner)
 
+    def _fresh_size(self, url: str) -> int | None:
+        """Return a file's size if the source need not be asked."""
+        runtime = runtime_of(self.cache)
+        entry = runtime.reader.entry(*runtime.resolver.refs([location_of(url)]))
+        return entry.length if entry.is_stored and runtime.state.freshness().holds(entry) else None
+
     def ls(self, path: str, detail: bool = True, **options: Any) -> Any:
         return self.fs.ls(self._strip_protocol(path), detail=detail, **options)
 
     def info(self, path: str, **options: Any) -> Any:
         inner = self.fs._strip_protocol(self._strip_protocol(path))
-        if (size := self.cache._fresh_size(self._url(path))) is not None:
+        if (size := self._fresh_size(self._url(path))) is not None:
             return {"name": inner, "size": size, "type": "file"}
         return self.fs.info(inner, **options)
 

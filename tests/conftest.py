@@ -9,7 +9,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from ssdcache._cache import monitored
+from ssdcache._runtime import close_all
 from tests.support.processes import started_here
 from tests.support.slowfs import slow_mount
 
@@ -26,8 +26,7 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))
     yield tmp_path / "cache"
-    for cache in monitored():
-        cache.close()
+    close_all()
     monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))
     for process in started_here():
         with contextlib.suppress(psutil.Error):

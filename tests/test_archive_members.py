@@ -17,12 +17,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ssdcache._samples.archive_tree import MISSING, Tree
+from ssdcache._samples.trees import Rules
 from ssdcache._source.archives import indexes, members, shards, tar
 from ssdcache._source.archives.extract import StaleIndexError, extract, refusal
 from ssdcache._source.archives.members import ArchiveError, Kind
 from ssdcache._source.archives.scan import scan
-from ssdcache._source.archives.tree import MISSING, Tree
-from ssdcache._source.trees import Rules
 from tests.support.archives import (
     Ranges,
     hard_link,
@@ -224,7 +224,7 @@ def test_limits_are_enforced_without_reading_much(monkeypatch):
         scan(ranges.file)
     assert ranges.sent < 10_000
     maze = {f"{level}/{side}": link(f"../{level + 1}") for level in range(30) for side in "ab"}
-    monkeypatch.setattr("ssdcache._source.archives.tree.MOST_LINKED_FOLDERS", 1000)
+    monkeypatch.setattr("ssdcache._samples.archive_tree.MOST_LINKED_FOLDERS", 1000)
     with pytest.raises(ArchiveError, match="links lead to more than"):
         unpacked(tar_bytes({**maze, "30": None}))
     monkeypatch.setattr(members, "MOST_MEMBERS", 5)

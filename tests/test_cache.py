@@ -105,7 +105,7 @@ def test_prefetch_fetches_in_the_background_and_skips_what_is_missing(root, moun
 def test_with_cores_to_spare_lanes_share_the_work_and_a_dead_one_is_replaced(
     root, mount, monkeypatch
 ):
-    monkeypatch.setattr("ssdcache._fetch.link.spare_cores", lambda: 16)
+    monkeypatch.setattr("ssdcache._prefetch.client.spare_cores", lambda: 16)
     source = mount(numbered(root, 1000))
     with Cache() as cache:
         (data := Dataset(source.path, cache=cache)).prefetch(range(500))

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import random
+import re
 import shutil
 import signal
 import sqlite3
@@ -123,7 +124,7 @@ def test_a_pickle_planted_in_the_catalog_is_not_run(root, cache_dir, tmp_path):
 @pytest.mark.parametrize("fault", ["full", "read-only", "read-only and warm", "failing"])
 def test_training_goes_on_from_the_source_when_the_ssd_cannot_be_written(root, tmp_path, fault):
     numbered(root, 300)
-    with small_disk(tmp_path / "ssd", "4m") as disk:
+    with small_disk(tmp_path / "ssd", "40m") as disk:
         env, before = {"SSDCACHE_DIR": str(disk)}, []
         if fault == "read-only and warm":
             run(READER, root, 0, 1, env=env)
@@ -131,12 +132,13 @@ def test_training_goes_on_from_the_source_when_the_ssd_cannot_be_written(root, t
             subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
         elif fault == "failing":  # every write past the first pages of a file is refused
             before = ["prlimit", "--fsize=300000"]
-            env["SSDCACHE_MAX_SIZE"] = "3M"
+            env["SSDCACHE_MAX_SIZE"] = "100%"
         else:
             subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
         _, errors = finish(start(READER, root, 0, 2, env=env, before=before))
     assert "Traceback" not in errors
-    assert fault == "failing" or "Cannot write" in errors or "no more room" in errors
+    causes = {"full": "no more room|No space left", "failing": "Cannot write.*File too large"}
+    assert re.search(causes.get(fault, "Cannot write.*Read-only file system"), errors)
 
 
 def test_io_errors_from_the_ssd(root, cache_dir, monkeypatch, warned):
@@ -167,7 +169,7 @@ TRAINER = """
 
 def test_twenty_kills_lose_nothing_finished_and_leak_nothing(root, cache_dir, mount):
     source, pick, count = mount(numbered(root, 4000, size=4000), 5), random.Random(0), 4000
-    env = {"SSDCACHE_MAX_IN_FLIGHT": "8"}
+    env, left_open = {"SSDCACHE_MAX_IN_FLIGHT": "8"}, 0
     for kill in range(20):
         if kill % 4 == 3:
             job = spawn([*CLI, "warm", source.path, "--processes", pick.randint(1, 2)], env)
@@ -175,12 +177,14 @@ def test_twenty_kills_lose_nothing_finished_and_leak_nothing(root, cache_dir, mo
         else:
             (job := start(TRAINER, source.path, env=env)).stdout.readline()
             time.sleep(pick.uniform(0, 0.4))
-        for victim in pick.sample(started_here(), 1):
-            victim.kill()
+        assert job.poll() is None, job.communicate()
+        pick.choice(started_here()).kill()
         time.sleep(0.05)
         job.kill()
         wait_until(lambda: not started_here(), 10)
         assert "AssertionError" not in job.communicate()[1]
+        left_open += any(cache_dir.rglob("*.open"))
+    assert left_open >= 5  # kills that caught a pack being written
     assert source.counters()["reads"] > 200
     before = cli_json("status")["datasets"][0]["cached_files"]
     assert before > 100 and cli_json("verify")["damaged"] == 0
@@ -209,8 +213,8 @@ def test_a_job_goes_on_without_its_helper(root, mount, fault):
 def test_a_process_stopped_with_a_lock_blocks_nobody(root, lock):
     code = """
         import os, signal, sys, ssdcache
-        session = (cache := ssdcache.Cache())._session
-        with session.store.locks.exclusive(sys.argv[1], session.settings):
+        store = (cache := ssdcache.Cache()).__ssdcache__.runtime.store
+        with store.locks.exclusive(sys.argv[1], store.settings):
             print(flush=True)
             os.kill(os.getpid(), signal.SIGSTOP)
     """
@@ -222,7 +226,7 @@ def test_a_process_stopped_with_a_lock_blocks_nobody(root, lock):
 def test_a_process_stopped_while_it_writes_a_row_blocks_nobody(root):
     code = """
         import os, signal, ssdcache
-        index = (cache := ssdcache.Cache())._session.store.index
+        index = (cache := ssdcache.Cache()).__ssdcache__.runtime.store.index
         with index.writing():
             index.reserve(bytes(16))
             print(flush=True)
@@ -244,7 +248,7 @@ def test_an_index_that_appears_as_it_is_opened_can_be_written(root, monkeypatch,
 
     write(root, {"a": b"1", "b": b"2"})
     monkeypatch.setattr(os, "open", just_in_time)
-    second._session.store.index.refresh()
+    second.__ssdcache__.runtime.store.index.refresh()
     assert second.read(root / "b") == second.read(root / "b") == b"2"
     assert second.stats()["hits"] == 1 and not warned()
 

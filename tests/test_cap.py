@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ssdcache import Cache, Dataset, Schedule
+from ssdcache._cache import runtime_of
+from ssdcache._fetch.ref import Ref
 from ssdcache._store.entry import PACKED
 from ssdcache._store.space import Space
 from ssdcache._store.writer import File
@@ -56,9 +58,11 @@ def is_stored(store, key):
 
 
 def give_the_helper_time(data, batch):
-    session, deadline = data.cache._session, time.monotonic() + 1
-    for key in (session.source.key(data._path(index).encode()) for index in batch):
-        while not is_stored(session.store, key) and time.monotonic() < deadline:
+    runtime, deadline = runtime_of(data.cache), time.monotonic() + 1
+    for ref in data._samples.refs(batch, runtime.resolver):
+        while (
+            not is_stored(runtime.store, ref.key(runtime.backends)) and time.monotonic() < deadline
+        ):
             time.sleep(0.002)
 
 
@@ -204,17 +208,17 @@ def test_a_prefetch_that_is_never_read_does_not_block_the_next(tmp_path):
 
 def test_a_full_pack_is_held_until_every_thread_has_indexed_its_files():
     cache = Cache()
-    store = cache._session.store
-    ((pack, _),) = store.append([File(bytes(16), b"/a", b"not yet in the index")])
+    store = cache.__ssdcache__.runtime.store
+    ((pack, _),) = store.kept.append([File(bytes(16), b"/a", b"not yet in the index")])
 
     def fill_the_pack():
-        assert store.append([File(bytes([1] * 16), b"/b", bytes(5 << 20))])[0][0] != pack
-        store.indexed()
+        assert store.kept.append([File(bytes([1] * 16), b"/b", bytes(5 << 20))])[0][0] != pack
+        store.kept.indexed()
 
     with ThreadPoolExecutor() as other:
         other.submit(fill_the_pack).result()
     assert store.locks.is_held(pack)
-    store.indexed()
+    store.kept.indexed()
     assert not store.locks.is_held(pack)
 
 
@@ -232,9 +236,7 @@ def test_warm_goes_on_after_a_passing_lack_of_room(root, tmp_path, mount):
 def test_a_pack_that_is_sealed_as_it_is_opened_is_not_taken_for_damaged(root, monkeypatch, warned):
     (writer := Cache()).read(path := write(root, {"a": b"one"}) / "a")
     reader, mapping = Cache(immutable=True), mmap.mmap
-    monkeypatch.setattr(mmap, "mmap", lambda *a, **k: writer._current.close() or mapping(*a, **k))
-    store = reader._session.store
-    assert (
-        bytes(store.packs.read(store.index.get(reader._session.source.key(bytes(path))))) == b"one"
-    )
+    monkeypatch.setattr(mmap, "mmap", lambda *a, **k: writer.close() or mapping(*a, **k))
+    runtime = runtime_of(reader)
+    assert bytes(runtime.store.packs.read(runtime.reader.entry(Ref(bytes(path))))) == b"one"
     assert not warned()

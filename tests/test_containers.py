@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from ssdcache import Cache
-from ssdcache._base import container, scratch
+from ssdcache._base import cgroup, scratch
 from tests.support.files import numbered, write
 from tests.support.processes import cli_json, result, small_disk, spawn
 
@@ -65,8 +65,8 @@ def test_a_ram_disk_is_bounded_by_the_cgroup(
     root, tmp_path, monkeypatch, own, limits, max_size, most
 ):
     groups = write(tmp_path / "cgroup", {"own": own.encode(), **limits})
-    monkeypatch.setattr(container, "_OWN_CGROUPS", groups / "own")
-    monkeypatch.setattr(container, "_CGROUP_ROOT", groups)
+    monkeypatch.setattr(cgroup, "_OWN_CGROUPS", groups / "own")
+    monkeypatch.setattr(cgroup, "_CGROUP_ROOT", groups)
     write(root, {str(i): bytes(100_000) for i in range(200)})
     with small_disk(tmp_path / "ram", "64m") as ram:
         with Cache(ram, max_size=max_size) as cache:

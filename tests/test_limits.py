@@ -47,8 +47,8 @@ def test_a_pack_too_large_to_map_is_not_damaged(root, cache_dir):
 def test_the_helper_outlasts_a_long_wait_for_a_lock(root, capfd):
     code = """
         import time, ssdcache
-        session = (cache := ssdcache.Cache())._session
-        with session.store.locks.exclusive("throttle", session.settings):
+        store = (cache := ssdcache.Cache()).__ssdcache__.runtime.store
+        with store.locks.exclusive("throttle", store.settings):
             print(flush=True)
             time.sleep(18)
     """

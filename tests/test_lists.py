@@ -134,7 +134,7 @@ def test_what_is_ambiguous_names_the_file_the_line_and_the_cause(root, text, mes
 
 
 def test_too_many_samples_are_refused_before_parsing(root, monkeypatch):
-    monkeypatch.setattr("ssdcache._fetch.survey.MOST_SAMPLES", 10)
+    monkeypatch.setattr("ssdcache._samples.lister.MOST_SAMPLES", 10)
     with pytest.raises(ValueError, match="past the limit of 10 lines"):
         parsed(root, "one two\n" * 12)
 

@@ -18,7 +18,7 @@ from werkzeug.utils import send_file
 import ssdcache
 from ssdcache import Cache, Dataset
 from ssdcache._base.location import location_of
-from ssdcache._source.source import Source, is_silence, is_transient, retrying
+from ssdcache._source.source import Backends, is_silence, is_transient, retrying
 from tests.support.files import contents_of, write
 from tests.support.processes import cli_json, helpers, wait_until
 from tests.support.servers import SECRET, hub_server, s3_server, serving
@@ -204,7 +204,7 @@ def test_any_other_fsspec_url(root):
 
 def failure(url, options=None):
     """Return the error of a single request."""
-    source, location = Source(options or {}, 4), str(url).encode()
+    source, location = Backends(options or {}, 4), str(url).encode()
     with pytest.raises(OSError) as caught:
         retrying(
             location, lambda: source.backend(location).read(location, bool, False), lambda *_: False
@@ -310,7 +310,7 @@ def test_every_request_to_a_server_waits_out_its_retry_after(request, root, kind
     if kind != "web":
         server.put("a", b"1") if kind == "s3" else server.commit({"a": b"1"})
     url, options = f"{getattr(server, 'root', server.url)}/a", getattr(server, "options", {})
-    source, other = Source(options, 4), Source(options, 4)
+    source, other = Backends(options, 4), Backends(options, 4)
     assert fetch(source, url) == fetch(other, url) == b"1"
     server.before = before
     with ThreadPoolExecutor() as pool:
@@ -324,11 +324,11 @@ def test_a_retry_after_past_the_limit_is_an_error_at_once(root, web):
     web.before, web.error_headers = lambda *_: "429 Too Many Requests", {"Retry-After": "86400"}
     for _ in range(2):
         with pytest.raises(OSError, match=f"limit of 300 s.*{web.url}/a") as caught:
-            fetch(Source({}, 4), f"{web.url}/a")
+            fetch(Backends({}, 4), f"{web.url}/a")
         assert not is_silence(caught.value)
     assert web.requests == ["GET"]
     with serving(lambda _, respond: respond("200 OK", []) and [b"2"]) as other:
-        assert fetch(Source({}, 4), f"{other.url}/a") == b"2"
+        assert fetch(Backends({}, 4), f"{other.url}/a") == b"2"
 
 
 @pytest.mark.parametrize("text", ["0", "-5", "nan", "soon", "", "Thu, 01 Jan 1970 00:00:00 GMT"])
@@ -336,7 +336,7 @@ def test_a_retry_after_that_asks_for_no_pause_is_an_ordinary_failure(root, web, 
     write(root, {"a": b"1"})
     web.before = lambda *_: "503 Busy" if len(web.requests) == 1 else None
     web.error_headers = {"Retry-After": text}
-    assert fetch(Source({}, 4), f"{web.url}/a") == b"1"
+    assert fetch(Backends({}, 4), f"{web.url}/a") == b"1"
 
 
 def test_hub_files_are_fetched_once_and_again_when_a_commit_changes_them(hub):
@@ -376,7 +376,7 @@ def test_a_hub_file_replaced_between_two_ranges_is_read_in_one_version(hub):
 
 
 def test_a_new_run_opens_an_fsspec_archive_again(root):
-    source = Source({}, 4)
+    source = Backends({}, 4)
     for since, body in enumerate((b"old", b"newer")):
         archived(root / "next.zip", {"a": body})
         (root / "next.zip").rename(root / "all.zip")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from ssdcache._slurm import install
+from ssdcache._site import install
 from tests.support.files import REPOSITORY, numbered
 from tests.support.processes import finish, result, spawn
 from tests.support.site import running_site

@@ -136,7 +136,7 @@ def test_max_in_flight_bounds_a_whole_job(root, mount, limit, job):
 
 
 def test_a_newcomer_gets_its_share_of_max_in_flight():
-    store = Cache(max_in_flight=60)._session.store
+    store = Cache(max_in_flight=60).__ssdcache__.runtime.store
     *greedy, modest, newcomer = (Throttle(store) for _ in range(5))
     for throttle in greedy:
         throttle.renew(128, 0)

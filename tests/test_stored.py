@@ -6,8 +6,10 @@ They were made from /ssdcache-stored, which held a/1.jpg (b"one"), b/2.jpg (b"tw
 
 import json
 import os
+import pickle
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from nvidia.dali import Pipeline
@@ -38,6 +40,20 @@ def test_a_loaders_state_resumes(cache):
     loader = ssdcache.torch.DataLoader(data, sampler=sampler, collate_fn=list)
     loader.load_state_dict(json.loads((STORED / "loader-v1.json").read_text()))
     assert [bytes(x) for ((x, _),) in loader] == [SAMPLES[i] for i in REST]
+
+
+def test_pickles_load(cache, cache_dir):
+    saved = (STORED / "objects-v1.pickle").read_bytes()  # as text, so its folder can be changed
+    old = pickle.loads(saved.replace(b"V/tmp/ssdcache-pickled", b"V" + bytes(cache_dir)))
+    order = [1, *REST]
+    assert old["cache"].read(f"{ROOT}/a/1.jpg") == SAMPLES[0]
+    assert [bytes(x) for x, _ in old["data"]] == SAMPLES
+    assert [old["schedule"].batch(0, step).item() for step in range(3)] == order
+    assert list(old["sampler"]) == order and old["ranks"] == ssdcache.ranks()
+    assert [bytes(x) for ((x, _),) in old["loader"]] == [SAMPLES[i] for i in order]
+    assert old["folder"].samples[0] == (f"{ROOT}/a/1.jpg", 0)
+    assert bytes(old["source"](SimpleNamespace(epoch_idx=0, iteration=0))[0][0]) == SAMPLES[1]
+    assert len(pickle.loads(old["source"]._plan).schedule) == 3
 
 
 def test_a_dali_checkpoint_resumes(cache):

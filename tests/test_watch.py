@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import ssdcache
 from ssdcache import Cache, Dataset
 from ssdcache._base.settings import resolve_settings
-from ssdcache._watch import epochs
+from ssdcache._run import epochs
 from tests.support.files import numbered
 from tests.support.processes import cli, cli_json, finish, start, wait_until
 
@@ -105,7 +105,8 @@ def test_a_hang_is_named_on_stderr_and_can_become_an_error(root, mount, call, aw
     code = f"""
         import sys, ssdcache
         cache, path = ssdcache.Cache(), sys.argv[1]
-        cache._session.resolve([f"{{path}}/c00/".encode(), f"{{path}}/".encode()])
+        resolver = cache.__ssdcache__.runtime.resolver
+        resolver.resolve([f"{{path}}/c00/".encode(), f"{{path}}/".encode()])
         print(flush=True)
         sys.stdin.readline()
         {call}
@@ -124,8 +125,8 @@ def test_a_hang_is_named_on_stderr_and_can_become_an_error(root, mount, call, aw
 def test_a_wait_for_a_lock_is_named(root, monkeypatch, warned):
     code = """
         import time, ssdcache
-        session = (cache := ssdcache.Cache())._session
-        with session.store.locks.exclusive("manifest", session.settings):
+        store = (cache := ssdcache.Cache()).__ssdcache__.runtime.store
+        with store.locks.exclusive("manifest", store.settings):
             print(flush=True)
             time.sleep(1.5)
     """
@@ -183,7 +184,7 @@ def test_the_report_stays_small_however_long_the_run(root, tmp_path, monkeypatch
             for hour in range(2000):
                 data[0]
                 patch.setattr(time, "time", lambda: began + 3600 * hour)  # noqa: B023
-                cache._monitor.tick()
+                cache.__ssdcache__.runtime.monitor.tick()
             found = cli_json("report", "-o", tmp_path / "report.html")
     assert 80 <= len(found["timeline"]) <= 162 and found["timeline"][-2][0] > 1900 * 3600
     assert (tmp_path / "report.html").stat().st_size < 200_000

@@ -4,7 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
-_OWN_CGROUPS = Path("/proc/self/cgroup")
+from ssdcache._base import cgroup
+
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 
@@ -26,19 +27,4 @@ def in_pod() -> bool:
 
 def memory_limit() -> int | None:
     """Return the tightest limit of this process's cgroup and of those above it, in bytes."""
-    files = []
-    with contextlib.suppress(OSError):
-        for line in os.fsdecode(_OWN_CGROUPS.read_bytes()).splitlines():
-            _, controllers, path = line.split(":", 2)
-            own = Path(path.lstrip("/"))
-            # A container may see only its own group, mounted as the root.
-            for group in (own, *own.parents):
-                if not controllers:
-                    files.append(_CGROUP_ROOT / group / "memory.max")
-                elif "memory" in controllers.split(","):
-                    files.append(_CGROUP_ROOT / "memory" / group / "memory.limit_in_bytes")
-    limits = []
-    for file in files:
-        with contextlib.suppress(OSError, ValueError):  # "max" is no limit
-            limits.append(int(file.read_text()))
-    return min(limits, default=None)
+    return cgroup.limit("memory", "memory.max", "memory.limit_in_bytes")

@@ -1,5 +1,6 @@
 """`ssdcache doctor`."""
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -17,18 +18,14 @@ from ssdcache._base import scratch
 from ssdcache._base.launcher import ranks
 from ssdcache._base.location import as_folder, location_of, show
 from ssdcache._base.settings import resolve_settings
-from ssdcache._cache import Cache
 from ssdcache._cli import limits, output
-from ssdcache._fetch.item import LARGEST_PACKED
-from ssdcache._fetch.session import Session
-from ssdcache._fetch.survey import Recipe
-from ssdcache._fetch.walk import refuse_cache_inside
-from ssdcache._fetch.warm import find
-from ssdcache._source.source import retrying
-from ssdcache._source.table import Format
-from ssdcache._source.trees import Rules
-from ssdcache._store.entry import PART_SIZE
-from ssdcache._store.folder import new_id
+from ssdcache._runtime import Handle, Runtime
+from ssdcache._samples.lister import Recipe
+from ssdcache._samples.table import Format
+from ssdcache._samples.trees import Rules
+from ssdcache._samples.walk import refuse_cache_inside
+from ssdcache._source.source import Backends, retrying
+from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
 
@@ -38,13 +35,16 @@ _SECONDS_A_LEVEL, _SECONDS_LISTING, _SECONDS_SILENT = 1.0, 3.0, 8.0
 
 def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool) -> None:
     root, list_file = location_of(source), location_of(file_list) if file_list else None
+    settings = resolve_settings(cache_dir, immutable=False)
     if not list_file:
-        refuse_cache_inside(as_folder(root), resolve_settings(cache_dir).directory)
-    with Cache(cache_dir, immutable=False) as cache:
-        session = cache._session
-        session.settings = dataclasses.replace(session.settings, stall_timeout=_SECONDS_SILENT)
-        recipe = Recipe(root, Rules(), list_file, Format(ignore_labels=True))
-        facts: dict[str, Any] = {"source": _source(cache, recipe), "ssd": _ssd(session.store)}
+        refuse_cache_inside(as_folder(root), settings.directory)
+    settings = dataclasses.replace(settings, stall_timeout=_SECONDS_SILENT)
+    with contextlib.closing(Handle.begin(settings)) as handle:
+        recipe, runtime = (
+            Recipe(root, Rules(), list_file, Format(ignore_labels=True)),
+            handle.runtime,
+        )
+        facts: dict[str, Any] = {"source": _source(runtime, recipe), "ssd": _ssd(runtime.store)}
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     facts["limits"] = {"shm_free_bytes": shutil.disk_usage("/dev/shm").free}
     facts["limits"] |= {"descriptors": soft, "descriptors_hard": hard}
@@ -53,17 +53,17 @@ def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool
     output.emit(as_json, facts, _lines(facts))
 
 
-def _source(cache: Cache, recipe: Recipe) -> dict[str, Any]:
+def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
     files: list[bytes] = []
     stop, complete = time.monotonic() + _SECONDS_LISTING, True
-    for locations, _ in find(cache, recipe, (0, 1)):
-        files += locations
+    for refs in runtime.lister(recipe).find((0, 1)):
+        files += (ref.location for ref in refs)
         if time.monotonic() > stop:
             complete = False
             break
     # Each level gets other files while they last, since a second read may come from memory.
     supply = itertools.cycle(random.Random().sample(files, min(len(files), 50_000)))
-    levels = [_probe(cache._session, supply, threads) for threads in _LEVELS]
+    levels = [_probe(runtime.backends, supply, threads) for threads in _LEVELS]
     sizes = [size for reads, _, _ in levels for _, size, _ in reads]
     rates = [
         {
@@ -91,14 +91,14 @@ def _source(cache: Cache, recipe: Recipe) -> dict[str, Any]:
 
 
 def _probe(
-    session: Session, files: Iterator[bytes], threads: int
+    backends: Backends, files: Iterator[bytes], threads: int
 ) -> tuple[list[tuple[float, int, int]], float, float]:
     """Return each read's seconds, file size and bytes read, then the wall and CPU seconds."""
     reads: list[tuple[float, int, int]] = []
     errors: list[OSError] = []
 
     def read(location: bytes) -> tuple[int, int]:
-        backend = session.source.backend(location)
+        backend = backends.backend(location)
         stat, data = backend.read(location, lambda stat: stat.size <= LARGEST_PACKED, False)
         data = backend.read_range(location, stat, 0, PART_SIZE) if data is None else data
         return stat.size, len(data)
@@ -129,23 +129,27 @@ def _ssd(store: Store) -> dict[str, Any]:
     facts = {"directory": directory, "file_system": scratch.file_system(directory)}
     speeds: dict[str, Any] = {"write_bytes_per_s": None, "read_bytes_per_s": None}
     block, blocks = os.urandom(1 << 20), min(128, room >> 20)
-    store.locks.hold(number := new_id())
-    name = f"lists/{number:016x}.new"
-    if blocks and store.create({name: blocks << 20}):
-        with open(store.folder.at(name), "r+b", buffering=0) as file:
-            began = time.monotonic()
-            for _ in range(blocks):
-                file.write(block)
-            os.fsync(file.fileno())
-            written = time.monotonic()
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            for at in range(blocks):
-                os.pread(file.fileno(), 1 << 20, at << 20)
-            seconds = (written - began, time.monotonic() - written)
-            speeds = {name: round((blocks << 20) / one) for name, one in zip(speeds, seconds)}
-        store.folder.remove(name)
-    store.locks.release(number)
+    with store.draft(blocks << 20) as path:
+        if blocks and path:
+            speeds = {
+                name: round((blocks << 20) / seconds)
+                for name, seconds in zip(speeds, _write_and_read(path, block, blocks))
+            }
     return {**facts, "room_bytes": room, **speeds}
+
+
+def _write_and_read(path: str, block: bytes, count: int) -> tuple[float, float]:
+    """Return the seconds that each took."""
+    with open(path, "r+b", buffering=0) as file:
+        began = time.monotonic()
+        for _ in range(count):
+            file.write(block)
+        os.fsync(file.fileno())
+        written = time.monotonic()
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        for number in range(count):
+            os.pread(file.fileno(), len(block), number * len(block))
+        return written - began, time.monotonic() - written
 
 
 def _advice(facts: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ssdcache._cli import output
 from ssdcache._cli.upkeep import open_store
-from ssdcache._watch.epochs import Epoch, verdict
+from ssdcache._run.epochs import Epoch, verdict
 
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>ssdcache report</title>

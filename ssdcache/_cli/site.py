@@ -38,7 +38,7 @@ def check(hooks: str | None, as_json: bool) -> None:
 
     Exit codes: 0 it will work, perhaps with warnings, 1 it will not.
     """
-    from ssdcache._slurm import install
+    from ssdcache._site import install
 
     _require_root()
     config = install.slurm_config()
@@ -87,7 +87,7 @@ def _require_root() -> None:
 
 
 def _find_site(given: str | None) -> Path:
-    from ssdcache._slurm import install
+    from ssdcache._site import install
 
     if given or LINK.exists():
         return Path(given or LINK).resolve(strict=True)
@@ -119,7 +119,7 @@ def _for_every_user(
     as_json: bool,
 ) -> None:
     """Run one of our commands as each user, and print a table of the answers."""
-    from ssdcache._slurm import users
+    from ssdcache._site import users
 
     _require_root()
     folder = _find_site(site_dir)

@@ -14,12 +14,13 @@ from ssdcache._base.location import show_folder
 from ssdcache._base.site import LINK
 from ssdcache._cli import output
 from ssdcache._cli.upkeep import open_store
-from ssdcache._fetch.samples import Samples
-from ssdcache._source.source import key_of
-from ssdcache._store import catalog, manifest, reclaim
-from ssdcache._store.entry import ALONE, PACKED
-from ssdcache._store.store import Store, part_count, part_key
-from ssdcache._watch.board import COUNTERS
+from ssdcache._run.counters import COUNTERS
+from ssdcache._samples import manifest
+from ssdcache._samples.samples import Samples
+from ssdcache._source.source import file_key
+from ssdcache._store import catalog
+from ssdcache._store.entry import part_key
+from ssdcache._store.store import Store
 
 _COUNTED_EXACTLY = 100_000  # of a larger dataset, about this many files are looked up
 
@@ -28,7 +29,7 @@ def run(watch: bool, prometheus: bool, cache_dir: str | None, as_json: bool) -> 
     if prometheus and (watch or as_json):
         raise ValueError("--prometheus goes with neither --watch nor --json.")
     store = open_store(cache_dir)
-    reclaim.sweep(store)
+    store.reclaimer.sweep()
     if watch:
         with contextlib.suppress(KeyboardInterrupt):
             while True:
@@ -37,7 +38,7 @@ def run(watch: bool, prometheus: bool, cache_dir: str | None, as_json: bool) -> 
                     click.clear()
                 output.emit(as_json, facts, _lines(facts))
                 time.sleep(1)
-                store.tend()
+                store.refresh()
         return
     facts = {**_totals(store), "datasets": list(_datasets(store))}
     if prometheus:
@@ -64,7 +65,7 @@ def _totals(store: Store) -> dict[str, Any]:
 
 
 def _datasets(store: Store) -> Iterator[dict[str, Any]]:
-    packs = {pack.id for pack in reclaim.inventory(store, idle=False)}
+    packs = {pack.id for pack in store.reclaimer.inventory(idle=False)}
     seen = set()
     for record in catalog.datasets(store):
         found, root = manifest.load(store, record["manifest"]), os.fsencode(record["root"])
@@ -74,11 +75,11 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
         chosen = found.by_home[:: -(-len(found) // _COUNTED_EXACTLY)].astype(np.int64)
         sizes = []
         for location in map(Samples(root, found, 0).location, found.names(chosen)):
-            key = key_of(record["endpoint"].encode(), location)
+            key = file_key(record["endpoint"].encode(), location)
             entry = store.index.get(key)
-            parts = range(part_count(entry) if entry.kind == ALONE else 0)
-            is_whole = all(store.index.get(part_key(key, entry, n)).kind for n in parts)
-            if entry.kind in (PACKED, ALONE) and entry.pack in packs and is_whole:
+            parts = range(entry.part_count if entry.is_standalone else 0)
+            is_whole = all(store.index.get(part_key(key, entry, n)).is_stored for n in parts)
+            if entry.is_kept and entry.pack in packs and is_whole:
                 sizes.append(entry.length)
         scale = len(found) / len(chosen)
         yield {

@@ -5,20 +5,22 @@ import re
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import click
 
 from ssdcache._base.launcher import node_share, spare_cores
 from ssdcache._base.location import as_folder, location_of, parent
 from ssdcache._base.settings import resolve_settings
-from ssdcache._cache import Cache
+from ssdcache._cache import Cache, runtime_of
 from ssdcache._cli import output
-from ssdcache._fetch.survey import Recipe
-from ssdcache._fetch.walk import refuse_cache_inside
-from ssdcache._fetch.warm import Progress, Share, warm
-from ssdcache._source.table import Format
-from ssdcache._source.trees import Rules
+from ssdcache._fetch.ref import Ref
+from ssdcache._prefetch.filler import Filler, Progress
+from ssdcache._prefetch.warm import warm
+from ssdcache._samples.lister import Recipe, Share
+from ssdcache._samples.table import Format
+from ssdcache._samples.trees import Rules
+from ssdcache._samples.walk import refuse_cache_inside
 
 _LISTS = (b".txt", b".lst", b".csv", b".tsv")
 _LOG_EVERY = 10.0
@@ -113,13 +115,18 @@ def run(
     processes = 1 if bwlimit or dry_run else processes or max(1, min(spare_cores(), 8))
     watcher = _Watcher(deadline)
     with Cache(cache_dir, max_size=max_size, max_in_flight=max_in_flight, mmap=False) as cache:
+
+        def find(recipe: Recipe) -> Iterator[list[Ref]]:
+            yield from runtime_of(cache).lister(recipe).find(share)
+
+        def new_filler() -> Filler:
+            return Filler(runtime_of(cache).context, runtime_of(cache).reader, bwlimit)
+
         progress = warm(
-            cache,
-            recipes,
-            share=share,
+            map(find, recipes),
+            new_filler,
             processes=processes,
-            bytes_per_second=bwlimit,
-            dry_run=dry_run,
+            only_look_up=runtime_of(cache).reader.entry if dry_run else None,
             carry_on=watcher.carry_on,
         )
         watcher.close()

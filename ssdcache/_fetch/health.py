@@ -15,7 +15,7 @@ import time
 from ssdcache._base.location import as_folder, is_url, parent
 from ssdcache._base.mounts import remote_mount
 from ssdcache._base.stall import LONGEST_GAP
-from ssdcache._source.source import Source, is_silence, retrying
+from ssdcache._source.source import Backends, is_silence, retrying
 
 # All in seconds.
 SILENCE = 10.0  #: without any answer, before a source that hangs is down
@@ -54,8 +54,8 @@ class _Doubt:
 class SourceHealth:
     """One process's view of its sources. Any thread may call it, and no call waits."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
         self._doubts: dict[bytes, _Doubt] = {}
         self._servers: dict[bytes, bytes] = {}  # by folder
         self._calm_until = 0.0
@@ -90,7 +90,7 @@ class SourceHealth:
         try:
             retrying(
                 location,
-                lambda: self._source.backend(location).read(location, lambda _: False, True),
+                lambda: self._backends.backend(location).read(location, lambda _: False, True),
                 lambda *_: False,
             )
         except OSError as error:

@@ -19,7 +19,9 @@ _IDLE_SECONDS_IF_SCARCE = 0.02
 _FEW_TASKS = 4096  # below this many, idle threads could add up to the job's limit
 _STACK = 8 << 20
 
-Task = tuple[Callable[[Any], Any], Any, "SimpleQueue[Any]"]
+_RENEW_EVERY, _RENEW_EVERY_IF_SHUT_OUT = 0.05, 0.005  # seconds; a lease costs a lock and a write
+
+Task = tuple[Callable[..., Any], tuple[Any, ...], "SimpleQueue[Any]"]
 
 
 class Pool:
@@ -34,11 +36,13 @@ class Pool:
         self._renew_at, self._is_rationed = 0.0, False
         self.width = 0  #: how many requests the throttle allows now
 
-    def submit(self, function: Callable[[Any], Any], argument: Any, to: "SimpleQueue[Any]") -> None:
-        """Queue a call, which must not raise, and whose result goes to `to`. Call `tend` next."""
-        self._tasks.append((function, argument, to))
+    def submit(
+        self, function: Callable[..., Any], arguments: tuple[Any, ...], to: "SimpleQueue[Any]"
+    ) -> None:
+        """Queue a call, which must not raise, and whose result goes to `to`. Call `adjust` next."""
+        self._tasks.append((function, arguments, to))
 
-    def tend(self, settle: bool = False) -> None:
+    def adjust(self, settle: bool = False) -> None:
         """Keep the lease alive and as many threads at work as it allows."""
         with self._mutex:
             queued = len(self._tasks)
@@ -48,7 +52,8 @@ class Pool:
                 self.width = min(self.width, wanted)
                 self.width = self._throttle.renew(wanted, self._awake if queued else self._busy)
                 self._is_rationed = self.width < wanted
-                self._renew_at = time.monotonic() + (0.05 if self.width or not wanted else 0.005)
+                pause = _RENEW_EVERY if self.width or not wanted else _RENEW_EVERY_IF_SHUT_OUT
+                self._renew_at = time.monotonic() + pause
             for _ in range(min(self.width - self._awake, queued)):
                 if self._parked:
                     self._parked -= 1
@@ -83,11 +88,11 @@ class Pool:
 
     def _run_one(self) -> bool:
         try:
-            function, argument, results = self._tasks.popleft()
+            function, arguments, results = self._tasks.popleft()
         except IndexError:
             return False
         self._busy += 1
-        result = function(argument)
+        result = function(*arguments)
         self._busy -= 1
         results.put(result)
         return True

@@ -3,17 +3,28 @@
 import os
 import struct
 import time
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
 from ssdcache._base import libc, limits
 from ssdcache._base.launcher import job_name, ranks_or_alone
+from ssdcache._store import layout
 from ssdcache._store.descriptors import Held
-from ssdcache._store.folder import new_id
 from ssdcache._store.store import Store
 
-# A lease: job, holder, requests it may have open, requests it would like, time of renewal, core.
-# One that is not renewed lapses, so a killed or stopped process keeps nothing for long.
+
+class _Lease(NamedTuple):
+    """One that is not renewed lapses, so a killed or stopped process keeps nothing for long."""
+
+    job: int
+    holder: int
+    held: int  #: requests that it may have open
+    wanted: int
+    renewed: float
+    core: int
+
+
 _LEASE = struct.Struct("<QQHHdI")
 _LAPSE = 2.0
 _MOST_LEASES = 255
@@ -23,7 +34,7 @@ class Throttle:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._limit = max(1, min(store.settings.max_in_flight, limits.tasks()))
-        self._job, self._holder = xxh3_64_intdigest(job_name().encode()), new_id()
+        self._job, self._holder = xxh3_64_intdigest(job_name().encode()), layout.new_id()
         self._file = Held()
         self._cores = sorted(os.sched_getaffinity(0))
         self.core = self._cores[os.getpid() % len(self._cores)]  #: for this process's threads
@@ -38,25 +49,27 @@ class Throttle:
 
     def _renew(self, wanted: int, open_now: int) -> int:
         if libc.linked_size(self._file.descriptor) < 0:
-            path = self._store.folder.at("throttle")
+            path = self._store.folder.at(layout.THROTTLE)
             self._file = Held(os.open(path, os.O_RDWR | os.O_CREAT, 0o600))
         descriptor = self._file.descriptor
         now = time.time()
         data = libc.pread(descriptor, _LEASE.size * (_MOST_LEASES + 1), 0)
         stored = data[_LEASE.size :][: data[0] * _LEASE.size if data else 0]
+        records = _LEASE.iter_unpack(stored[: len(stored) - len(stored) % _LEASE.size])
         leases = [
             lease
-            for lease in _LEASE.iter_unpack(stored[: len(stored) - len(stored) % _LEASE.size])
-            if abs(now - lease[4]) < _LAPSE and lease[1] != self._holder
+            for lease in map(_Lease._make, records)
+            if abs(now - lease.renewed) < _LAPSE and lease.holder != self._holder
         ][: _MOST_LEASES - 1]
-        peers = [(held, wants) for job, _, held, wants, _, _ in leases if job == self._job]
-        share = _fair_share(self._limit, [wants for _, wants in peers])
-        granted = max(0, min(wanted, share, self._limit - sum(held for held, _ in peers)))
-        taken = [lease[5] for lease in leases]
+        peers = [lease for lease in leases if lease.job == self._job]
+        share = _fair_share(self._limit, [peer.wanted for peer in peers])
+        granted = max(0, min(wanted, share, self._limit - sum(peer.held for peer in peers)))
+        taken = [lease.core for lease in leases]
         if self.core in taken:
             self.core = min((self.core, *self._cores), key=taken.count)
         if wanted or open_now:
-            leases.append((self._job, self._holder, max(granted, open_now), wanted, now, self.core))
+            held = max(granted, open_now)
+            leases.append(_Lease(self._job, self._holder, held, wanted, now, self.core))
         count = bytes([len(leases)]).ljust(_LEASE.size, b"\0")
         libc.pwrite(descriptor, count + b"".join(_LEASE.pack(*one) for one in leases), 0)
         return granted

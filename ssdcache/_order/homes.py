@@ -17,13 +17,10 @@ class Homes(Protocol):
 
 def homes_of(data: object, count: int) -> Homes | None:
     """Return the homes of a dataset of ours, or of a wrapper that passes on its attributes."""
-    for name in ("_ssdcache_homes", "_manifest"):
-        found: Any = getattr(data, name, None)
-        # A user's dataset may have a `_manifest` of its own, or answer to every name.
-        is_ours = type(found).__module__.startswith("ssdcache.") and hasattr(found, "by_home")
-        if is_ours and len(found.by_home) == count:
-            return cast(Homes, found)
-    return None
+    found: Any = getattr(data, "_manifest", None)
+    # A user's dataset may have a `_manifest` of its own, or answer to every name.
+    is_ours = type(found).__module__.startswith("ssdcache.") and hasattr(found, "by_home")
+    return cast(Homes, found) if is_ours and len(found.by_home) == count else None
 
 
 def are_alike(one: Homes | None, other: Homes | None) -> bool:

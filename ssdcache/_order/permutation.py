@@ -31,7 +31,7 @@ def spread(values: Indices, key: int = 0) -> Hashes:
     return mix((values.astype(np.uint64) + np.uint64(1)) * _GOLDEN + np.uint64(key))
 
 
-def key_of(*numbers: int) -> int:
+def shuffle_key(*numbers: int) -> int:
     return xxhash.xxh3_64_intdigest(" ".join(map(str, numbers)).encode())
 
 

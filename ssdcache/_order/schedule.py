@@ -4,14 +4,14 @@ import logging
 import operator
 import weakref
 from collections.abc import Hashable, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ssdcache._base import parse
-from ssdcache._base.launcher import ranks
+from ssdcache._base.launcher import ranks, ranks_or_alone
 from ssdcache._order.homes import Homes, are_alike, homes_of
-from ssdcache._order.permutation import Hashes, Indices, key_of, permute, spread
+from ssdcache._order.permutation import Hashes, Indices, permute, shuffle_key, spread
 
 log = logging.getLogger("ssdcache")
 
@@ -20,6 +20,11 @@ _FIELDS = (
     *("shard_id", "num_shards", "placement", "last_batch"),
 )
 _live: "weakref.WeakValueDictionary[Hashable, Schedule]" = weakref.WeakValueDictionary()
+
+
+class _Population(NamedTuple):
+    size: int
+    homes: Homes | None
 
 
 class Schedule:
@@ -85,14 +90,9 @@ class Schedule:
         last = (real if len(real) else unpadded_batch(self, epoch, step - 1, self.shard_id))[-1]
         return np.concatenate([real, np.full(self.batch_size - len(real), last)])
 
-    def _real(self, epoch: int, step: int, shard: int) -> Indices:
-        return unpadded_batch(self, epoch, step, shard)
-
-    def _plain(self) -> "Schedule":
-        return plain_copy(self)
-
-    def _identity(self) -> dict[str, Any]:
-        return identity_of(self)
+    @property
+    def __ssdcache__(self) -> _Population:
+        return _Population(self._count, self._homes)
 
 
 class TentativeSchedule(Schedule):
@@ -105,14 +105,19 @@ class TentativeSchedule(Schedule):
 
 
 def sample_count(schedule: Schedule) -> int:
-    return schedule._count
+    return schedule.__ssdcache__.size
+
+
+def require_size(schedule: Schedule, count: int) -> None:
+    if sample_count(schedule) != count:
+        raise ValueError(f"The schedule is for {sample_count(schedule)} samples, not {count}.")
 
 
 def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Indices:
     """Return any shard's samples for a step, without padding."""
     if schedule.placement == "fixed":
         return _from_own_block(schedule, epoch, step, shard)
-    count, shards, homes = schedule._count, schedule.num_shards, schedule._homes
+    (count, homes), shards = schedule.__ssdcache__, schedule.num_shards
     start = step * shards * schedule.batch_size
     size = min(shards * schedule.batch_size, count - start)
     low, high = size * shard // shards, size * (shard + 1) // shards
@@ -121,7 +126,7 @@ def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Ind
         dealt = np.arange(high - low) * shards + shard
         dealt[rounds:] = rounds * shards + rest * shard // shards  # the last, short round
         return start + dealt
-    key = key_of(schedule.seed, epoch)
+    key = shuffle_key(schedule.seed, epoch)
     if schedule.placement == "none" or shards == 1 or low == high:
         return permute(np.arange(start + low, start + high), count, key)
     batch = permute(np.arange(start, start + size), count, key)
@@ -129,17 +134,17 @@ def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Ind
 
 
 def _from_own_block(schedule: Schedule, epoch: int, step: int, shard: int) -> Indices:
-    count, batch_size, homes = schedule._count, schedule.batch_size, schedule._homes
+    (count, homes), batch_size = schedule.__ssdcache__, schedule.batch_size
     low = count * shard // schedule.num_shards
     size = count * (shard + 1) // schedule.num_shards - low
     positions = np.arange(step * batch_size, min((step + 1) * batch_size, size))
     if not schedule.shuffle:
         return low + positions
     # The seed orders a block but never picks its members: scripts seed each rank differently.
-    places = low + permute(positions, size, key_of(schedule.seed, epoch, shard))
+    ranked = low + permute(positions, size, shuffle_key(schedule.seed, epoch, shard))
     if homes is None:
-        return permute(places, count, key_of())
-    return homes.by_home[places].astype(np.int64)
+        return permute(ranked, count, shuffle_key())
+    return homes.by_home[ranked].astype(np.int64)
 
 
 def plain_copy(schedule: Schedule) -> Schedule:
@@ -152,7 +157,7 @@ def plain_copy(schedule: Schedule) -> Schedule:
 def identity_of(schedule: Schedule) -> dict[str, Any]:
     """Return what a checkpoint must agree with for the global batches to be the same."""
     return {
-        "number of samples": schedule._count,
+        "number of samples": sample_count(schedule),
         "global batch size": schedule.num_shards * schedule.batch_size,
         "shuffle": schedule.shuffle,
         "seed": schedule.seed if schedule.shuffle else None,
@@ -172,13 +177,14 @@ def warn_if_out_of_step(schedule: Schedule, remedy: str, family: Hashable = None
     if not schedule.shuffle or by_chance_alone:
         return
     arguments = (schedule.seed, schedule.placement, schedule.shard_id, schedule.num_shards)
-    other = _live.setdefault((family, schedule._count, schedule.batch_size, *arguments), schedule)
-    if not are_alike(other._homes, schedule._homes):
+    count, homes = schedule.__ssdcache__
+    other = _live.setdefault((family, count, schedule.batch_size, *arguments), schedule)
+    if not are_alike(other.__ssdcache__.homes, homes):
         log.warning(
             "Two shuffles of %d samples have the same seed but different orders, because "
             "placement=%r follows the files' names. If they are meant to stay in step, as images "
             "and their masks are, %s. If they are unrelated, give them different seeds.",
-            *(schedule._count, schedule.placement, remedy),
+            *(count, schedule.placement, remedy),
         )
 
 
@@ -208,18 +214,18 @@ def _choice(name: str, value: str, *allowed: str) -> str:
 
 
 def _shard(shard_id: int | None, num_shards: int | None) -> tuple[int, int]:
-    place = ranks()
+    own = ranks() if shard_id is None and num_shards is None else ranks_or_alone()
     if shard_id is None and num_shards is None:
-        return place.rank, place.world_size
+        return own.rank, own.world_size
     if shard_id is None or num_shards is None:
         raise ValueError("Give both shard_id and num_shards, or neither to ask the launcher.")
     shard_id, num_shards = operator.index(shard_id), parse.count(num_shards, "num_shards")
     if not 0 <= shard_id < num_shards:
         raise ValueError(f"shard_id is {shard_id}, but must be from 0 to {num_shards - 1}.")
-    if num_shards == place.world_size and shard_id == place.local_rank != place.rank:
+    if num_shards == own.world_size and shard_id == own.local_rank != own.rank:
         log.warning(
             "shard_id is %d, this process's local rank, but its global rank is %d of %d. Every "
             "node would train on the same fraction of the data. Pass ssdcache.ranks().rank.",
-            *(shard_id, place.rank, place.world_size),
+            *(shard_id, own.rank, own.world_size),
         )
     return shard_id, num_shards

@@ -9,33 +9,19 @@ import os
 import stat
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from ssdcache._base import parse
 from ssdcache._base.prolog import note_path
 from ssdcache._base.site import CAP_FILE, LINK
-from ssdcache._slurm import comment, users
+from ssdcache._site import users
+from ssdcache._site.conf import setting
+from ssdcache._slurm import comment
 from ssdcache._slurm.hostlist import expand
 
 _ENTRY = ("-I", "-m", "ssdcache._slurm")
-
-#: The optional settings of ssdcache.conf, with their defaults and parsers.
-SETTINGS: dict[str, tuple[str, Callable[[object, str], Any]]] = {
-    "SSDCACHE_SITE_WAIT": ("6", parse.count),
-    "SSDCACHE_SITE_DEADLINE": ("1h", parse.seconds),
-    "SSDCACHE_SITE_KEEP": ("yes", parse.switch),
-    "SSDCACHE_MAX_SIZE": ("", parse.size_or_share),
-}
-
-
-def setting(environment: Mapping[str, str], name: str) -> Any:
-    default, convert = SETTINGS[name]
-    text = environment.get(name, "").strip() or default
-    return convert(text, name) if text else None
 
 
 @contextlib.contextmanager

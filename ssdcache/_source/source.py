@@ -37,7 +37,7 @@ _BROKEN_REPLY = {"ClientPayloadError", "IncompleteReadError", "ResponseStreaming
 _jitter = random.SystemRandom()  # leaves the script's own generator alone
 
 
-class Source:
+class Backends:
     """One process's connections. They do not survive a fork."""
 
     def __init__(self, options: Mapping[str, Any], connections: int) -> None:
@@ -75,10 +75,10 @@ class Source:
     def key(self, location: bytes) -> bytes:
         if location[0] == 47:  # a slash: the same as below, for the hot path
             return xxh3_128_digest(location)
-        return key_of(self.backend(location).endpoint, location)
+        return file_key(self.backend(location).endpoint, location)
 
 
-def key_of(endpoint: bytes, location: bytes) -> bytes:
+def file_key(endpoint: bytes, location: bytes) -> bytes:
     return xxh3_128_digest(endpoint + b"\0" + location if is_url(location) else location)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import diskcache
 from diskcache.core import MODE_RAW
 
+from ssdcache._store import layout
 from ssdcache._store.store import Store
 
 _EXPIRY = 90 * 86400
@@ -54,7 +55,7 @@ def _text(value: object) -> str:
 @contextlib.contextmanager
 def _opened(store: Store) -> Iterator[Any]:
     """Yield the catalog, or an empty stand-in. A damaged one is thrown away."""
-    path = store.folder.at("catalog")
+    path = store.folder.at(layout.CATALOG)
     with store.locks.exclusive("catalog", store.settings) as locked, _connection:
         catalog = None
         for _ in range(2 if locked and store.space.has_room_for_notes() else 0):
@@ -84,14 +85,14 @@ def remember(store: Store, recipe: str, record: dict[str, Any]) -> None:
             unused = {json.loads(text)["manifest"] for text in dropped if text}
             if unused := unused - {record["manifest"]}:
                 for number in unused - store.runs.needed()[0]:
-                    store.folder.remove(f"lists/{number:016x}.manifest")
+                    store.folder.remove(layout.manifest(number))
 
 
 def forget(store: Store, is_gone: Callable[[dict[str, Any]], bool]) -> None:
     with _opened(store) as catalog:
         for key in list(catalog or ()):
             if (text := catalog.get(key)) and is_gone(record := json.loads(text)):
-                store.folder.remove(f"lists/{record['manifest']:016x}.manifest")
+                store.folder.remove(layout.manifest(record["manifest"]))
                 catalog.delete(key)
 
 

@@ -4,13 +4,18 @@ import struct
 import zlib
 from typing import NamedTuple
 
+from xxhash import xxh3_128_digest
+
+from ssdcache._store import layout
+
 # Where the bytes are.
 ABSENT = 0  #: nowhere: the row is a claim, or says when the file was last read from the source
 PACKED = 1  #: in a pack, at `offset`
-STREAMED = 2  #: in a temporary pack, at `offset`
-ALONE = 3  #: in a file of their own, whose parts each have a row
+OVERFLOWED = 2  #: in an overflow pack, at `offset`
+STANDALONE = 3  #: in a file of their own, whose parts each have a row
 PART = 4  #: part number `offset` of such a file
 
+LARGEST_PACKED = 8 << 20  #: a larger file is fetched in parts
 PART_SIZE = 4 << 20
 ROW_SIZE = 80
 CHECKED_SIZE = 72  #: a row's CRC covers this much and follows it
@@ -33,12 +38,68 @@ class Entry(NamedTuple):
     claimed: int = 0  #: since when, in seconds since 1970
     kind: int = ABSENT
     crc: int = 0
-    unread: int = 0  #: fetched ahead and not yet used. Readers clear it, so the CRC leaves it out
+    unread: int = 0  #: prefetched and not yet used. Readers clear it, so the CRC leaves it out
+
+    @property
+    def is_stored(self) -> bool:
+        return self.kind != ABSENT
+
+    @property
+    def is_standalone(self) -> bool:
+        return self.kind == STANDALONE
+
+    @property
+    def is_kept(self) -> bool:
+        """It is a whole file, and stays until it is evicted."""
+        return self.kind in (PACKED, STANDALONE)
+
+    @property
+    def part_count(self) -> int:
+        return -(-self.length // PART_SIZE)
+
+    def same_contents(self, other: "Entry") -> bool:
+        """Tell whether both hold the same bytes of the same version, wherever they lie."""
+        return (
+            self.version == other.version
+            and self.length == other.length
+            and self.checksum == other.checksum
+        )
+
+    def same_copy(self, other: "Entry") -> bool:
+        """Tell whether both point at one copy, whoever has claimed or read it since."""
+        return self.pack == other.pack and self.offset == other.offset and self.same_contents(other)
+
+    def claimed_by(self, pid: int, now: int) -> "Entry":
+        pack, length, checksum, version, checked, offset, _, _, kind, _, _ = self
+        return Entry(pack, length, checksum, version, checked, offset, pid, now, kind)
+
+    def unclaimed(self) -> "Entry":
+        return self._replace(claimant=0, claimed=0)
+
+    def stored_at(self, pack: int, offset: int, kind: int, unread: bool) -> "Entry":
+        _, length, checksum, version, checked, _, _, _, _, _, _ = self
+        return Entry(pack, length, checksum, version, checked, offset, 0, 0, kind, 0, unread)
+
+    def confirmed(self, version: int, checked: int) -> "Entry":
+        """Return this copy, unclaimed, as the source has just vouched for it."""
+        pack, length, checksum, _, _, offset, _, _, kind, _, _ = self
+        return Entry(pack, length, checksum, version, checked, offset, 0, 0, kind)
+
+    def file_name(self, source_name: bytes = b"") -> str:
+        if self.kind in (STANDALONE, PART):
+            return layout.standalone(self.pack, source_name)
+        return (layout.overflow_pack if self.kind == OVERFLOWED else layout.pack)(self.pack)
 
 
 NOTHING = Entry()
 
 
+def part_key(key: bytes, whole: Entry, number: int) -> bytes:
+    """A part's key names its file's copy and version, so its row can never be out of date."""
+    return xxh3_128_digest(b"%s %d %d %d" % (key, whole.pack, whole.version, number))
+
+
 def encode(key: bytes, entry: Entry) -> bytes:
-    body = _BODY.pack(key, *entry[:9], 1)
-    return body + _TAIL.pack(zlib.crc32(body), entry.unread)
+    *covered, _, unread = entry
+    body = _BODY.pack(key, *covered, 1)
+    return body + _TAIL.pack(zlib.crc32(body), unread)

@@ -2,27 +2,16 @@
 
 import contextlib
 import os
-import secrets
 import stat
-from collections.abc import Callable
 
 from ssdcache._base.container import host_uid
+from ssdcache._base.notices import Notice, Warn
+from ssdcache._store import layout
 from ssdcache._store.descriptors import Fixed
-from ssdcache._watch.board import Notice
-
-FORMAT_VERSION = 1
-_SUBFOLDERS = ("packs", "stream", "lists", "runs")
-
-Warn = Callable[[Notice, str], None]
 
 
 class ForeignFolderError(PermissionError):
     """The cache folder's name is taken by something that is not this user's own folder."""
-
-
-def new_id() -> int:
-    """Return a number that names a pack or a run, and is its byte in the lock file."""
-    return secrets.randbits(60) | 1 << 60
 
 
 def folder_path(directory: str) -> str:
@@ -30,9 +19,9 @@ def folder_path(directory: str) -> str:
 
     The first release named it by the uid inside, so a folder of ours by that name stays in use.
     """
-    stem = os.path.join(directory, f"ssdcache-v{FORMAT_VERSION}-")
-    names = (f"{stem}{uid}" for uid in (os.geteuid(), host_uid(), 0))
-    return next(filter(_is_ours, names), f"{stem}{host_uid()}")
+    uids = (os.geteuid(), host_uid(), 0)
+    paths = {uid: os.path.join(directory, layout.user_folder(uid)) for uid in uids}
+    return next(filter(_is_ours, paths.values()), paths[host_uid()])
 
 
 def _is_ours(path: str) -> bool:
@@ -43,7 +32,7 @@ def _is_ours(path: str) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
 
 
-class Folder:
+class CacheFolder:
     """All access goes through one checked descriptor, so nobody can swap the folder for theirs.
 
     While the folder cannot be opened that descriptor is /dev/null, and every path in it fails.
@@ -60,8 +49,9 @@ class Folder:
         return f"{self._base}/{name}"
 
     def names(self, subfolder: str) -> list[str]:
+        """Return the files in a subfolder, named as `layout` names them."""
         try:
-            return os.listdir(self.at(subfolder))
+            return [f"{subfolder}/{name}" for name in os.listdir(self.at(subfolder))]
         except OSError:
             return []
 
@@ -78,7 +68,7 @@ class Folder:
             self._file.take(self._own(os.open(self.path, os.O_PATH | os.O_NOFOLLOW)))
             if os.stat(self._base).st_mode & 0o077:
                 os.chmod(self._base, 0o700)
-            for name in _SUBFOLDERS:
+            for name in layout.SUBFOLDERS:
                 os.makedirs(self.at(name), 0o700, exist_ok=True)
         except ForeignFolderError:
             raise

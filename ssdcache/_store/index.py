@@ -2,7 +2,7 @@
 
 A lookup is one read and takes no lock. Writers lock a bucket to keep each other's rows, not for
 safety: a torn, stale or junk row fails its CRC or its checksum, and reads as a miss. So they go on
-without a lock whose holder is stuck. Rows are never deleted or moved, so a row whose place is known
+without a lock whose holder is stuck. Rows are never deleted or moved, so a row whose slot is known
 is changed without its bucket's lock. A full bucket makes the table be written anew, without the
 rows whose packs are gone; only that makes all the other writers wait.
 """
@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 
 from ssdcache._base import libc
 from ssdcache._base.settings import Settings
+from ssdcache._store import layout
 from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import (
     CHECKED_SIZE,
@@ -33,7 +34,7 @@ from ssdcache._store.entry import (
     Entry,
     encode,
 )
-from ssdcache._store.folder import Folder, new_id
+from ssdcache._store.folder import CacheFolder
 from ssdcache._store.locks import Locks
 from ssdcache._store.space import Space, Use
 
@@ -44,6 +45,10 @@ _ROWS_AFTER_REBUILD = 18  # a bucket's mean; one of them is full when the mean n
 _ROWS_WHEN_EXPECTED = 25
 _CAP_PER_EXPECTED_BYTE = 256  # the rows may never come, so they get little of the cap
 _BUCKETS_AT_ONCE = 1024
+_MOST_READ_AHEAD, _READ_AHEAD_STEP = 512 << 20, 128 << 10  # the kernel cuts a longer hint short
+_REBUILD_PAUSE = 2.0  # seconds, after one found no room
+_OLDEST_CLAIM = 3600  # seconds; an older one's holder is long gone
+_CRC = Entry._fields.index("crc")
 _BUCKET_LOCKS = 1 << 32  # where they start in the lock file
 _HASH = struct.Struct(">I").unpack_from
 _new = tuple.__new__
@@ -56,11 +61,11 @@ _FIELDS = np.dtype(
     }
 )
 
-Read = Callable[[int, int, int], bytes]
+_Pread = Callable[[int, int, int], bytes]
 
 
 class _Table(Held):
-    """One file of the index. A place is an offset plus `base`, and is void in any other table."""
+    """One file of the index. A row's slot is its offset plus `base`: void in other tables."""
 
     _serials = itertools.count()
 
@@ -69,12 +74,12 @@ class _Table(Held):
         self.buckets, self.size, self.base = buckets, buckets * _PAGE, next(self._serials) << 48
         self.pieces = max(1, buckets // _BUCKETS_AT_ONCE)  #: in which it is scanned
 
-    def has(self, place: int) -> bool:
-        return 0 <= place - self.base < self.size
+    def has(self, slot: int) -> bool:
+        return 0 <= slot - self.base < self.size
 
 
 class Index:
-    def __init__(self, folder: Folder, locks: Locks, space: Space, settings: Settings) -> None:
+    def __init__(self, folder: CacheFolder, locks: Locks, space: Space, settings: Settings) -> None:
         self._folder, self._locks, self._space, self._settings = folder, locks, space, settings
         self._table = _Table()
         self._locked = 0  # the byte of the bucket that we hold
@@ -91,7 +96,7 @@ class Index:
         if self._table.size and not self.is_outdated():
             return
         try:
-            descriptor = _open(self._folder.at("index"))
+            descriptor = _open(self._folder.at(layout.INDEX))
         except OSError:
             self._table = _Table()
             return
@@ -106,14 +111,14 @@ class Index:
     def read_ahead(self) -> None:
         """Bring a table of moderate size into the page cache."""
         table = self._table
-        for start in range(0, min(table.size, 512 << 20), 128 << 10):
-            libc.will_need(table.descriptor, start, 128 << 10)
+        for start in range(0, min(table.size, _MOST_READ_AHEAD), _READ_AHEAD_STEP):
+            libc.will_need(table.descriptor, start, _READ_AHEAD_STEP)
 
-    def get(self, key: bytes, read: Read = libc.pread) -> Entry:
+    def get(self, key: bytes, read: _Pread = libc.pread) -> Entry:
         return self.find(key, read)[0]
 
-    def find(self, key: bytes, read: Read = libc.pread) -> tuple[Entry, int]:
-        """Return a key's entry, and the place where its row is or could go: -1 if nowhere."""
+    def find(self, key: bytes, read: _Pread = libc.pread) -> tuple[Entry, int]:
+        """Return a key's entry, and the slot where its row is or could go: -1 if nowhere."""
         table = self._table
         start = (_HASH(key)[0] * table.buckets >> 32) * _PAGE
         try:
@@ -126,17 +131,17 @@ class Index:
             free = -1 if page[-1:] != b"\0" else page[USED_AT::ROW_SIZE].find(0)  # not in junk
             return NOTHING, -1 if free < 0 else start + free * ROW_SIZE
         row = ROW.unpack_from(page, at)
-        if row[9] != crc32(page[at : at + CHECKED_SIZE]):
+        if row[_CRC] != crc32(page[at : at + CHECKED_SIZE]):
             return NOTHING, start + at
         return _new(Entry, row), start + at
 
-    def mark_read(self, places: dict[bytes, int]) -> None:
-        """Clear `unread` for some keys, given with the places at which they were found."""
+    def mark_read(self, slots: dict[bytes, int]) -> None:
+        """Clear `unread` for some keys, given with the slots at which they were found."""
         with self.writing(), contextlib.suppress(OSError):
             table = self._table
-            for key, place in places.items():
-                if table.has(place) or table.has(place := self.find(key)[1]):
-                    libc.pwrite(table.descriptor, b"\0", place - table.base + UNREAD_AT)
+            for key, slot in slots.items():
+                if table.has(slot) or table.has(slot := self.find(key)[1]):
+                    libc.pwrite(table.descriptor, b"\0", slot - table.base + UNREAD_AT)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -155,14 +160,14 @@ class Index:
             found = self._find_locked(key)
         return found
 
-    def put(self, key: bytes, entry: Entry, place: int = -1) -> bool:
-        """Set a key's row, inside `writing`. Give its place if it is reserved or was ever set."""
-        if not self._table.has(place):
-            place = self.reserve(key)[1]
-        if not (table := self._table).has(place):
+    def put(self, key: bytes, entry: Entry, slot: int = -1) -> bool:
+        """Set a key's row, inside `writing`. Give its slot if it is reserved or was ever set."""
+        if not self._table.has(slot):
+            slot = self.reserve(key)[1]
+        if not (table := self._table).has(slot):
             return False
         try:
-            libc.pwrite(table.descriptor, encode(key, entry), place - table.base)
+            libc.pwrite(table.descriptor, encode(key, entry), slot - table.base)
         except OSError as error:
             self._folder.unwritable(error)
             return False
@@ -199,7 +204,7 @@ class Index:
                 totals[pack] = totals.get(pack, 0) + int(size)
         return totals
 
-    def expect(self, count: int) -> None:
+    def grow_for(self, count: int) -> None:
         """Grow to hold this many rows now, since all writers pause each time that it doubles."""
         affordable = self._space.cap() // (_CAP_PER_EXPECTED_BYTE * _PAGE) // 2
         buckets = 1 << min(count // _ROWS_WHEN_EXPECTED, affordable).bit_length()
@@ -216,17 +221,17 @@ class Index:
                 self._rebuild(least)
 
     def _rebuild(self, least: int) -> None:
-        names = self._folder.names("packs") + self._folder.names("stream")
-        packs = np.array(sorted({pack_id(name) for name in names} - {0}), np.uint64)
+        names = self._folder.names(layout.PACKS) + self._folder.names(layout.OVERFLOW)
+        packs = np.array(sorted({layout.id_of(name) for name in names} - {0}), np.uint64)
         old = self._table
         count = sum(len(_live(rows, packs)) for rows in self._scan(old))
         buckets = max(least, old.pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
-        number = new_id()
-        name = f"lists/{number:016x}.new"
+        number = layout.new_id()
+        name = layout.draft(number)
         self._locks.hold(number)
         try:
             if not self._space.create(Use.SPARE, {name: buckets * _PAGE}):
-                self._no_rebuild_until = time.monotonic() + 2
+                self._no_rebuild_until = time.monotonic() + _REBUILD_PAUSE
                 return
             with open(self._folder.at(name), "r+b", buffering=0) as file:
                 share = buckets // old.pieces
@@ -234,10 +239,11 @@ class Index:
                     for bucket, data in _by_bucket(_live(rows, packs), buckets):
                         if bucket // share == piece:  # else it is junk, out of its place
                             libc.pwrite(file.fileno(), data, bucket * _PAGE)
-            os.rename(self._folder.at(name), self._folder.at("index"))
+            os.rename(self._folder.at(name), self._folder.at(layout.INDEX))
         except OSError as error:
             self._folder.unwritable(error)
-            self._no_rebuild_until = time.monotonic() + 2 * (error.errno != errno.ENOENT)
+            pause = _REBUILD_PAUSE * (error.errno != errno.ENOENT)
+            self._no_rebuild_until = time.monotonic() + pause
         finally:
             self._folder.remove(name)
             self._locks.release(number)
@@ -267,17 +273,9 @@ def _open(path: str) -> int:
     return os.open(path, os.O_RDONLY)  # a read-only cache still gives hits
 
 
-def pack_id(name: str) -> int:
-    """Return the id that a file's name starts with, or 0 if we did not name it."""
-    try:
-        return int(name[:16], 16) if name[0] == "1" else 0
-    except ValueError:
-        return 0
-
-
 def _live(rows: NDArray[Any], packs: NDArray[np.uint64]) -> NDArray[Any]:
     fields = rows.view(_FIELDS)
-    claims = (fields["pack"] == 0) & (np.abs(fields["claimed"] - time.time()) < 3600)
+    claims = (fields["pack"] == 0) & (np.abs(fields["claimed"] - time.time()) < _OLDEST_CLAIM)
     kept: NDArray[Any] = rows[claims | np.isin(fields["pack"], packs)]
     return kept
 

@@ -16,12 +16,16 @@ from ssdcache._base import libc
 from ssdcache._base.processes import is_working
 from ssdcache._base.settings import Settings
 from ssdcache._base.stall import Stall
+from ssdcache._store import layout
 from ssdcache._store.descriptors import Fixed
-from ssdcache._store.folder import Folder
+from ssdcache._store.folder import CacheFolder
 
 _BYTES = ("index", "space", "throttle", "catalog", "manifest", "reclaim", "adopt")
-_GATES = 64
-_PATIENCE = 30.0
+_GATES = 64  # where they start in the lock file
+_PATIENCE = 30.0  # seconds, with a holder that is at work
+_LOOK_AT_HOLDER_AFTER = 0.2  # which is dear, and most waits are far shorter
+_PATIENCE_IF_GIVEN_UP = 0.002  # with a holder that was found stuck before
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.0001, 0.02
 _PATIENCE_WITH_STRANGERS = 3.0  # we cannot see whether a process in another container is stopped
 
 
@@ -30,14 +34,15 @@ class Locks:
         self._file = Fixed()
         self._descriptor = self._file.descriptor
         self._usable = False
-        self._forget()
+        self.forget()
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
+        """Start with nothing held, as a forked child does."""
         self._mutexes = {name: threading.Lock() for name in (*_BYTES, "open")}
         self._held: set[int] = set()
         self._given_up: dict[str, int] = {}
 
-    def open(self, folder: Folder) -> bool:
+    def open(self, folder: CacheFolder) -> bool:
         """Make sure that the lock file is the current one. Return False if it had been deleted."""
         with self._mutexes["open"]:
             if self._usable and libc.linked_size(self._descriptor) >= 0:
@@ -45,7 +50,7 @@ class Locks:
             was_usable, self._usable = self._usable, False
             try:
                 # The spare descriptor is closed before any lock is taken.
-                self._file.take(os.open(folder.at("lock"), os.O_RDWR | os.O_CREAT, 0o600))
+                self._file.take(os.open(folder.at(layout.LOCK), os.O_RDWR | os.O_CREAT, 0o600))
                 self._usable = True
                 for number in list(self._held):
                     libc.set_lock(self._descriptor, number)
@@ -117,14 +122,16 @@ class Locks:
         while self._usable:
             holder = libc.lock_holder(self._descriptor, byte)
             waited = stall.seconds
-            if holder is not None and holder == self._given_up.get(name) and waited > 0.002:
+            was_stuck = holder is not None and holder == self._given_up.get(name)
+            if was_stuck and waited > _PATIENCE_IF_GIVEN_UP:
                 return False
             patience = _PATIENCE if holder else _PATIENCE_WITH_STRANGERS
-            if waited > patience or (holder and waited > 0.2 and not is_working(holder)):
+            is_stopped = holder and waited > _LOOK_AT_HOLDER_AFTER and not is_working(holder)
+            if waited > patience or is_stopped:
                 self._given_up[name] = holder or 0
                 return False
             stall.check()
-            time.sleep(min(0.02, 0.0001 + waited / 8))
+            time.sleep(min(_LONGEST_SLEEP, _SHORTEST_SLEEP + waited / 8))
             if libc.set_lock(self._descriptor, byte, kind):
                 self._given_up.pop(name, None)
                 return True
@@ -134,7 +141,7 @@ class Locks:
 _by_folder: "weakref.WeakValueDictionary[str, Locks]" = weakref.WeakValueDictionary()
 
 
-def locks_of(folder: Folder) -> Locks:
+def locks_of(folder: CacheFolder) -> Locks:
     locks = _by_folder.setdefault(folder.path, Locks())
     locks.open(folder)
     return locks
@@ -142,7 +149,7 @@ def locks_of(folder: Folder) -> Locks:
 
 def _after_fork() -> None:
     for locks in _by_folder.values():
-        locks._forget()
+        locks.forget()
 
 
 os.register_at_fork(after_in_child=_after_fork)

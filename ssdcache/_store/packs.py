@@ -14,23 +14,15 @@ from xxhash import xxh3_64_intdigest
 
 from ssdcache._base import libc, limits
 from ssdcache._store.descriptors import Held
-from ssdcache._store.entry import ALONE, PACKED, PART, PART_SIZE, STREAMED, Entry
-from ssdcache._store.folder import Folder
+from ssdcache._store.entry import OVERFLOWED, PACKED, PART, PART_SIZE, Entry
+from ssdcache._store.folder import CacheFolder
 
 Bytes = NDArray[np.uint8]
 
 checksum: Callable[[Any], int] = xxh3_64_intdigest
 
 _MADV_POPULATE_READ = 22  # Linux 5.14
-
-
-def file_name(entry: Entry, name: bytes = b"") -> str:
-    """Return the file that holds an entry. One that stands alone ends as its source's name does."""
-    if entry.kind in (ALONE, PART):
-        endings = name.rpartition(b"/")[2].split(b".")[1:][-2:]
-        suffix = b"".join(b"." + ending for ending in endings if len(ending) <= 32)
-        return f"packs/{entry.pack:016x}-file{os.fsdecode(suffix)}"
-    return f"{'stream' if entry.kind == STREAMED else 'packs'}/{entry.pack:016x}.pack"
+_MOST_OPEN = 4096  # and at most a quarter of the descriptors. A mapped pack takes two
 
 
 class _Open(Held):
@@ -48,10 +40,10 @@ class _Open(Held):
 
 
 class Packs:
-    def __init__(self, folder: Folder, use_mmap: bool, pin: Callable[[int], None]) -> None:
+    def __init__(self, folder: CacheFolder, use_mmap: bool, pin: Callable[[int], None]) -> None:
         self._folder, self._pin = folder, pin
         self._open: dict[int, _Open] = {}
-        self._most_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
+        self._most_open = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, _MOST_OPEN)
         self._most_mapped = self._most_open // 2 if use_mmap else 0
         self._can_populate = True
         self._address_space = limits.address_space()
@@ -93,7 +85,7 @@ class Packs:
         self._open.pop(pack_id, None)
         return None
 
-    def expect(self, entry: Entry) -> bool:
+    def _will_need(self, entry: Entry) -> bool:
         """Start reading a packed entry into the page cache. Return whether its pack is there."""
         try:
             pack = self._open.get(entry.pack) or self._opened(entry, b"")
@@ -104,9 +96,10 @@ class Packs:
         return entry.offset + entry.length <= pack.size
 
     def exists(self, entry: Entry, name: bytes) -> bool:
+        """Tell whether an entry's file is there. Packed bytes start coming into the page cache."""
         if entry.kind == PACKED:
-            return self.expect(entry)
-        return bool(entry.kind) and os.path.exists(self._folder.at(file_name(entry, name)))
+            return self._will_need(entry)
+        return entry.is_stored and os.path.exists(self._folder.at(entry.file_name(name)))
 
     def drop_changed(self) -> None:
         """Let go of deleted packs, whose space is not free until then, and of shortened ones."""
@@ -124,7 +117,7 @@ class Packs:
     def _opened(self, entry: Entry, name: bytes) -> _Open:
         kept = entry.kind == PACKED and len(self._open) < self._most_open
         mapped = kept and len(self._open) < self._most_mapped
-        path, largest_map = self._folder.at(file_name(entry, name)), self._address_space * mapped
+        path, largest_map = self._folder.at(entry.file_name(name)), self._address_space * mapped
         if mapped and largest_map < limits.UNLIMITED:
             largest_map -= sum(one.size for one in list(self._open.values()) if one.map)
         try:
@@ -134,7 +127,7 @@ class Packs:
                 raise
             self.close()  # the script needs the descriptors more than we do
             pack = _Open(path, 0)
-        if entry.kind != STREAMED:
+        if entry.kind != OVERFLOWED:
             self._pin(entry.pack)
         if kept:
             self._open[entry.pack] = pack
@@ -152,3 +145,6 @@ class Packs:
                 self._can_populate = False
         if os.fstat(pack.descriptor).st_size < offset + length:
             raise OSError(errno.EIO, "the pack is too short")
+
+
+Load = Callable[[Packs, Entry], Bytes | None]  #: `Packs.read`, `Packs.view` or the like

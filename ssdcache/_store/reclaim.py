@@ -5,17 +5,24 @@ A pack is only ever unlinked or cut off past its last file, so a reader's view s
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
-from ssdcache._store.entry import ALONE, NOTHING, PACKED, Entry
-from ssdcache._store.index import pack_id
-from ssdcache._store.space import Use, on_disk
+from ssdcache._store import layout
+from ssdcache._store.appender import Appender
+from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.folder import CacheFolder
+from ssdcache._store.index import Index
+from ssdcache._store.locks import Locks
+from ssdcache._store.packs import Packs
+from ssdcache._store.runs import Runs
+from ssdcache._store.space import Space, Use, on_disk
 from ssdcache._store.writer import File, parse_names, read_names, seal
 
-if TYPE_CHECKING:
-    from ssdcache._store.store import Store
+# The share of a pack that may be replaced files before it is worth rewriting.
+_WASTE, _WASTE_WHEN_SHORT = 0.4, 0.25
+_MOVED_AT_ONCE = 32 << 20  # bytes, which are held in memory
+_FORGOTTEN_AT_ONCE = 4096  # rows, after which a rebuild of the index gets its turn
 
 
 @dataclass
@@ -26,135 +33,149 @@ class Pack:
     files: list[str] = field(default_factory=list)
     size: int = 0
     used: float = 0.0  #: when a run last took it up
-    alone: bool = False
+    is_standalone: bool = False
 
 
-def inventory(store: "Store", idle: bool = True) -> list[Pack]:
-    """Return the packs, or those that nobody is writing, least recently used first."""
-    packs: dict[int, Pack] = {}
-    for name in store.folder.names("packs"):
-        if number := pack_id(name):
-            with contextlib.suppress(OSError):
-                status = os.lstat(store.folder.at(f"packs/{name}"))
-                pack = packs.setdefault(number, Pack(number))
-                pack.files.append(f"packs/{name}")
-                pack.size += on_disk(status.st_size)
-                pack.used = max(pack.used, status.st_mtime)
-                pack.alone |= name[16:].startswith("-file")
-    chosen = (pack for pack in packs.values() if not (idle and store.locks.is_held(pack.id)))
-    return sorted(chosen, key=lambda pack: pack.used)
+class Reclaimer:
+    def __init__(
+        self,
+        folder: CacheFolder,
+        locks: Locks,
+        space: Space,
+        index: Index,
+        runs: Runs,
+        packs: Packs,
+        *,
+        spare: Appender,
+        exclusively: Callable[[], contextlib.AbstractContextManager[bool]],
+    ) -> None:
+        self._folder, self._locks, self._space = folder, locks, space
+        self._index, self._runs, self._packs = index, runs, packs
+        self._spare, self._exclusively = spare, exclusively
 
+    def sweep(self) -> None:
+        """Clear up after processes that ended without doing so."""
+        for subfolder, naming in (
+            (layout.PACKS, layout.open_names),
+            (layout.OVERFLOW, layout.overflow_pack),
+            (layout.LISTS, layout.draft),
+        ):
+            for name in self._folder.names(subfolder):
+                number = layout.id_of(name)
+                if name == naming(number) and not self._locks.is_held(number):
+                    if subfolder == layout.PACKS:
+                        seal(self._folder, number)
+                    else:
+                        self._folder.remove(name)
+        self._runs.sweep()
 
-def contents(store: "Store", pack: int) -> Iterator[tuple[bytes, bytes, Entry]]:
-    """Yield the key, name and entry of each file whose current copy is in a pack."""
-    names = {key: name for key, _, name in parse_names(read_names(store.folder, pack))}
-    for key, name in names.items():
-        entry = store.index.get(key)
-        if entry.pack == pack and entry.kind in (PACKED, ALONE):
-            yield key, name, entry
+    def compact(self) -> None:
+        """Rewrite each pack of which much is no longer indexed."""
+        with self._exclusively() as locked:
+            if locked:
+                self._compact(_WASTE)
 
-
-def holds_any(store: "Store", pack: Pack, roots: set[bytes]) -> bool:
-    names = read_names(store.folder, pack.id) if roots else b""
-    return any(b" " + root in names for root in roots)
-
-
-def forget(store: "Store", keys: Sequence[bytes]) -> None:
-    """Empty rows. A row that outlived its pack would be taken for damage."""
-    for start in range(0, len(keys), 4096):
-        with store.index.writing():
-            for key in keys[start : start + 4096]:
-                store.index.put(key, NOTHING)
-
-
-def remove(store: "Store", pack: Pack) -> None:
-    for name in pack.files:
-        store.folder.remove(name)
-
-
-def sweep(store: "Store") -> None:
-    """Clear up after processes that ended without doing so."""
-    for subfolder, ending in (("packs", ".open"), ("stream", ".pack"), ("lists", ".new")):
-        for name in store.folder.names(subfolder):
-            number = pack_id(name)
-            if number and name[16:] == ending and not store.locks.is_held(number):
-                if subfolder == "packs":
-                    seal(store.folder, number)
-                else:
-                    store.folder.remove(f"{subfolder}/{name}")
-    store.runs.sweep()
-
-
-def compact(store: "Store", waste: float = 0.4) -> None:
-    """Rewrite each pack of which more than the share `waste` is no longer indexed."""
-    with store.mutex, store.locks.exclusive("reclaim", store.settings) as locked:
-        if locked:
-            _compact(store, waste)
-
-
-def make_room(store: "Store", need: int, use: Use = Use.KEEP) -> None:
-    """Free `need` bytes if that is possible without taking anything from a live job."""
-    if need > store.space.limit(use):
-        return
-    with store.mutex, store.locks.exclusive("reclaim", store.settings) as locked:
-        if not locked:
+    def make_room(self, need: int, use: Use = Use.KEEP) -> None:
+        """Free `need` bytes if that is possible without taking anything from a live job."""
+        if need > self._space.limit(use):
             return
-        sweep(store)
-        short = need - store.space.room(use)
-        pinned, roots = store.runs.needed()
-        for pack in inventory(store):
-            if short > 0 and pack.id not in pinned and not holds_any(store, pack, roots):
-                forget(store, [key for key, _, _ in contents(store, pack.id)])
-                remove(store, pack)
-                short -= pack.size
-        if short > 0:
-            remove_manifests(store, pinned)
-            _compact(store, 0.25)
+        with self._exclusively() as locked:
+            if not locked:
+                return
+            self.sweep()
+            short = need - self._space.room(use)
+            pinned, roots = self._runs.needed()
+            for pack in self.inventory():
+                if short > 0 and pack.id not in pinned and not self.holds_any(pack, roots):
+                    self.forget([key for key, _, _ in self._contents(pack.id)])
+                    self.remove(pack)
+                    short -= pack.size
+            if short > 0:
+                self.remove_manifests(pinned)
+                self._compact(_WASTE_WHEN_SHORT)
 
+    def inventory(self, idle: bool = True) -> list[Pack]:
+        """Return the packs, or those that nobody is writing, least recently used first."""
+        packs: dict[int, Pack] = {}
+        for name in self._folder.names(layout.PACKS):
+            if number := layout.id_of(name):
+                with contextlib.suppress(OSError):
+                    status = os.lstat(self._folder.at(name))
+                    pack = packs.setdefault(number, Pack(number))
+                    pack.files.append(name)
+                    pack.size += on_disk(status.st_size)
+                    pack.used = max(pack.used, status.st_mtime)
+                    pack.is_standalone |= layout.is_standalone(name)
+        chosen = (pack for pack in packs.values() if not (idle and self._locks.is_held(pack.id)))
+        return sorted(chosen, key=lambda pack: pack.used)
 
-def remove_manifests(store: "Store", pinned: set[int]) -> None:
-    for name in store.folder.names("lists"):
-        if name.endswith(".manifest") and pack_id(name) not in pinned:
-            store.folder.remove(f"lists/{name}")
+    def records(self, pack: int) -> list[tuple[bytes, int, bytes]]:
+        """Return the key, length and name of each file that was written to a pack."""
+        return list(parse_names(read_names(self._folder, pack)))
 
+    def holds_any(self, pack: Pack, roots: set[bytes]) -> bool:
+        names = read_names(self._folder, pack.id) if roots else b""
+        return any(b" " + root in names for root in roots)
 
-def _compact(store: "Store", waste: float) -> None:
-    packs = inventory(store)  # before the index is read, so that their rows are all there
-    live = store.index.live_bytes()
-    pinned, _ = store.runs.needed()
-    for pack in packs:
-        if pack.alone:  # A pinned one may be a local_path in use, even if it has been replaced.
-            if pack.id not in pinned and not any(contents(store, pack.id)):
-                remove(store, pack)
-        elif live.get(pack.id, 0) < (1 - waste) * pack.size and _is_wasteful(store, pack, waste):
-            move_out(store, pack)
+    def forget(self, keys: Sequence[bytes]) -> None:
+        """Empty rows. A row that outlived its pack would be taken for damage."""
+        for start in range(0, len(keys), _FORGOTTEN_AT_ONCE):
+            with self._index.writing():
+                for key in keys[start : start + _FORGOTTEN_AT_ONCE]:
+                    self._index.put(key, NOTHING)
 
+    def remove(self, pack: Pack) -> None:
+        for name in pack.files:
+            self._folder.remove(name)
 
-def _is_wasteful(store: "Store", pack: Pack, waste: float) -> bool:
-    written = sum(length + 1 for _, length, _ in parse_names(read_names(store.folder, pack.id)))
-    kept = sum(entry.length + 1 for _, _, entry in contents(store, pack.id))
-    return not kept or kept < (1 - waste) * written
+    def remove_manifests(self, pinned: set[int]) -> None:
+        for name in self._folder.names(layout.LISTS):
+            if name == layout.manifest(number := layout.id_of(name)) and number not in pinned:
+                self._folder.remove(name)
 
+    def move_out(self, pack: Pack) -> None:
+        """Copy what is still indexed of a pack to new ones, and delete it if all of that fitted."""
+        remaining = list(self._contents(pack.id))
+        while remaining:
+            files, entries, size = [], [], 0
+            while remaining and size < _MOVED_AT_ONCE:
+                key, name, entry = remaining.pop()
+                if (data := self._packs.read(entry)) is not None:
+                    files.append(File(key, name, data))
+                    entries.append(entry)
+                    size += len(data)
+            addresses = self._spare.append(files)
+            with self._index.writing():
+                for file, old, address in zip(files, entries, addresses):
+                    now, slot = self._index.reserve(file.key)
+                    if address and (now.pack, now.offset) == (old.pack, old.offset):
+                        moved = now._replace(pack=address[0], offset=address[1])
+                        self._index.put(file.key, moved, slot)
+            self._spare.close()
+            if None in addresses:
+                return
+        self.remove(pack)
+        self._packs.drop_changed()
 
-def move_out(store: "Store", pack: Pack) -> None:
-    remaining = list(contents(store, pack.id))
-    while remaining:
-        files, entries, size = [], [], 0
-        while remaining and size < 32 << 20:
-            key, name, entry = remaining.pop()
-            if (data := store.packs.read(entry)) is not None:
-                files.append(File(key, name, data))
-                entries.append(entry)
-                size += len(data)
-        places = store.append(files, Use.SPARE)
-        with store.index.writing():
-            for file, old, place in zip(files, entries, places):
-                now, row = store.index.reserve(file.key)
-                if place and (now.pack, now.offset) == (old.pack, old.offset):
-                    store.index.put(file.key, now._replace(pack=place[0], offset=place[1]), row)
-        store.finish_pack(Use.SPARE)
-        store.indexed()
-        if None in places:
-            return
-    remove(store, pack)
-    store.packs.drop_changed()
+    def _contents(self, pack: int) -> Iterator[tuple[bytes, bytes, Entry]]:
+        """Yield the key, name and entry of each file whose current copy is in a pack."""
+        for key, name in {key: name for key, _, name in self.records(pack)}.items():
+            entry = self._index.get(key)
+            if entry.pack == pack and entry.is_kept:
+                yield key, name, entry
+
+    def _compact(self, waste: float) -> None:
+        packs = self.inventory()  # before the index is read, so that their rows are all there
+        live = self._index.live_bytes()
+        pinned, _ = self._runs.needed()
+        for pack in packs:
+            if pack.is_standalone:  # A pinned one may be a local_path in use, even if replaced.
+                if pack.id not in pinned and not any(self._contents(pack.id)):
+                    self.remove(pack)
+            elif live.get(pack.id, 0) < (1 - waste) * pack.size and self._is_wasteful(pack, waste):
+                self.move_out(pack)
+
+    def _is_wasteful(self, pack: Pack, waste: float) -> bool:
+        written = sum(length + 1 for _, length, _ in self.records(pack.id))
+        kept = sum(entry.length + 1 for _, _, entry in self._contents(pack.id))
+        return not kept or kept < (1 - waste) * written

@@ -6,8 +6,8 @@ import os
 from array import array
 from typing import Any
 
-from ssdcache._store.folder import Folder
-from ssdcache._store.index import pack_id
+from ssdcache._store import layout
+from ssdcache._store.folder import CacheFolder
 from ssdcache._store.locks import Locks
 
 _ENDED_RUNS_KEPT = 8
@@ -16,7 +16,7 @@ _ENDED_RUNS_KEPT = 8
 class Runs:
     """A run is live while its trainer holds its byte in the lock file."""
 
-    def __init__(self, folder: Folder, locks: Locks, run: int) -> None:
+    def __init__(self, folder: CacheFolder, locks: Locks, run: int) -> None:
         self._folder, self._locks, self._run = folder, locks, run
         self._pinned: set[int] | None = None
 
@@ -28,14 +28,14 @@ class Runs:
             self._pinned = self._pins(self._run)
         if pack not in self._pinned:
             self._pinned.add(pack)
-            self._append("pins", array("Q", [pack]).tobytes())
+            self._append(layout.PINS, array("Q", [pack]).tobytes())
             with contextlib.suppress(OSError):
-                os.utime(self._folder.at(f"packs/{pack:016x}.names"))
+                os.utime(self._folder.at(layout.names(pack)))
 
     def protect(self, root: bytes) -> None:
         """Keep every pack with a file under `root` while this run lives, used yet or not."""
         if root not in self._roots(self._run):
-            self._append("roots", root + b"\0")
+            self._append(layout.ROOTS, root + b"\0")
 
     def live(self) -> list[int]:
         return sorted(run for run in self._known() if self._locks.is_held(run))
@@ -46,18 +46,18 @@ class Runs:
         return set().union(*map(self._pins, live)), set().union(*map(self._roots, live))
 
     def save(self, record: dict[str, Any]) -> None:
-        path = self._path(self._run, "json")
+        draft = self._folder.at(layout.run_draft(self._run))
         with contextlib.suppress(OSError):
-            with open(f"{path}.new", "w") as file:
+            with open(draft, "w") as file:
                 json.dump(record, file, separators=(",", ":"))
-            os.rename(f"{path}.new", path)
+            os.rename(draft, self._path(self._run, layout.RECORD))
 
     def records(self) -> list[dict[str, Any]]:
         """Return what live and recent runs last saved, oldest first."""
         found = []
         for run in self._known():
             with contextlib.suppress(ValueError, TypeError, KeyError):
-                record = json.loads(self._read(run, "json"))
+                record = json.loads(self._read(run, layout.RECORD))
                 found.append((record["started"], run, record))
         return [
             {**record, "run": f"{run:016x}", "live": self._locks.is_held(run)}
@@ -67,29 +67,29 @@ class Runs:
     def sweep(self) -> None:
         """Delete what ended runs left, apart from the records of the latest few."""
         records = []
-        for name in self._folder.names("runs"):
-            if pack_id(name) and not self._locks.is_held(pack_id(name)):
+        for name in self._folder.names(layout.RUNS):
+            if layout.id_of(name) and not self._locks.is_held(layout.id_of(name)):
                 with contextlib.suppress(OSError):
-                    path = self._folder.at(f"runs/{name}")
-                    if name.endswith(".json"):
+                    path = self._folder.at(name)
+                    if name == layout.run_file(layout.id_of(name), layout.RECORD):
                         records.append((os.stat(path).st_mtime, name))
                     else:
                         os.unlink(path)
         for _, name in sorted(records)[:-_ENDED_RUNS_KEPT]:
-            self._folder.remove(f"runs/{name}")
+            self._folder.remove(name)
 
     def _known(self) -> set[int]:
-        return {pack_id(name) for name in self._folder.names("runs")} - {0}
+        return {layout.id_of(name) for name in self._folder.names(layout.RUNS)} - {0}
 
     def _pins(self, run: int) -> set[int]:
-        data = self._read(run, "pins")
+        data = self._read(run, layout.PINS)
         return set(array("Q", data[: len(data) // 8 * 8]))
 
     def _roots(self, run: int) -> set[bytes]:
-        return set(self._read(run, "roots").split(b"\0")[:-1])
+        return set(self._read(run, layout.ROOTS).split(b"\0")[:-1])
 
     def _path(self, run: int, ending: str) -> str:
-        return self._folder.at(f"runs/{run:016x}.{ending}")
+        return self._folder.at(layout.run_file(run, ending))
 
     def _read(self, run: int, ending: str) -> bytes:
         with contextlib.suppress(OSError), open(self._path(run, ending), "rb") as file:

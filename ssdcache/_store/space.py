@@ -4,14 +4,22 @@ import contextlib
 import os
 import shutil
 import struct
+import time
 from enum import Enum
 
 from ssdcache._base.allowance import Allowance
 from ssdcache._base.settings import Settings
-from ssdcache._store.folder import Folder
+from ssdcache._store import layout
+from ssdcache._store.folder import CacheFolder
 from ssdcache._store.locks import Locks
 
-_BLOCK = 4096
+BLOCK = 4096
+_REFUSED_FOR = 3.0  # seconds; looking for room again for every file would cost more than the files
+_OVERFLOW_SHARE, _LARGEST_OVERFLOW = 14, 8 << 30  # a fourteenth of the cap
+_SPARE_SHARE = 50  # a fiftieth, for a compacted pack beside its original
+# The margin holds what is not presized: folders, the catalog and the records of runs.
+_MARGIN, _MARGIN_SHARE, _LARGEST_EXTRA_MARGIN = 192 << 10, 64, 16 << 20
+_SMALLEST_CAP_WITH_NOTES, _MARGIN_WITHOUT_NOTES = 1 << 20, 48 << 10
 # The count and its complement. It only ever errs upwards, since nothing is subtracted when a file
 # goes; when it says that there is no room, the files are counted again.
 _LEDGER = struct.Struct("<qq")
@@ -20,17 +28,33 @@ _LEDGER = struct.Struct("<qq")
 class Use(Enum):
     KEEP = "samples and manifests, which leave room for the two below"
     SPARE = "a new index or a compacted pack, which briefly stands beside the old one"
-    STREAM = "temporary packs, which have a slice of the cap to themselves"
+    OVERFLOW = "overflow packs, which have a slice of the cap to themselves"
 
 
 def on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+    return -(-size // BLOCK) * BLOCK
 
 
 class Space:
-    def __init__(self, folder: Folder, locks: Locks, settings: Settings) -> None:
+    def __init__(self, folder: CacheFolder, locks: Locks, settings: Settings) -> None:
         self._folder, self._locks, self._settings = folder, locks, settings
         self._allowance = Allowance.of(settings.directory, settings.max_size)
+        self._refused_until, self._least_refused = 0.0, 0
+
+    def refuse(self, need: int) -> None:
+        """Remember for a while that this much could not be kept: 0 if the disk itself failed."""
+        self._refused_until, self._least_refused = time.monotonic() + _REFUSED_FOR, need
+
+    def is_refused(self, need: int) -> bool:
+        return need >= self._least_refused and time.monotonic() < self._refused_until
+
+    def refused_for(self) -> float:
+        """Return the seconds until room is looked for again."""
+        return max(0.0, self._refused_until - time.monotonic())
+
+    @property
+    def lacked_room(self) -> bool:
+        return self._least_refused > 0
 
     def cap(self, used: int | None = None) -> int:
         """Return the most that the folder may hold: the setting, or less on a crowded disk."""
@@ -40,24 +64,28 @@ class Space:
             return 0
         return self._allowance.cap(total, free + (self._counted() if used is None else used))
 
-    def stream_slice(self, cap: int) -> int:
-        return min(cap // 14, 8 << 30)
+    def overflow_slice(self, cap: int) -> int:
+        return min(cap // _OVERFLOW_SHARE, _LARGEST_OVERFLOW)
 
     def has_room_for_notes(self) -> bool:
         """Tell whether the cap's margin holds the catalog and the records of runs."""
-        return self.cap() >= 1 << 20
+        return self.cap() >= _SMALLEST_CAP_WITH_NOTES
 
     def limit(self, use: Use, used: int | None = None) -> int:
         cap = self.cap(used)
-        if use is Use.STREAM:
-            return self.stream_slice(cap)
-        margin = (192 << 10) + min(cap // 64, 16 << 20) if cap >= 1 << 20 else 48 << 10
-        limit = cap - self.stream_slice(cap) - margin
-        return limit if use is Use.SPARE else limit - max(2 * self._size("index"), cap // 50)
+        if use is Use.OVERFLOW:
+            return self.overflow_slice(cap)
+        margin = _MARGIN_WITHOUT_NOTES
+        if cap >= _SMALLEST_CAP_WITH_NOTES:
+            margin = _MARGIN + min(cap // _MARGIN_SHARE, _LARGEST_EXTRA_MARGIN)
+        limit = cap - self.overflow_slice(cap) - margin
+        if use is Use.SPARE:
+            return limit
+        return limit - max(2 * self._size(layout.INDEX), cap // _SPARE_SHARE)
 
     def room(self, use: Use) -> int:
-        used = self._sum("stream") if use is Use.STREAM else self.recount()
-        return self.limit(use, None if use is Use.STREAM else used) - used
+        used = self._sum(layout.OVERFLOW) if use is Use.OVERFLOW else self.recount()
+        return self.limit(use, None if use is Use.OVERFLOW else used) - used
 
     def is_over_cap(self) -> bool:
         return self._counted() > self.limit(Use.SPARE) and self.room(Use.SPARE) < 0
@@ -68,7 +96,7 @@ class Space:
         with self._locks.exclusive("space", self._settings) as locked:
             if not locked:
                 return False
-            if use is Use.STREAM:
+            if use is Use.OVERFLOW:
                 if need > self.room(use):
                     return False
             elif not self._charge(use, need):
@@ -83,7 +111,7 @@ class Space:
         return True
 
     def recount(self) -> int:
-        return sum(map(self._sum, ("", "packs", "lists")))
+        return sum(map(self._sum, ("", layout.PACKS, layout.LISTS)))
 
     def _charge(self, use: Use, need: int) -> bool:
         used = self._counted()
@@ -91,13 +119,16 @@ class Space:
             used = self.recount()
         fits = used + need <= self.limit(use, used)
         used += need * fits
-        descriptor = os.open(self._folder.at("usage"), os.O_WRONLY | os.O_CREAT, 0o600)
+        descriptor = os.open(self._folder.at(layout.USAGE), os.O_WRONLY | os.O_CREAT, 0o600)
         with open(descriptor, "wb") as ledger:
             ledger.write(_LEDGER.pack(used, ~used))
         return fits
 
     def _counted(self) -> int:
-        with contextlib.suppress(OSError, struct.error), open(self._folder.at("usage"), "rb") as f:
+        with (
+            contextlib.suppress(OSError, struct.error),
+            open(self._folder.at(layout.USAGE), "rb") as f,
+        ):
             used, complement = _LEDGER.unpack(f.read(_LEDGER.size))
             if used == ~complement:
                 return int(used)
@@ -118,4 +149,4 @@ class Space:
             return 0
 
     def _sum(self, subfolder: str) -> int:
-        return sum(self._size(f"{subfolder}/{name}") for name in self._folder.names(subfolder))
+        return sum(map(self._size, self._folder.names(subfolder)))

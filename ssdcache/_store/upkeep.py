@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ssdcache._store import catalog, reclaim
-from ssdcache._store.entry import ALONE, PACKED, PART
-from ssdcache._store.index import pack_id
+from ssdcache._store import catalog, layout
+from ssdcache._store.entry import PACKED, PART
 from ssdcache._store.store import Store
-from ssdcache._store.writer import parse_names, read_names
+
+_EXAMPLES = 20
 
 
 @dataclass
@@ -35,12 +35,13 @@ def is_file(name: bytes) -> bool:
 def verify(store: Store) -> Verified:
     """Read everything that the index points at, and drop what fails its checksum."""
     result = Verified()
-    on_disk = {pack_id(name): name for name in store.folder.names("packs") if "-file" in name}
-    present = set(map(pack_id, store.folder.names("packs")))
+    files = store.folder.names(layout.PACKS)
+    on_disk = {layout.id_of(name): name for name in files if layout.is_standalone(name)}
+    present = set(map(layout.id_of, files))
     lost: dict[int, list[bytes]] = {}
     for key, entry, sound in store.index.entries():
         name = os.fsencode(on_disk.get(entry.pack, ""))
-        if sound and entry.kind == ALONE:
+        if sound and entry.is_standalone:
             sound = store.packs.exists(entry, name)
         elif sound and (entry.kind == PACKED or (entry.kind == PART and name)):
             result.checked += 1
@@ -54,10 +55,10 @@ def verify(store: Store) -> Verified:
                 if entry.pack in present:
                     lost.setdefault(entry.pack, []).append(key)
     for pack, keys in lost.items():
-        names = {key: name for key, _, name in parse_names(read_names(store.folder, pack))}
+        names = {key: name for key, _, name in store.reclaimer.records(pack)}
         named = names.values() if pack in on_disk else [names[key] for key in keys if key in names]
-        result.examples += list(map(os.fsdecode, named))[: 20 - len(result.examples)]
-        reclaim.forget(store, keys)
+        result.examples += list(map(os.fsdecode, named))[: _EXAMPLES - len(result.examples)]
+        store.reclaimer.forget(keys)
     if store.index.is_malformed:
         result.damaged += 1
     if result.damaged:
@@ -71,8 +72,8 @@ def holds(store: Store, sources: Sequence[bytes]) -> bool:
     folders = tuple(source.rstrip(b"/") + b"/" for source in sources)
     return any(
         name.startswith(folders) or name in sources
-        for pack in reclaim.inventory(store, idle=False)
-        for _, _, name in parse_names(read_names(store.folder, pack.id))
+        for pack in store.reclaimer.inventory(idle=False)
+        for _, _, name in store.reclaimer.records(pack.id)
     )
 
 
@@ -84,30 +85,30 @@ def evict(store: Store, sources: Sequence[bytes], unused_for: float) -> Evicted:
 
     folders = tuple(source.rstrip(b"/") + b"/" for source in sources)
     result = Evicted()
-    with store.mutex, store.locks.exclusive("reclaim", store.settings):
-        reclaim.sweep(store)
+    with store.reclaiming():
+        store.reclaimer.sweep()
         before = store.space.recount()
         pinned, roots = store.runs.needed()
         left: set[bytes] = set()
-        for pack in reclaim.inventory(store, idle=False):
-            records = list(parse_names(read_names(store.folder, pack.id)))
+        for pack in store.reclaimer.inventory(idle=False):
+            records = store.reclaimer.records(pack.id)
             meant = [record for record in records if is_meant(record[2])]
             in_use = pack.id in pinned or store.locks.is_held(pack.id)
             if records and not meant:
                 continue
             if pack.used > time.time() - unused_for and unused_for:
                 left.update(name[: name.rfind(b"/") + 1] for _, _, name in meant)
-            elif in_use or reclaim.holds_any(store, pack, roots):
+            elif in_use or store.reclaimer.holds_any(pack, roots):
                 result.bytes_spared += sum(length for _, length, _ in meant)
                 left.update(name[: name.rfind(b"/") + 1] for _, _, name in meant)
             else:
                 result.files += sum(is_file(name) for _, _, name in meant)
                 if len(meant) == len(records):
-                    reclaim.remove(store, pack)
+                    store.reclaimer.remove(pack)
                 else:
                     own = [key for key, _, _ in meant if store.index.get(key).pack == pack.id]
-                    reclaim.forget(store, own)
-                    reclaim.move_out(store, pack)
+                    store.reclaimer.forget(own)
+                    store.reclaimer.move_out(pack)
         with store.index.writing():
             store.index.rebuild()
 
@@ -118,6 +119,6 @@ def evict(store: Store, sources: Sequence[bytes], unused_for: float) -> Evicted:
 
         catalog.forget(store, is_gone)
         if not (sources or unused_for):
-            reclaim.remove_manifests(store, pinned)
+            store.reclaimer.remove_manifests(pinned)
         result.bytes_freed = max(0, before - store.space.recount())
     return result

@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache._base import libc
+from ssdcache._store import layout
 from ssdcache._store.entry import PACKED, Entry
-from ssdcache._store.folder import Folder
-from ssdcache._store.packs import Bytes, file_name
+from ssdcache._store.folder import CacheFolder
+from ssdcache._store.packs import Bytes
 
 _ALIGNMENT = 64  # so that a view can be cast to any array type
 _PADDING = bytes(_ALIGNMENT)
@@ -39,12 +40,9 @@ def name_record(key: bytes, length: int, name: bytes) -> bytes:
     return b"%s %d %s\0" % (key.hex().encode(), length, name)
 
 
-def read_names(folder: Folder, pack: int) -> bytes:
-    for ending in ("open", "names"):  # in the order in which it is renamed
-        with (
-            contextlib.suppress(OSError),
-            open(folder.at(f"packs/{pack:016x}.{ending}"), "rb") as f,
-        ):
+def read_names(folder: CacheFolder, pack: int) -> bytes:
+    for name in (layout.open_names(pack), layout.names(pack)):  # in the order of its renaming
+        with contextlib.suppress(OSError), open(folder.at(name), "rb") as f:
             return f.read().rstrip(b"\0")
     return b""
 
@@ -58,21 +56,21 @@ def parse_names(names: bytes) -> Iterator[tuple[bytes, int, bytes]]:
                 yield bytes.fromhex(key.decode()), int(length), name
 
 
-def seal(folder: Folder, pack: int, used: int | None = None) -> None:
+def seal(folder: CacheFolder, pack: int, used: int | None = None) -> None:
     """Give back the unused end of a pack whose writer has finished or died."""
-    stem = folder.at(f"packs/{pack:016x}")
+    contents, open_names = folder.at(layout.pack(pack)), folder.at(layout.open_names(pack))
     names = read_names(folder, pack)
     if used is None and not names:  # Cutting it to nothing would harm views, if names were lost.
-        for ending in ("pack", "open"):
-            folder.remove(f"packs/{pack:016x}.{ending}")
+        folder.remove(layout.pack(pack))
+        folder.remove(layout.open_names(pack))
         return
     if used is None:
         used = sum(padded(length) for _, length, _ in parse_names(names))
     with contextlib.suppress(OSError):
-        if used < os.stat(f"{stem}.pack").st_size:
-            os.truncate(f"{stem}.pack", used)
-        os.truncate(f"{stem}.open", len(names) + 1)
-        os.rename(f"{stem}.open", f"{stem}.names")
+        if used < os.stat(contents).st_size:
+            os.truncate(contents, used)
+        os.truncate(open_names, len(names) + 1)
+        os.rename(open_names, folder.at(layout.names(pack)))
 
 
 def write_all(descriptor: int, buffers: Sequence[bytes | Bytes], offset: int) -> None:
@@ -85,17 +83,19 @@ def write_all(descriptor: int, buffers: Sequence[bytes | Bytes], offset: int) ->
 
 
 class PackWriter:
-    """Fills one presized pack. A temporary pack has no list of names."""
+    """Fills one presized pack. An overflow pack has no list of names."""
 
-    def __init__(self, folder: Folder, pack: int, kind: int, size: int, names_size: int) -> None:
+    def __init__(
+        self, folder: CacheFolder, pack: int, kind: int, size: int, names_size: int
+    ) -> None:
         self.pack, self.kind, self.size, self.used = pack, kind, size, 0
         self._folder = folder
         self._names_size, self._names_used = names_size, 0
-        self._descriptor = os.open(folder.at(file_name(Entry(pack, kind=kind))), os.O_WRONLY)
+        self._descriptor = os.open(folder.at(Entry(pack, kind=kind).file_name()), os.O_WRONLY)
         self._names = -1
         if kind == PACKED:
             try:
-                self._names = os.open(folder.at(f"packs/{pack:016x}.open"), os.O_WRONLY)
+                self._names = os.open(folder.at(layout.open_names(pack)), os.O_WRONLY)
             except OSError:
                 os.close(self._descriptor)
                 raise

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ssdcache._dataset import Dataset
-from ssdcache._fetch.window import steps_ahead
 from ssdcache._order.schedule import identity_of, require_same, warn_if_out_of_step
+from ssdcache._prefetch.window import steps_ahead
 from ssdcache.dali._native import NativeOrder, is_native_reader, seed_placeholder, seeds_drawn
 from ssdcache.dali._source import Batch, Reader
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ssdcache._base.launcher import spare_cores
+from ssdcache._cache import handle_of
 from ssdcache.dali import _workers
 from ssdcache.dali._drop_ins import DropIn, DropIns
 from ssdcache.dali._internals import require_known_internals
@@ -109,7 +110,7 @@ class _Overrides(_Base):  # type: ignore[misc]
             self._ssdcache.epoch_start = self._ssdcache.fed
         super().reset()
         for one in self._ssdcache.added:
-            if monitor := one.reader.data.cache._monitor:
+            if monitor := handle_of(one.reader.data.cache).latest.monitor:
                 monitor.tick()
 
     def _setup_input_callbacks(self) -> None:
@@ -223,4 +224,6 @@ def batch_names(pipeline: Any, name: str | None = None) -> list[str]:
     if drop_in.native:
         pipeline.build()
         return list(map(source.data.name, drop_in.native.last_before(_consumed(pipeline))))
-    return source.names(*source.place(pipeline._epoch_idx, max(pipeline._consumer_iter - 1, 0)))
+    return source.names(
+        *source.epoch_and_step(pipeline._epoch_idx, max(pipeline._consumer_iter - 1, 0))
+    )

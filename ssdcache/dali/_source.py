@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache._base.notices import Notice
 from ssdcache._base.processes import exit_with
-from ssdcache._dataset import Dataset
-from ssdcache._fetch.read import Read, Tally
-from ssdcache._fetch.samples import Plan
+from ssdcache._cache import runtime_of
+from ssdcache._dataset import Dataset, read_bytes, samples_of
 from ssdcache._order.permutation import Indices
-from ssdcache._order.schedule import Schedule, plain_copy, sample_count, unpadded_batch
-from ssdcache._store.packs import Bytes, Packs
-from ssdcache._watch import epochs
-from ssdcache._watch.board import Notice
+from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
+from ssdcache._prefetch.window import Plan
+from ssdcache._run.counters import Tally
+from ssdcache._store.packs import Bytes, Load, Packs
 from ssdcache.dali._npy import view_of
 from ssdcache.dali._source_info import Spelling
-from ssdcache.dali._transport import Tray
+from ssdcache.dali._transport import BatchBuffer
 
 
 class Batch(NamedTuple):
@@ -42,21 +42,18 @@ class Source:
     """
 
     def __init__(self, data: Dataset, schedule: Schedule) -> None:
-        if sample_count(schedule) != len(data):
-            raise ValueError(
-                f"The schedule is for {sample_count(schedule)} samples, not {len(data)}."
-            )
+        require_size(schedule, len(data))
         if not len(schedule):
             raise ValueError(
                 f"With last_batch='drop' there is no step: {data.root} has {len(data)} samples, "
                 "which is less than one batch for each shard."
             )
         self.data, self.schedule = data, schedule
-        self._plan = pickle.dumps(Plan(data._samples, plain_copy(schedule)))
+        self._plan = pickle.dumps(Plan(samples_of(data), plain_copy(schedule)))
         self._id = secrets.randbits(60) + 1
         self._blocks_read, self._has_begun = 0, False
         self._called_in = os.getpid()
-        if monitor := data.cache._monitor:
+        if monitor := runtime_of(data.cache).monitor:
             monitor.readers[self._id] = data.root
 
     def __call__(self, info: Any) -> Any:
@@ -78,27 +75,26 @@ class Source:
         return self.schedule.batch(epoch, step)
 
     def _labels(self, indices: Indices) -> NDArray[np.int32]:
-        return self.data._manifest.labels[indices].astype(np.int32).reshape(-1, 1)
+        return samples_of(self.data).manifest.labels[indices].astype(np.int32).reshape(-1, 1)
 
-    def _read(self, batch: Batch, read: Read) -> list[Bytes]:
+    def _read(self, batch: Batch, load: Load) -> list[Bytes]:
         epoch, step, indices, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
-        session, steps = self.data.cache._session, len(self.schedule)
+        runtime, steps = runtime_of(self.data.cache), len(self.schedule)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
         self._blocks_read = blocks_read
         news = (self._plan, (epoch * steps + step, blocks_read != before))
         # Told at once, the helper would compete for the cores while the trainer takes its batch.
         is_deferred, self._has_begun = self._has_begun, True
         if is_planned and not is_deferred:
-            session.link.send(news)
+            runtime.helper.send(news)
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
             self._enter_worker()
-        samples = self.data._read(indices, read, tally)
+        samples = read_bytes(self.data, indices, load, tally)
         if is_planned and is_deferred:
-            session.link.send(news)
-        amounts = (tally.samples, tally.hits, tally.source_wait, tally.ssd_wait)
-        epochs.add_batch(session.board, self._id, epoch, steps, began, amounts)
+            runtime.helper.send(news)
+        runtime.epochs.add_batch(self._id, epoch, steps, began, tally)
         return samples
 
     def _enter_worker(self) -> None:
@@ -130,21 +126,25 @@ class Reader(Source):
 
     def __call__(self, info: Any) -> Any:
         """Return what `_transport.feed` turns into the outputs."""
-        batch = info if self.is_native else self._batch(*self.place(info.epoch_idx, info.iteration))
+        batch = (
+            info
+            if self.is_native
+            else self._batch(*self.epoch_and_step(info.epoch_idx, info.iteration))
+        )
         indices = batch.indices
-        names = self._spelling.joined(indices, self.data._manifest.names(indices))
+        names = self._spelling.joined(indices, samples_of(self.data).manifest.names(indices))
         if not self.is_parallel:
             samples = self._read(batch, Packs.view)
             self._lent.append((self._arrays(indices, samples), names, self._labels(indices)))
             if len(self._lent) > self.queued + 2:  # DALI reads these in place, some steps from now
                 self._lent.popleft()
             return self._lent[-1]
-        tray = Tray.for_this_task(len(indices), names.nbytes)
-        samples = self._read(batch, tray.read)
+        buffer = BatchBuffer.for_this_task(len(indices), names.nbytes)
+        samples = self._read(batch, buffer.read)
         if not self._checked_memory:
             self._checked_memory = True
             self._check_shared_memory(sum(map(len, samples)))
-        return *tray.pack(self._arrays(indices, samples)), names, self._labels(indices)
+        return *buffer.pack(self._arrays(indices, samples)), names, self._labels(indices)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -152,7 +152,7 @@ class Reader(Source):
             self._called_in = os.getpid()
             self._enter_worker()
 
-    def place(self, resets: int, iteration: int) -> tuple[int, int]:
+    def epoch_and_step(self, resets: int, iteration: int) -> tuple[int, int]:
         epoch, step = divmod(iteration, len(self.schedule))
         return self.start_epoch + resets + epoch, step
 
@@ -176,7 +176,7 @@ class Reader(Source):
     def _check_shared_memory(self, batch_bytes: int) -> None:
         need, free = self.queued * batch_bytes * 5 // 4, shutil.disk_usage("/dev/shm").free
         if need > free:
-            self.data.cache._session.board.warn(
+            runtime_of(self.data.cache).notices.warn(
                 Notice.SHARED_MEMORY,
                 f"/dev/shm has {free >> 20} MiB free, but DALI's queues for {self.data.root} need "
                 f"about {need >> 20} MiB, and its workers die when it is full. Enlarge it (docker "
@@ -198,6 +198,6 @@ class ArrayReader(Reader):
                     )
                 arrays.append(array)
         except ValueError as error:
-            path = self.data._path(indices[len(arrays)])
+            path = samples_of(self.data).path(indices[len(arrays)])
             raise ValueError(f"Cannot read {path}: {error}.") from None
         return arrays

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache._base.location import AnyPath
-from ssdcache._dataset import Dataset
+from ssdcache._dataset import Dataset, samples_of
 from ssdcache._order.permutation import Indices
-from ssdcache._source import listfile
-from ssdcache._source.table import Format
+from ssdcache._samples import listfile
+from ssdcache._samples.table import Format
 
 # void dali::Tensor<dali::CPUBackend>::SetSourceInfo(const std::__cxx11::string&). The name fixes
 # the string's layout too: a pointer, a length, and two words that a reader of it never looks at.
@@ -55,7 +55,7 @@ class Spelling(NamedTuple):
     @classmethod
     def _from(cls, data: Dataset, given: Callable[[], Iterable[bytes]]) -> "Spelling":
         def pairs() -> Iterator[tuple[bytes, bytes]]:
-            for name, spelt in zip(map(data._manifest.name, range(len(data))), given()):
+            for name, spelt in zip(map(samples_of(data).manifest.name, range(len(data))), given()):
                 yield name, spelt if _may_be_tidied(spelt) else name
 
         name, spelt = next(pairs())

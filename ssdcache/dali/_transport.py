@@ -44,7 +44,7 @@ def _follow_tasks() -> None:
         WorkerContext.get_task = noting
 
 
-class Tray:
+class BatchBuffer:
     """The memory in which a worker lays out one batch."""
 
     def __init__(self, memory: Bytes) -> None:
@@ -52,7 +52,7 @@ class Tray:
         self._pieces: list[Bytes] = []
 
     @classmethod
-    def for_this_task(cls, batch_size: int, names_size: int) -> "Tray":
+    def for_this_task(cls, batch_size: int, names_size: int) -> "BatchBuffer":
         _follow_tasks()
         memory = np.frombuffer(_chunk.buf if _chunk else bytearray(), np.uint8)
         return cls(memory[: -_SPARE - _SPARE_PER_SAMPLE * batch_size - names_size])
@@ -73,7 +73,7 @@ class Tray:
                 start = self._used
                 if (place := self._take(array.nbytes)) is None:  # DALI will enlarge the chunk
                     size = sum(padded(array.nbytes) for array in arrays)
-                    return Tray(np.empty(size, np.uint8)).pack(arrays)
+                    return BatchBuffer(np.empty(size, np.uint8)).pack(arrays)
                 place.view(array.dtype)[:] = array.ravel()
             rows.append((start // array.itemsize, array.size, *array.shape))
         return self._memory[: self._used].view(arrays[0].dtype), np.array(rows, np.int64)

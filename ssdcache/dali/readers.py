@@ -17,11 +17,11 @@ from typing import Any
 
 from ssdcache._base import parse
 from ssdcache._base.location import AnyPath
-from ssdcache._cache import Cache
-from ssdcache._dataset import Dataset
+from ssdcache._cache import Cache, handle_of
+from ssdcache._dataset import Dataset, make_dataset
 from ssdcache._order.schedule import TentativeSchedule, require_same
-from ssdcache._source.table import Format
-from ssdcache._source.trees import Rules, patterns
+from ssdcache._samples.table import Format
+from ssdcache._samples.trees import Rules, patterns
 from ssdcache.dali._drop_ins import DropIn, DropIns, identity
 from ssdcache.dali._native import file_indices
 from ssdcache.dali._npy import view_of
@@ -203,11 +203,11 @@ class _Options:
         self._name, self._parallel, self._cache = name, parse.switch(parallel, "parallel"), cache
 
     def dataset(self, root: AnyPath | None, file_list: AnyPath | None, *rest: Any) -> Dataset:
-        return Dataset._make(root, file_list or None, *rest, self._cache, ahead=True)
+        return make_dataset(root, file_list or None, *rest, self._cache, ahead=True)
 
     def add(self, kind: type[Reader], data: Dataset, spelling: Spelling, outputs: int) -> DropIn:
         if not self._mmap:
-            data.cache._stop_mapping()
+            handle_of(data.cache).stop_mapping()
         drop_ins = DropIns.of(self._pipeline)
         seed, start_epoch = self._seed, self._start_epoch
         if saved := drop_ins.next_saved_state():

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch.utils import data
 
+from ssdcache._order.schedule import unpadded_batch
 from ssdcache.torch._ahead import Announced
 
 
@@ -29,8 +30,8 @@ class _AllShards(data.Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         schedule, epoch = self._sampler.schedule, self._sampler.epoch
-        places = itertools.product(range(len(schedule)), range(schedule.num_shards))
-        batches = (schedule._real(epoch, step, shard).tolist() for step, shard in places)
+        turns = itertools.product(range(len(schedule)), range(schedule.num_shards))
+        batches = (unpadded_batch(schedule, epoch, *turn).tolist() for turn in turns)
         return itertools.islice(itertools.chain.from_iterable(batches), len(self))
 
     def set_epoch(self, epoch: int) -> None:
@@ -57,7 +58,9 @@ def _prepare(real: Any, loader: Any, *arguments: Any, **options: Any) -> Any:
 
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(batches, "sampler", None)
-    is_ours = isinstance(loader, DataLoader) and loader._has_sampler
+    is_ours = isinstance(loader, DataLoader) and not isinstance(
+        loader.dataset, data.IterableDataset
+    )
     if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
         if type(sampler).__iter__ is not DistributedSampler.__iter__:
             raise ValueError(

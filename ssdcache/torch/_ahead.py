@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
-from ssdcache._fetch.window import SAMPLES_AHEAD
+from ssdcache._prefetch.window import SAMPLES_AHEAD
 from ssdcache.torch._sandbox import Sandbox
 
 log = logging.getLogger("ssdcache")

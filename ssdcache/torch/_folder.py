@@ -12,10 +12,10 @@ import torch.utils.data
 
 from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache
-from ssdcache._dataset import Dataset
-from ssdcache._source.table import Format
-from ssdcache._source.trees import Rules
-from ssdcache._store.manifest import Manifest
+from ssdcache._dataset import Dataset, make_dataset, read_sample, read_samples, samples_of
+from ssdcache._samples.manifest import Manifest
+from ssdcache._samples.table import Format
+from ssdcache._samples.trees import Rules
 from ssdcache._store.packs import Bytes, Packs
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -44,7 +44,7 @@ class _Samples(MutableSequence[Sample]):
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
         path = os.path.join(self._root, self._data.name(index))
-        return path, int(self._data._manifest.labels[index])
+        return path, int(samples_of(self._data).manifest.labels[index])
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._list()[index] = value
@@ -193,14 +193,14 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
 
     @functools.cached_property
     def targets(self) -> list[int]:
-        return self._data._manifest.labels.tolist()  # type: ignore[no-any-return]
+        return samples_of(self._data).manifest.labels.tolist()  # type: ignore[no-any-return]
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         if self._is_as_listed and self._uses_pillow:
-            return self._decoded(index, *self._data._one(index, Packs.read))
+            return self._decoded(index, *read_sample(self._data, index, Packs.read))
         path, label = self.samples[index]
         if self._uses_pillow:
             return self._transformed(_Pillow(self._cache)(path), label)
@@ -210,7 +210,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         is_plain = type(self).__getitem__ is ImageFolder.__getitem__ and self._uses_pillow
         if not (is_plain and self._is_as_listed):
             return [self[index] for index in indices]
-        pairs = self._data._several(indices, Packs.read)
+        pairs = read_samples(self._data, indices, Packs.read)
         return [self._decoded(index, *pair) for index, pair in zip(indices, pairs)]
 
     def prefetch(self, indices: Iterable[int]) -> None:
@@ -240,7 +240,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         """Find what `find_classes` and `make_dataset` would, from listings that are cached."""
         filters = self.extensions and tuple(f"*{extension}" for extension in self.extensions)
         rules = Rules(filters, hidden=True, root_files=False, by_path=True)
-        self._data = Dataset._make(root, None, None, None, rules, Format(), cache)
+        self._data = make_dataset(root, None, None, None, rules, Format(), cache)
         self._cache, self.classes = self._data.cache, self._data.classes
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         if is_valid_file:
@@ -251,7 +251,9 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
             names, labels = zip(*kept) if kept else ((), ())
             self._data = Dataset(root, files=names, labels=labels, cache=self._cache)
         if not allow_empty:
-            counts = np.bincount(self._data._manifest.labels, minlength=len(self.classes))
+            counts = np.bincount(
+                samples_of(self._data).manifest.labels, minlength=len(self.classes)
+            )
             _refuse_empty((self.classes[i] for i in np.flatnonzero(counts == 0)), self.root)
         self.samples = self._listed = _Samples(self._data, self.root)
 
@@ -266,7 +268,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
 
     @property
     def _manifest(self) -> Manifest | None:
-        return self._data._manifest if self._is_as_listed else None
+        return samples_of(self._data).manifest if self._is_as_listed else None
 
     def _local(self, path: Any) -> Any:
         """Return a local copy's path, unless the name is one that only the loader understands."""

@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.utils.data
 
-from ssdcache._cache import monitored
-from ssdcache._watch.epochs import Epoch
+from ssdcache._run.epochs import Epoch
+from ssdcache._runtime import trainers
 from ssdcache.torch import _accelerate, _ahead
 from ssdcache.torch._order import Order, Position
 
@@ -45,10 +45,12 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 
     def __iter__(self) -> Any:
         if not self._has_sampler:
-            self._check_for_a_cache(bool(monitored()))
+            self._check_for_a_cache(bool(trainers()))
             return super().__iter__()
-        position = self._resumable().begin()
-        return _Pass(self, position, _EpochLog(position.epoch), super().__iter__())
+        order = self._resumable()
+        position, check = order.begin(), None if self._was_checked else self._check_for_a_cache
+        log = _EpochLog(position.epoch)
+        return _Pass(order, position, log, super().__iter__(), self.persistent_workers, check)
 
     def _check_for_a_cache(self, is_used: bool) -> None:
         was_checked, self._was_checked = self._was_checked, True
@@ -81,33 +83,39 @@ class _EpochLog:
 
     def __init__(self, number: int) -> None:
         self._number, self._began = number, time.monotonic()
-        self._before = {cache: cache.stats() for cache in monitored()}
+        self._before = {runtime: runtime.stats() for runtime in trainers()}
 
     def has_reads(self) -> bool:
         return any(
-            cache.stats()[name] > self._before.get(cache, {}).get(name, 0)
-            for cache in monitored()
+            runtime.stats()[name] > self._before.get(runtime, {}).get(name, 0)
+            for runtime in trainers()
             for name in ("hits", "misses")
         )
 
     def finish(self) -> None:
         seconds = time.monotonic() - self._began
-        for cache, before in self._before.items():
-            change = {name: value - before[name] for name, value in cache.stats().items()}
+        for runtime, before in self._before.items():
+            change = {name: value - before[name] for name, value in runtime.stats().items()}
             hits, samples = int(change["hits"]), int(change["hits"] + change["misses"])
-            if samples and cache._monitor:
-                name = ", ".join(cache._monitor.datasets) or "the data"
+            if samples and runtime.monitor:
+                name = ", ".join(runtime.monitor.datasets) or "the data"
                 waits = change["source_wait_s"], change["ssd_wait_s"]
-                cache._monitor.tick(Epoch(name, self._number, samples, hits, seconds, *waits))
+                runtime.monitor.tick(Epoch(name, self._number, samples, hits, seconds, *waits))
         self._before = {}
 
 
 class _Pass:
     def __init__(
-        self, loader: DataLoader[Any], position: Position, log: _EpochLog, batches: Iterator[Any]
+        self,
+        order: Order,
+        position: Position,
+        log: _EpochLog,
+        batches: Iterator[Any],
+        is_persistent: bool,
+        check_for_a_cache: Callable[[bool], None] | None,
     ) -> None:
-        self._loader, self._order = loader, loader._resumable()
-        self._position, self._log, self._batches = position, log, batches
+        self._order, self._position, self._log, self._batches = order, position, log, batches
+        self._is_persistent, self._check_for_a_cache = is_persistent, check_for_a_cache
 
     def __iter__(self) -> "_Pass":
         return self
@@ -116,7 +124,7 @@ class _Pass:
         return len(self._order)
 
     def __next__(self) -> Any:
-        if self._loader.persistent_workers:  # torch gives all passes one iterator, and restarts it
+        if self._is_persistent:  # torch gives all passes one iterator, and restarts it
             self._position = self._order.latest
         position = self._order.latest = self._position
         try:
@@ -129,8 +137,9 @@ class _Pass:
             position.advance()
             raise
         position.advance()
-        if not self._loader._was_checked:
-            self._loader._check_for_a_cache(self._log.has_reads())
+        if check := self._check_for_a_cache:
+            self._check_for_a_cache = None
+            check(self._log.has_reads())
         return batch
 
     def __getattr__(self, name: str) -> Any:

@@ -11,10 +11,10 @@ import torch
 import xxhash
 from torch.utils.data import BatchSampler, ConcatDataset, Subset
 
-from ssdcache._order.schedule import require_same
-from ssdcache._store.manifest import Manifest
+from ssdcache._order.schedule import identity_of, require_same
+from ssdcache._samples.manifest import Manifest
 from ssdcache.torch import _ahead
-from ssdcache.torch._sampler import DistributedSampler
+from ssdcache.torch._sampler import DistributedSampler, batches_of
 
 _STATE_FORMAT = 1
 
@@ -117,12 +117,12 @@ class Order:
     def _identity(self) -> dict[str, Any]:
         files = {"list of files (its fingerprint)": _fingerprint(self._dataset)}
         if self._ours:
-            return files | self._ours.schedule._identity()
+            return files | identity_of(self._ours.schedule)
         size = getattr(self._batches, "batch_size", None)
         return files | {"number of samples": len(self._dataset), "batch size": size}
 
     def _scheduled(self, sampler: DistributedSampler, epoch: int, step: int) -> Iterator[list[int]]:
-        batches = itertools.islice(sampler._batches(epoch, step), max(0, len(self) - step))
+        batches = itertools.islice(batches_of(sampler, epoch, step), max(0, len(self) - step))
         return (batch.tolist() for batch in batches)
 
     def _replayed(self, at: Position) -> Iterator[Any]:

@@ -55,10 +55,11 @@ class DistributedSampler(torch.utils.data.DistributedSampler[int]):
         _accelerate.adapt()
 
     def __iter__(self) -> Iterator[int]:
-        for batch in self._batches(self.epoch, 0):
+        for batch in batches_of(self, self.epoch, 0):
             yield from batch.tolist()
 
-    def _batches(self, epoch: int, first: int) -> Iterator[Indices]:
-        size = self.batch_size
-        for step in range(first, -(-self.num_samples // size)):
-            yield self.schedule.batch(epoch, step)[: self.num_samples - step * size]
+
+def batches_of(sampler: DistributedSampler, epoch: int, first: int) -> Iterator[Indices]:
+    size = sampler.batch_size
+    for step in range(first, -(-sampler.num_samples // size)):
+        yield sampler.schedule.batch(epoch, step)[: sampler.num_samples - step * size]

@@ -22,7 +22,7 @@ from ssdcache import Cache, Dataset
 from ssdcache._cli import limits
 from ssdcache._source.base import ChangedError
 from ssdcache._source.posix import Posix
-from ssdcache._source.source import Source
+from ssdcache._source.source import Backends
 
 VERSION = os.environ.get("NFS_VERSION")
 CHECKS = {}
@@ -156,7 +156,7 @@ def a_new_run_finds_what_was_missing(export, nfs):
 @check
 def a_source_that_is_told_of_a_new_run_revalidates_again(export, nfs):
     write(export, {"top/v1/a/b/x": b"old"})
-    source, path = Source({}, 4), bytes(nfs / "top/v1/a/b/x")
+    source, path = Backends({}, 4), bytes(nfs / "top/v1/a/b/x")
     assert source.backend(path).read(path, bool, False)[1] == b"old"
     swapping("top/v1/a")(export)
     source.begin_run(1)

@@ -97,7 +97,7 @@ def helpers():
     found = []
     for process in started_here():
         with contextlib.suppress(psutil.Error):
-            found += [process] * ("ssdcache._fetch.helper" in process.cmdline())
+            found += [process] * ("ssdcache._helper" in process.cmdline())
     return found
 
 

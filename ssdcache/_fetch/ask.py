@@ -1,0 +1,69 @@
+"""Putting one request to the source. This runs in the threads of the pool."""
+
+import time
+
+from xxhash import xxh3_64_intdigest
+
+from ssdcache._fetch.health import SourceHealth
+from ssdcache._fetch.request import Kind, Reply, Request
+from ssdcache._run.counters import RETRIES, Counters
+from ssdcache._source.base import ChangedError, Stat
+from ssdcache._source.posix import real_folder
+from ssdcache._source.source import Backends, is_silence, retrying
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
+
+
+class Asker:
+    def __init__(self, backends: Backends, health: SourceHealth, counters: Counters) -> None:
+        self._backends, self._health, self._counters = backends, health, counters
+
+    def ask(self, request: Request, known: Entry) -> Reply:
+        """Return the source's reply, given the copy that the cache has. It never raises."""
+        asked, request.began = time.time_ns(), time.monotonic()
+        if request.done:
+            return Reply(request, known, asked)
+        ref, kind, health = request.ref, request.kind, self._health
+
+        def wanted(stat: Stat) -> bool:
+            nonlocal known
+            if stat.version and stat.version == known.version:
+                return False
+            if known.is_stored:
+                request.outdated, known = known, NOTHING
+                health.answered(ref.location)
+            return stat.size <= LARGEST_PACKED and kind is Kind.FILE
+
+        def once() -> tuple[Stat, bytes | None]:
+            backend = self._backends.backend(ref.location)
+            if kind is Kind.LISTING:
+                data = backend.list(ref.location).encode()
+            elif kind is Kind.FOLDER:
+                data = real_folder(ref.location)
+            elif ref.is_whole:
+                return backend.read(ref.location, wanted, bool(known.version) or kind is Kind.SIZE)
+            else:
+                stat, file = Stat(ref.length, ref.version), Stat(ref.size, ref.version)
+                if kind is Kind.PART or wanted(stat):
+                    return stat, backend.read_range(ref.location, file, ref.offset, ref.length)
+                return stat, None
+            return Stat(len(data), 0), data
+
+        def again(attempt: int, error: OSError) -> bool:
+            if request.done or (isinstance(error, ChangedError) and not ref.is_whole):
+                return False
+            if not is_silence(error):
+                health.answered(ref.location)
+            elif known.is_stored and health.is_down(ref.location):  # the cached copy will do
+                return False
+            self._counters.row[RETRIES] += 1
+            return True
+
+        try:
+            stat, data = retrying(ref.location, once, again)
+        except OSError as error:
+            if not is_silence(error):
+                health.answered(ref.location)
+            return Reply(request, known, asked, error=error)
+        health.answered(ref.location)
+        checksum = 0 if data is None else xxh3_64_intdigest(data)
+        return Reply(request, known, asked, time.monotonic() - request.began, stat, data, checksum)

@@ -1,0 +1,91 @@
+"""Writing a batch of replies through to the store: first their bytes, then their rows."""
+
+import errno
+from collections.abc import Callable, Sequence
+
+from ssdcache._base.location import holds_secret
+from ssdcache._fetch.request import Goal, Kind, Reply
+from ssdcache._run.counters import BYTES_FETCHED, CHECKS, FETCHES, REPLACED, Counters
+from ssdcache._store.appender import Address
+from ssdcache._store.entry import ABSENT, NOTHING, OVERFLOWED, PACKED, PART, STANDALONE, Entry
+from ssdcache._store.store import Store
+from ssdcache._store.writer import File
+
+Append = Callable[[Sequence[File]], list[Address | None]]
+
+
+class Committer:
+    def __init__(self, store: Store, counters: Counters, overflow: Append | None = None) -> None:
+        """`overflow` takes what has no room to be kept. Only prefetching has one."""
+        self._store, self._counters, self._overflow = store, counters, overflow
+
+    def write(self, replies: Sequence[Reply]) -> list[Entry]:
+        """Store the replies' bytes, and return the entry for each: not stored if none fit."""
+        entries, loose, unread = [], [], self._overflow is not None
+        for number, reply in enumerate(replies):
+            if (entry := self._settle(reply)) is None:
+                assert reply.data is not None
+                entry = Entry(0, len(reply.data), reply.checksum, reply.stat.version, reply.asked)
+                loose.append((number, File(reply.request.key, reply.request.name, reply.data)))
+            entries.append(entry)
+        for kind, append in ((PACKED, self._store.kept.append), (OVERFLOWED, self._overflow)):
+            if loose and append:
+                addresses = append([file for _, file in loose])
+                for (number, _), address in zip(loose, addresses):
+                    if address:
+                        entries[number] = entries[number].stored_at(*address, kind, unread)
+                loose = [one for one, address in zip(loose, addresses) if not address]
+                if any(replies[number].request.kind is Kind.FILE for number, _ in loose):
+                    self._store.warn_full()
+        return entries
+
+    def index(self, reply: Reply, entry: Entry) -> Entry:
+        """Set a reply's row, inside `index.writing`, which ends the claim. Return it as stored."""
+        index, key, slot = self._store.index, reply.request.key, reply.request.slot
+        if slot < 0 or reply.error:
+            now, slot = index.reserve(key)
+            entry = self._merged(reply, entry, now)
+        return entry if index.put(key, entry, slot) else entry._replace(kind=ABSENT)
+
+    def _settle(self, reply: Reply) -> Entry | None:
+        """Count a reply. Return its entry, or None if its bytes have yet to go into a pack."""
+        request, known, asked, seconds, stat, data, checksum, error = reply
+        store, row = self._store, self._counters.row
+        if error or request.kind is Kind.SIZE:
+            return Entry(length=stat.size)
+        if request.kind is Kind.FILE or request.kind is Kind.PART:
+            self._counters.add_latency(seconds)
+            row[CHECKS if data is None else FETCHES] += 1
+            row[BYTES_FETCHED] += len(data or b"")
+        is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
+        if is_same and known.is_stored:
+            return known.confirmed(stat.version, asked)
+        if data is None:
+            if not (pack := store.create_standalone(request.key, request.name, stat.size)):
+                store.warn_full()
+            return Entry(
+                pack, stat.size, 0, stat.version, asked, kind=STANDALONE if pack else ABSENT
+            )
+        if request.screened and holds_secret(data):
+            return NOTHING
+        if request.file:
+            whole = request.file.entry
+            if store.write_part(whole, request.name, request.number, data):
+                return Entry(whole.pack, len(data), checksum, offset=request.number, kind=PART)
+            return NOTHING
+        if request.goal is Goal.LOCAL:
+            entry = Entry(version=stat.version, checked=asked)
+            return store.write_standalone(File(request.key, request.name, data), entry) or entry
+        return None
+
+    def _merged(self, reply: Reply, entry: Entry, now: Entry) -> Entry:
+        """Reconcile a reply with what others have made of its row while it was on its way."""
+        if reply.error:
+            is_gone = reply.error.errno in (errno.ENOENT, errno.ENOTDIR)
+            is_outdated = reply.request.outdated.is_stored and reply.request.is_outdated(now)
+            return NOTHING if is_gone or is_outdated else now.unclaimed()
+        if not (now.is_stored and reply.known.is_stored and entry.pack == reply.known.pack):
+            self._counters.row[REPLACED] += now.is_kept
+        elif now.same_contents(reply.known):  # the copy that was checked, which may have moved
+            return now.confirmed(entry.version, entry.checked)
+        return entry

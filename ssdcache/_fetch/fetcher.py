@@ -1,0 +1,276 @@
+"""Getting many requests at once, each from the store if it can be, else from the source.
+
+Whoever asks the source for something first puts a claim in its row, and others wait for that row.
+A claim is void once its holder is gone, stopped or slow, so nobody depends on anybody.
+docs/design.md has the states of a request.
+"""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from ssdcache._base.processes import is_working
+from ssdcache._fetch.commit import Append, Committer
+from ssdcache._fetch.downloads import Downloads
+from ssdcache._fetch.parts import Parts
+from ssdcache._fetch.request import Kind, Reply, Request
+from ssdcache._run.counters import REPAIRS, REPLACED, Counters
+from ssdcache._run.state import RunState
+from ssdcache._store.entry import NOTHING, OVERFLOWED, PART_SIZE, Entry
+from ssdcache._store.store import Store
+
+UNLIMITED = 1 << 40
+
+# Seconds before a request is made a second time, by us or by whoever waits for our claim.
+_PATIENCE = {Kind.LISTING: 600.0, Kind.PART: 12.0}
+_USUAL_PATIENCE, _PATIENCE_IN_LATENCIES = 3.0, 6
+_MOST_STRAGGLERS = 16  # if more are late, the source is slow, and repeating them would not help
+_REVIEW_EVERY = 0.25
+# A step costs as much as several replies, so with many under way they are let pile up.
+_GATHER_FOR, _GATHER_FROM = 0.003, 32
+_POLL, _POLL_IF_STARVED = 0.02, 0.002  # the second, while we wait for claims or for threads
+_LOOKUPS_AT_ONCE = 512
+_MEMORY_FOR_PARTS = 128 << 20
+_FEWEST_THREADS = 4  # what to queue for, before the throttle has granted any
+
+
+class FetchContext(NamedTuple):
+    """What the fetchers of one process work with."""
+
+    store: Store
+    downloads: Downloads
+    state: RunState
+    counters: Counters
+
+
+class Fetcher(ABC):
+    """Driven by one thread, which adds requests to `todo` and calls `step`."""
+
+    def __init__(self, context: FetchContext, memory: int, overflow: Append | None = None) -> None:
+        """`memory` bounds the bytes that are on their way."""
+        self._store, self._downloads, self._state, self._counters = context
+        self._memory = memory
+        self._committer = Committer(self._store, self._counters, overflow)
+        self.todo: deque[Request] = deque()
+        self.asked: dict[Request, Entry] = {}  #: with the copy that the cache had
+        self._awaited: deque[Request] = deque()  # claimed by others
+        self._parts = Parts(self.todo, self._give_up, self._store.runs.pin)
+        self._repeated: set[Request] = set()
+        self._replies: SimpleQueue[Reply] = SimpleQueue()
+        self._finished: list[Request] = []
+        self._working: dict[int, bool] = {}  # by claimant, until the next review
+        self._review_at = time.monotonic() + _REVIEW_EVERY
+        self._pid = os.getpid()
+
+    def __len__(self) -> int:
+        return len(self.todo) + len(self.asked) + len(self._awaited)
+
+    def step(self, most: int = UNLIMITED) -> list[Request]:
+        """Commit a batch of replies and send at most `most` new requests. Return the finished."""
+        store = self._store
+        store.refresh(now=store.index.is_outdated())
+        self._review()
+        replies = self._collect(wait=not (self.todo and min(most, self._room()) > 0))
+        entries = self._committer.write(replies)
+        wanted = self._look_up(min(most, self._room() + len(replies)))
+        if replies or wanted:
+            with store.index.writing():
+                entries = [self._index(reply, entry) for reply, entry in zip(replies, entries)]
+                self._claim(wanted)
+            store.kept.indexed()
+        self._downloads.pool.adjust()
+        for reply, entry in zip(replies, entries):
+            self._conclude(reply, entry)
+        finished, self._finished = self._finished, []
+        return finished
+
+    def next_size(self) -> int:
+        """Guess how many bytes the next request will bring."""
+        is_part = self.todo and self.todo[0].kind is Kind.PART
+        return PART_SIZE if is_part else self._downloads.typical_size
+
+    def close(self) -> None:
+        """Give up what is unfinished."""
+        self._forget_outdated()
+        for request in list(self.asked):
+            self._give_up(request)
+        self._downloads.pool.adjust(settle=True)
+
+    @abstractmethod
+    def _load(self, request: Request, entry: Entry, slot: int) -> bool:
+        """Take from a stored copy what the caller needs of it. Return False if it is damaged."""
+
+    @abstractmethod
+    def _is_needed(self, request: Request, entry: Entry) -> bool:
+        """Tell whether to go on with a request that has no fresh copy, or else dispose of it."""
+
+    @abstractmethod
+    def _on_claimed(self, request: Request) -> None:
+        """Dispose of a request that someone else is fetching."""
+
+    @abstractmethod
+    def _on_asking(self, request: Request, is_claimed: bool) -> bool:
+        """Tell whether to ask the source, given whether the index had room for our claim."""
+
+    def _room(self) -> int:
+        """Return how many more requests to queue: a second round for each thread, if it fits."""
+        size = self.next_size()
+        fitting = (
+            min(self._memory, _MEMORY_FOR_PARTS) if size == PART_SIZE else self._memory
+        ) // size
+        threads = max(self._downloads.pool.width, _FEWEST_THREADS)
+        return min(2 * threads, max(fitting, 1)) - len(self.asked)
+
+    def _collect(self, wait: bool) -> list[Reply]:
+        replies: dict[Request, Reply] = {}
+        if wait and len(self.asked) + len(self._awaited) >= _GATHER_FROM:
+            time.sleep(_GATHER_FOR)
+        is_starved = self._awaited or len(self.asked) > self._downloads.pool.width
+        try:
+            while True:
+                reply = self._replies.get(wait, _POLL_IF_STARVED if is_starved else _POLL)
+                wait = False
+                if reply.request in self.asked:  # else it is the slower of two, or was given up
+                    replies.setdefault(reply.request, reply)
+        except Empty:
+            pass
+        self._downloads.learn(replies.values())
+        return list(replies.values())
+
+    def _review(self) -> None:
+        """See to the requests that others have claimed, and repeat those that seem to hang."""
+        if (now := time.monotonic()) > self._review_at:
+            self._review_at = now + _REVIEW_EVERY
+            self._working.clear()
+            self._forget_outdated()
+            self.todo.extendleft(reversed(self._awaited))
+            self._awaited.clear()
+            for request, known in self.asked.items() if len(self.asked) <= _MOST_STRAGGLERS else ():
+                is_late = 0 < request.began < now - self._patience(request)
+                if is_late and request not in self._repeated:
+                    self._repeated.add(request)
+                    self._downloads.start(request, known, self._replies)
+        arrived = []
+        while self._awaited and not self._store.index.get(self._awaited[0].key).claimant:
+            arrived.append(self._awaited.popleft())
+        self.todo.extendleft(reversed(arrived))
+
+    def _forget_outdated(self) -> None:
+        """Drop the copies whose successors are slow to come, or an outage could bring them back."""
+        for request, known in self.asked.items():
+            if known.is_stored and request.outdated.is_stored:
+                self.asked[request] = NOTHING
+                with self._store.index.writing():
+                    now, slot = self._store.index.reserve(request.key)
+                    if now.is_stored and now.same_contents(known):
+                        self._counters.row[REPLACED] += 1
+                        claim = NOTHING.claimed_by(now.claimant, now.claimed)
+                        self._store.index.put(request.key, claim, slot)
+
+    def _look_up(self, room: int) -> list[tuple[Request, Entry]]:
+        """Finish the next requests that the store has. Return those to ask for, with their rows."""
+        wanted: list[tuple[Request, Entry]] = []
+        index, freshness, loaded = self._store.index, self._state.freshness(), 0
+        if self.todo:
+            index.refresh()
+        for _ in range(_LOOKUPS_AT_ONCE):
+            if not self.todo or len(wanted) >= room or loaded > self._memory:
+                break
+            if (request := self.todo.popleft()).done:  # it was given up
+                continue
+            entry, slot = index.find(request.key)
+            is_usable = request.can_use(entry)
+            is_fresh = is_usable and (
+                request.kind is Kind.PART  # its key names its version
+                or (freshness.holds(entry, request.ref.version) and entry.checked >= request.since)
+            )
+            if is_fresh and self._take(request, entry, slot):
+                loaded += 0 if request.data is None else entry.length
+            elif not self._is_needed(request, entry):
+                continue
+            elif entry.claimant and self._is_honoured(request, entry):
+                self._on_claimed(request)
+            else:
+                if is_usable and not is_fresh and not self._store.packs.exists(entry, request.name):
+                    self._note_damage(request, entry)
+                wanted.append((request, entry))
+        return wanted
+
+    def _claim(self, wanted: list[tuple[Request, Entry]]) -> None:
+        index, now = self._store.index, int(time.time())
+        for request, entry in wanted:
+            current, slot = index.reserve(request.key)
+            if current.crc != entry.crc:  # someone was quicker
+                self.todo.appendleft(request)
+                continue
+            known = entry if request.can_use(entry) else NOTHING
+            if known is not NOTHING and request.is_outdated(known):
+                self._counters.row[REPLACED] += 1
+                known = NOTHING
+            is_claimed = index.put(request.key, known.claimed_by(self._pid, now), slot)
+            if self._on_asking(request, is_claimed):
+                self.asked[request], request.began = known, 0.0
+                request.slot = slot if is_claimed and not entry.is_stored else -1
+                self._downloads.start(request, known, self._replies)
+
+    def _index(self, reply: Reply, entry: Entry) -> Entry:
+        self.asked.pop(reply.request, None)
+        self._repeated.discard(reply.request)
+        return self._committer.index(reply, entry)
+
+    def _conclude(self, reply: Reply, entry: Entry) -> None:
+        request = reply.request
+        if reply.error:
+            request.error = reply.error
+            self._finish(request, NOTHING)
+        elif reply.data is None and reply.known.is_stored:
+            if not self._take(request, entry if entry.is_stored else reply.known):
+                self.todo.appendleft(request)
+        else:
+            request.missed, request.data = True, reply.data
+            self._finish(request, entry)
+
+    def _take(self, request: Request, entry: Entry, slot: int = -1) -> bool:
+        """Finish a request with the store's copy, if that is sound."""
+        if not request.can_use(entry):
+            return False
+        if not self._load(request, entry, slot):
+            self._note_damage(request, entry)
+            return False
+        self._finish(request, entry)
+        return True
+
+    def _note_damage(self, request: Request, entry: Entry) -> None:
+        request.damaged = entry
+        self._store.index.refresh()
+        if entry.kind != OVERFLOWED and self._store.index.get(request.key).pack == entry.pack:
+            self._counters.row[REPAIRS] += 1
+            self._store.folder.damaged(f"its copy of {request} is missing or fails its checksum")
+
+    def _finish(self, request: Request, entry: Entry) -> None:
+        request.entry, request.done = entry, True
+        if finished := self._parts.advance(request):
+            self._finished.append(finished)
+
+    def _give_up(self, request: Request) -> None:
+        request.done = True
+        if self.asked.pop(request, None) is not None:
+            with self._store.index.writing():
+                entry, slot = self._store.index.reserve(request.key)
+                if entry.claimant == self._pid:
+                    self._store.index.put(request.key, entry.unclaimed(), slot)
+
+    def _patience(self, request: Request) -> float:
+        usual = _PATIENCE.get(request.kind, _USUAL_PATIENCE)
+        return max(usual, _PATIENCE_IN_LATENCIES * self._downloads.latency)
+
+    def _is_honoured(self, request: Request, entry: Entry) -> bool:
+        """Tell whether to leave a request to its claimant, whose time is in whole seconds."""
+        if not 0 <= time.time() - entry.claimed < self._patience(request) + 1:
+            return False
+        if entry.claimant not in self._working:
+            self._working[entry.claimant] = is_working(entry.claimant)
+        return self._working[entry.claimant]

@@ -1,0 +1,93 @@
+"""One thing to get, and the source's reply to it.
+
+Listings and resolved folders are cached like files. So they too are fetched in parallel, once per
+node and run, and are there when the source is not.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
+
+from ssdcache._base.location import show
+from ssdcache._fetch.ref import Ref
+from ssdcache._source.base import Stat
+from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.packs import Bytes
+
+
+class Kind(Enum):
+    """The names of the last three are part of their keys."""
+
+    FILE = "the file"
+    PART = "part of the file"
+    LISTING = "the listing of"
+    FOLDER = "the folder"
+    SIZE = "the size of"
+
+
+class Goal(Enum):
+    """What becomes of a large file. A small one is always fetched whole."""
+
+    READ = "all its bytes are loaded"
+    KEEP = "all its parts are stored, if there is room"
+    LOCAL = "as for KEEP, and a small file is stored standalone too"
+    OPEN = "only its size and version are found"
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    ref: Ref
+    key: bytes
+    kind: Kind = Kind.FILE
+    goal: Goal = Goal.READ
+    since: int = 0  #: a check from before this time does not count, whatever the run allows
+    wanted_at: int = 0  #: when a reader asked for it to be prefetched
+    screened: bool = False  #: not to be stored if it holds credentials
+
+    # Of a part.
+    file: "Request | None" = None
+    number: int = 0
+
+    # While it is under way.
+    damaged: Entry = NOTHING  #: a copy whose bytes turned out to be gone
+    outdated: Entry = NOTHING  #: a copy that the source is known to have replaced
+    slot: int = -1  #: of its row, if that held nothing before our claim
+    began: float = 0.0
+    done: bool = False
+
+    # The outcome.
+    entry: Entry = NOTHING  #: not stored if it had no room, or any of its parts had none
+    data: bytes | Bytes | None = None
+    error: OSError | None = None
+    missed: bool = False  #: the source was read for it, now or by prefetching
+
+    @property
+    def name(self) -> bytes:
+        """What it is called in the cache folder. A listing ends in "/" and a folder in "/."."""
+        if self.file:
+            return self.file.ref.name
+        return self.ref.name + b"." if self.kind is Kind.FOLDER else self.ref.name
+
+    def can_use(self, entry: Entry) -> bool:
+        """Tell whether an entry points at a copy that has not failed this request."""
+        return entry.is_stored and not (self.damaged.is_stored and entry.same_copy(self.damaged))
+
+    def is_outdated(self, entry: Entry) -> bool:
+        """Tell whether the source is known to have another version than this copy."""
+        if self.outdated.is_stored and self.outdated.same_copy(entry):
+            return True
+        return self.kind is Kind.FILE and 0 < self.ref.version != entry.version
+
+    def __str__(self) -> str:
+        return f"{self.kind.value} {show(self.ref.location)}"
+
+
+class Reply(NamedTuple):
+    request: Request
+    known: Entry  #: the cached copy, unless the source has shown it to be outdated
+    asked: int  #: no change to the file before this time was missed
+    seconds: float = 0.0
+    stat: Stat = Stat(0, 0)
+    data: bytes | None = None  #: None if the cached copy will do, or if it comes in parts
+    checksum: int = 0
+    error: OSError | None = None

@@ -1,0 +1,1 @@
+"""Fetching ahead of need: the helper process, its client, and `warm`."""

@@ -1,0 +1,171 @@
+"""Telling the helper what will be needed, and starting it if there is none.
+
+The helper listens on an abstract Unix socket named after the run. Binding that name elects the
+process that starts it, and the name goes when the helper does. Messages are only hints: a reader
+gets its bytes whether or not they arrive.
+"""
+
+import contextlib
+import errno
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ssdcache._base.launcher import ranks_or_alone, spare_cores
+from ssdcache._base.notices import Notice, Warn
+from ssdcache._base.processes import is_alive
+from ssdcache._run.state import Run, RunState
+
+_MOST_UNSENT = 65536
+_MOST_LANES, _CORES_FOR_A_LANE = 4, 4
+# Seconds between attempts to reach the helper. They double, unless it had run for a good while.
+_FIRST_PAUSE, _PAUSE_TO_WARN_OF, _LONGEST_PAUSE, _GOOD_WHILE = 0.01, 1.0, 30.0, 10.0
+_TIME_TO_END = 2.0  # before the helper of a run that has ended is killed
+_SENT_TO_JOBS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+# A pickled Samples or Plan, or b"" for paths; then the indices, the position or the paths.
+Message = tuple[bytes, Any]
+
+
+def peer(connection: socket.socket) -> int:
+    """Return the pid at a socket's other end. Messages are pickles, so it must be our user's."""
+    facts = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    pid, uid, _ = struct.unpack("3i", facts)
+    if uid != os.geteuid():
+        raise PermissionError(f"the helper's socket is in use by uid {uid}")
+    return int(pid)
+
+
+class HelperClient:
+    def __init__(self, run: Run, state: RunState, memory: int, warn: Warn) -> None:
+        """`memory` is this process's descriptor of the run's memory."""
+        self._run, self._state, self._memory, self._warn = run, state, memory, warn
+        self._address = f"\0ssdcache-{run.id:x}"
+        self._unsent: deque[Message] = deque(maxlen=_MOST_UNSENT)
+        self._ready = threading.Event()
+        self._mutex = threading.Lock()
+        self._sender: threading.Thread | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._closed = False
+
+    def start(self) -> None:
+        """Have the helper start now, for a reader that is sure to need it."""
+        self.send((b"", []))
+
+    def send(self, message: Message) -> None:
+        """Return at once, even if the helper is starting or stuck."""
+        self._unsent.append(message)
+        self._ready.set()
+        if self._sender is None:
+            with self._mutex:
+                if self._sender is None:
+                    sender = threading.Thread(None, self._deliver, "ssdcache-client", daemon=True)
+                    with contextlib.suppress(RuntimeError):  # out of threads, for now
+                        sender.start()
+                        self._sender = sender
+
+    def close(self) -> None:
+        """Stop sending. Once the run has ended, also see the helper out."""
+        self._closed = True
+        self._ready.set()
+        if self._sender:
+            self._sender.join(0.5)
+        helper = self._state.helper
+        if self._state.closed and helper and self._is_listening():
+            deadline = time.monotonic() + _TIME_TO_END
+            while is_alive(helper) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            if self._is_listening():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(helper, signal.SIGKILL)
+        if self._child:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._child.wait(1)
+
+    def _is_listening(self) -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(self._address) != errno.ECONNREFUSED
+
+    def _deliver(self) -> None:
+        # The helper inherits this: signals are for the trainer, whose end is the helper's. Its own
+        # session would make it another job to the throttle, and to the kernel's scheduler.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SENT_TO_JOBS)
+        pause = _FIRST_PAUSE
+        while not self._closed:
+            began = time.monotonic()
+            try:
+                with self._connect() as connection:
+                    while (self._unsent or self._ready.wait()) and not self._closed:
+                        self._ready.clear()
+                        while self._unsent:
+                            connection.send(self._unsent[0])  # kept for the next helper if it fails
+                            self._unsent.popleft()
+            except (OSError, pickle.PicklingError, TypeError, AttributeError) as error:
+                had_worked = time.monotonic() - began > _GOOD_WHILE
+                pause = _FIRST_PAUSE if had_worked else min(2 * pause, _LONGEST_PAUSE)
+                if pause > _PAUSE_TO_WARN_OF:
+                    self._warn(
+                        Notice.HELPER,
+                        f"The process that fetches ahead keeps failing ({error}). "
+                        "Samples are being fetched only when they are needed.",
+                    )
+                time.sleep(pause)
+
+    def _connect(self) -> Connection:
+        if self._state.closed:
+            self._closed = True
+            raise ConnectionAbortedError
+        with socket.socket(socket.AF_UNIX) as client:
+            if client.connect_ex(self._address):
+                self._start_helper()
+                client.connect(self._address)
+            peer(client)
+            client.setblocking(True)
+            return Connection(client.detach())
+
+    def _start_helper(self) -> None:
+        run = self._run if is_alive(self._run.trainer) else self._run._replace(trainer=os.getpid())
+        lanes = max(1, min(spare_cores() // _CORES_FOR_A_LANE, _MOST_LANES))
+        own = ranks_or_alone()
+        nodes = max(1, own.world_size // own.local_size)
+        briefing = pickle.dumps((run, lanes, nodes))  # through a pipe: it may hold credentials
+        with _starting, socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(self._address)
+            except OSError:  # another process is starting it
+                return
+            listener.listen(1024)
+            if self._child:
+                self._child.poll()
+            passed = (listener.fileno(), self._memory)
+            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", "ssdcache._helper", *map(str, passed)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                pass_fds=passed,
+                cwd="/",
+                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+            )
+            self._state.helper = self._child.pid
+            assert self._child.stdin
+            with self._child.stdin as pipe:
+                pipe.write(briefing)
+
+
+# A child forked in the middle of a start would keep the socket's name alive, and Popen waiting.
+_starting = threading.Lock()
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)

@@ -1,0 +1,103 @@
+"""Filling the cache with whole datasets, while they are still being listed."""
+
+import mmap
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ssdcache._base.processes import exit_with
+from ssdcache._fetch.ref import Ref
+from ssdcache._prefetch.filler import REPORT_EVERY, Filler, Progress
+from ssdcache._store.entry import Entry
+
+_TIME_TO_STOP = 0.8  # seconds for the processes to put away what they have
+
+Found = Iterator[list[Ref]]  #: lists one source as it is read
+
+
+def _fill(new_filler: Callable[[], Filler], work: Any, news: Any, stop: Any, parent: int) -> None:
+    if os.getpid() != parent:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        exit_with(parent)
+    try:
+        new_filler().run(work, news.put, stop)
+    except OSError as error:
+        news.put(Progress(errors=[str(error)]))
+        stop[0] = 1
+    finally:
+        news.put(None)
+
+
+def _list(sources: Iterable[Found], put: Callable[[list[Ref]], None], news: Any) -> None:
+    for found in sources:
+        try:
+            for refs in found:
+                news.put(Progress(Counter(files=len(refs))))
+                put(refs)
+        except (OSError, ValueError, ImportError) as error:
+            news.put(Progress(errors=[str(error)], invalid=not isinstance(error, OSError)))
+    news.put(Progress(listed=True))
+
+
+def warm(
+    sources: Iterable[Found],
+    new_filler: Callable[[], Filler],
+    *,
+    processes: int,
+    only_look_up: Callable[[Ref], Entry] | None,
+    carry_on: Callable[[Progress], bool],
+) -> Progress:
+    """Fetch until all is done or `carry_on`, which is called ten times a second, says to stop.
+
+    `new_filler` is called in each process. With `only_look_up`, nothing is fetched.
+    """
+    context: Any = multiprocessing.get_context("fork")
+    new_queue, new_worker = context.Queue, context.Process
+    if processes == 1:
+        new_queue, new_worker = queue.Queue, threading.Thread
+    work, news, stop = new_queue(), new_queue(), mmap.mmap(-1, 1)
+    arguments = (new_filler, work, news, stop, os.getpid())
+    workers = [new_worker(target=_fill, args=arguments, daemon=True) for _ in range(processes)]
+    for worker in workers:
+        worker.start()
+
+    def put(refs: list[Ref]) -> None:
+        if only_look_up is None:
+            return work.put(refs)  # type: ignore[no-any-return]
+        sizes = [entry.length for entry in map(only_look_up, refs) if entry.is_stored]
+        news.put(Progress(Counter(cached=len(sizes), bytes=sum(sizes))))
+
+    def list_all() -> None:
+        try:
+            _list(sources, put, news)
+        finally:
+            for _ in workers:
+                work.put(None)
+
+    threading.Thread(target=list_all, daemon=True).start()
+    total, running, give_up = Progress(), len(workers), float("inf")
+    while running and time.monotonic() < give_up:
+        try:
+            some = news.get(timeout=REPORT_EVERY)
+        except queue.Empty:
+            some = Progress()
+        running -= some is None
+        total.add(some or Progress())
+        if any(getattr(worker, "exitcode", None) for worker in workers) and not stop[0]:
+            total.errors.append("A fetching process was killed.")
+            stop[0] = 1
+        if not carry_on(total) or stop[0]:
+            stop[0], give_up = 1, min(give_up, time.monotonic() + _TIME_TO_STOP)
+    if processes > 1:
+        for shared in (work, news):
+            shared.cancel_join_thread()
+        for worker in workers:
+            worker.kill()
+    return total

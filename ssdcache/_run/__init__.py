@@ -1,0 +1,1 @@
+"""What the processes of one run share: its state, counters and warnings."""

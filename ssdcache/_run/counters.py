@@ -1,0 +1,77 @@
+"""A run's counters. Each process adds to a row of its own, so none needs a lock."""
+
+import math
+import threading
+import time
+from dataclasses import dataclass
+
+import numpy as np
+
+from ssdcache._run.memory import RunMemory
+
+COUNTERS = (
+    *("hits", "misses", "bytes_read", "fetches", "bytes_fetched", "checks"),
+    *("retries", "repairs", "unchecked", "replaced", "source_wait", "ssd_wait"),
+)
+(HITS, MISSES, BYTES_READ, FETCHES, BYTES_FETCHED, CHECKS) = range(6)
+(RETRIES, REPAIRS, UNCHECKED, REPLACED, SOURCE_WAIT, SSD_WAIT) = range(6, 12)
+_BINS, _BINS_PER_DOUBLING, _FASTEST = 100, 4, 1e-5  # a latency histogram follows the counters
+_ROWS, _ROW = 256, len(COUNTERS) + _BINS
+
+
+@dataclass(slots=True)
+class Tally:
+    """What some reads came to. Waits are in nanoseconds."""
+
+    samples: int = 0
+    hits: int = 0
+    source_wait: int = 0
+    ssd_wait: int = 0
+
+
+class _Thread(threading.local):
+    waited = 0  #: the nanoseconds for which it has had requests to wait for
+
+
+class Counters:
+    def __init__(self, memory: RunMemory) -> None:
+        words = memory.regions["counters"].cast("q")
+        self._rows = np.frombuffer(words, np.int64, _ROWS * _ROW).reshape(_ROWS, _ROW)
+        self._waits_until = words[_ROWS * _ROW :]  # by counter: when the latest wait ended
+        start = _ROW * memory.take_number(_ROWS)  # it adds to what an ended process left there
+        self.row = words[start : start + _ROW]
+        self.this_thread = _Thread()
+
+    def add_reads(self, reads: int, misses: int, size: int) -> None:
+        row = self.row
+        row[HITS] += reads - misses
+        row[MISSES] += misses
+        row[BYTES_READ] += size
+
+    def add_latency(self, seconds: float) -> None:
+        number = int(_BINS_PER_DOUBLING * math.log2(max(seconds / _FASTEST, 1)))
+        self.row[len(COUNTERS) + min(number, _BINS - 1)] += 1
+
+    def add_wait(self, counter: int, nanoseconds: int) -> int:
+        """Count a wait that ends now, less what overlaps other readers' waits; return that."""
+        now = time.monotonic_ns()
+        nanoseconds = max(0, min(nanoseconds, now - self._waits_until[counter]))
+        self._waits_until[counter] = now
+        self.row[counter] += nanoseconds
+        return nanoseconds
+
+    def total(self, counter: int) -> int:
+        return int(self._rows[:, counter].sum())
+
+    def stats(self) -> dict[str, float]:
+        totals = self._rows.sum(0)
+        stats: dict[str, float] = dict(zip(COUNTERS, totals.tolist()))
+        for wait in ("source_wait", "ssd_wait"):
+            stats[f"{wait}_s"] = stats.pop(wait) / 1e9
+        stats["hit_rate"] = stats["hits"] / max(1, stats["hits"] + stats["misses"])
+        below = totals[len(COUNTERS) :].cumsum()
+        for percent in (50, 90, 99):
+            middle = int(np.searchsorted(below, below[-1] * percent / 100)) + 0.5
+            seconds = _FASTEST * 2 ** (middle / _BINS_PER_DOUBLING) if below[-1] else 0
+            stats[f"source_latency_p{percent}_ms"] = round(1000.0 * seconds, 3)
+        return stats

@@ -1,0 +1,61 @@
+"""A run's state: since when a check counts, and whether the run is still going."""
+
+import time
+from typing import NamedTuple
+
+from ssdcache._base.settings import Settings
+from ssdcache._run.memory import RunMemory
+from ssdcache._store.entry import Entry
+
+_CLOCK_SLACK = 10**9  # ns. A check from further in the future means that the clock was set back
+
+
+class Run(NamedTuple):
+    """How any process finds a run. Pickles hold these fields, in this order."""
+
+    id: int
+    trainer: int  #: the pid that began it, and ends it
+    memory: int  #: the descriptor of its RunMemory in that process
+    settings: Settings
+
+
+class Freshness(NamedTuple):
+    """The rule by which a copy is served without asking the source."""
+
+    since: int
+    until: int
+
+    def holds(self, entry: Entry, version: int = 0) -> bool:
+        """`version` is what a listing of this run gave for the file, if any did."""
+        return self.since <= entry.checked <= self.until or 0 < version == entry.version
+
+
+class _Word:
+    """An integer in the run's memory."""
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def __get__(self, state: "RunState", owner: type) -> int:
+        return state.words[self._number]
+
+    def __set__(self, state: "RunState", value: int) -> None:
+        state.words[self._number] = value
+
+
+class RunState:
+    started = _Word(0)  #: in ns since 1970
+    since = _Word(1)  #: checks from this time on count. 0 trusts them all, for an immutable source
+    closed = _Word(2)
+    helper = _Word(3)  #: its pid
+    late = _Word(4)  #: roughly how many files were not ready when a reader needed them
+
+    def __init__(self, memory: RunMemory) -> None:
+        self.words = memory.regions["state"].cast("q")
+
+    def freshness(self) -> Freshness:
+        return Freshness(self.since, time.time_ns() + _CLOCK_SLACK)
+
+    def is_first_use(self, entry: Entry) -> bool:
+        """Tell whether this run prefetched an entry that nobody has read yet, which is a miss."""
+        return bool(entry.unread) and entry.checked >= self.started

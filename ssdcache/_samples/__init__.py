@@ -1,0 +1,1 @@
+"""Datasets inside the core: which samples there are, and the Refs of each."""

@@ -1,0 +1,186 @@
+"""The manifest: a dataset's names, labels and homes in one immutable, mapped file."""
+
+import contextlib
+import json
+import mmap
+import os
+import struct
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from ssdcache._base import libc
+from ssdcache._base.location import holds_secret
+from ssdcache._order.homes import name_hashes, settle
+from ssdcache._order.permutation import Hashes, Indices
+from ssdcache._store import layout
+from ssdcache._store.descriptors import Held
+from ssdcache._store.store import Store
+
+MOST_SAMPLES = 200_000_000
+_TRAILER = struct.Struct("<QQ")  # the length of the JSON before it; a checksum of all before that
+
+
+class Chunk(NamedTuple):
+    """Some consecutive samples."""
+
+    names: Sequence[bytes]
+    labels: Sequence[int] | Sequence[str] | Indices  #: texts are numbered in sorted order
+    versions: Hashes | None = None
+
+
+class Manifest:
+    def __init__(self, descriptor: int, path: str | None = None) -> None:
+        """Take over a descriptor. Raise ValueError unless it is a whole manifest."""
+        self._file, self._path = Held(descriptor), path
+        self._map = memory = mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+        length, self.checksum = _TRAILER.unpack(memory[-_TRAILER.size :].rjust(_TRAILER.size))
+        if _checksum(descriptor, len(memory) - 8) != self.checksum:
+            raise ValueError("the manifest is damaged")
+        facts = json.loads(memory[-_TRAILER.size - length : -_TRAILER.size])
+        self.classes: list[str] = facts["classes"]
+        self.fingerprint: str = facts["fingerprint"]
+        self.is_plain: bool = facts["plain"]  #: every name lies under the root
+        self.is_secret: bool = facts["secret"]  #: a name may hold a credential
+        arrays = {
+            name: np.frombuffer(memory, kind, count, start)
+            for name, (kind, count, start) in facts["arrays"].items()
+        }
+        self._starts: Indices = arrays["starts"]
+        self.labels: Indices = arrays["labels"]
+        self.homes: Hashes = arrays["homes"]
+        self.by_home: NDArray[np.uint32] = arrays["by_home"]
+        self.versions: Hashes = arrays["versions"]  #: empty unless the listing gave them
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def name(self, index: int) -> bytes:
+        return self._map[self._starts.item(index) : self._starts.item(index + 1) - 1]
+
+    def names(self, indices: Indices | Sequence[int]) -> list[bytes]:
+        if not isinstance(indices, np.ndarray):  # a few, for which NumPy is the slower way
+            return list(map(self.name, indices))
+        memory, ends = self._map, (self._starts[indices + 1] - 1).tolist()
+        return [memory[start:end] for start, end in zip(self._starts[indices].tolist(), ends)]
+
+    def contents(self) -> mmap.mmap:
+        return self._map
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The second path still works when the cache was wiped, or never had room.
+        paths = (self._path, f"/proc/{os.getpid()}/fd/{self._file.descriptor}")
+        return _reopen, (paths, self.checksum)
+
+
+class ManifestGoneError(FileNotFoundError):
+    """A pickle has outlived both its process and the cache's copy of its manifest."""
+
+
+def _checksum(descriptor: int, length: int) -> int:
+    digest = xxhash.xxh3_64()
+    for start in range(0, length, 1 << 20):
+        digest.update(os.pread(descriptor, min(1 << 20, length - start), start))
+    return digest.intdigest()
+
+
+def _open(path: str, known_as: str | None) -> Manifest | None:
+    with contextlib.suppress(OSError, ValueError):
+        if os.path.isfile(path):
+            return Manifest(os.open(path, os.O_RDONLY), known_as)
+    return None
+
+
+_reopened: "weakref.WeakValueDictionary[int, Manifest]" = weakref.WeakValueDictionary()
+
+
+def _reopen(paths: Sequence[str | None], checksum: int) -> Manifest:
+    if checksum in _reopened:
+        return _reopened[checksum]
+    for path in filter(None, paths):
+        manifest = _open(path, paths[0])
+        if manifest is not None and manifest.checksum == checksum:
+            return _reopened.setdefault(checksum, manifest)
+    raise ManifestGoneError(
+        "This pickle's list of files is no longer in this node's cache, and the process that "
+        "made it has ended. Make the Dataset again."
+    )
+
+
+def load(store: Store, number: int) -> Manifest | None:
+    name = layout.manifest(number)
+    manifest = _open(store.folder.at(name), os.path.join(store.folder.path, name))
+    if manifest is not None:
+        store.runs.pin(number)
+    return manifest
+
+
+def save(store: Store, number: int, manifest: Manifest) -> Manifest:
+    """Copy a manifest from memory into the cache if it can go there; return the one to use."""
+    if manifest.is_secret:
+        return manifest
+    try:
+        with store.draft(len(manifest.contents())) as path:
+            if path:
+                with open(path, "r+b") as file:
+                    file.write(manifest.contents())
+                os.rename(path, store.folder.at(layout.manifest(number)))
+                return load(store, number) or manifest
+    except OSError as error:
+        store.folder.unwritable(error)
+    return manifest
+
+
+def build(chunks: Iterable[Chunk], classes: Sequence[str] = ()) -> Manifest:
+    """Write a manifest to anonymous memory."""
+    columns = {name: bytearray() for name in ("starts", "labels", "homes", "versions")}
+    columns["starts"] += bytes(8)
+    texts: dict[Any, int] = {}
+    fingerprint = xxhash.xxh3_128()
+    plain, secret = True, False
+    with open(libc.anonymous_file("ssdcache-manifest"), "w+b") as file:
+        for names, labels, versions in chunks:
+            if not names:
+                continue
+            joined = b"\0".join(names) + b"\0"
+            ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) + 1 + file.tell()
+            if len(ends) != len(names):
+                raise ValueError("A file name holds a NUL character.")
+            if len(columns["labels"]) // 8 + len(names) > MOST_SAMPLES:
+                raise ValueError(f"A dataset holds at most {MOST_SAMPLES:,} samples.")
+            if isinstance(labels[0], str):
+                labels = [texts.setdefault(text, len(texts)) for text in labels]
+            columns["starts"] += ends.astype("<i8").tobytes()
+            columns["labels"] += np.asarray(labels, "<i8").tobytes()
+            columns["homes"] += name_hashes(names).tobytes()
+            columns["versions"] += b"" if versions is None else versions.tobytes()
+            plain &= not (b"://" in joined or b"../" in joined or b"\0/" in b"\0" + joined)
+            secret |= holds_secret(joined)
+            fingerprint.update(joined)
+            file.write(joined)
+        arrays: dict[str, NDArray[Any]] = {
+            name: np.frombuffer(column, "<u8" if name in ("homes", "versions") else "<i8")
+            for name, column in columns.items()
+        }
+        if texts:
+            classes = sorted(texts)
+            numbers = np.argsort([texts[text] for text in classes])
+            arrays["labels"][:] = numbers[arrays["labels"]]
+        fingerprint.update(columns["labels"])
+        arrays["by_home"] = settle(arrays["homes"])
+        places = {}
+        for name, array in arrays.items():
+            file.write(bytes(-file.tell() % 8))
+            places[name] = (array.dtype.str, len(array), file.tell())
+            file.write(array.data)
+        facts = {"classes": list(classes), "fingerprint": fingerprint.hexdigest()}
+        text = json.dumps({**facts, "plain": plain, "secret": secret, "arrays": places}).encode()
+        file.write(text + struct.pack("<Q", len(text)))
+        file.flush()
+        file.write(struct.pack("<Q", _checksum(file.fileno(), file.tell())))
+        file.flush()
+        return Manifest(os.dup(file.fileno()))

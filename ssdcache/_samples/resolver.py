@@ -1,0 +1,60 @@
+"""Turning locations into Refs, so that a file has one key however it is named."""
+
+from collections.abc import Sequence
+
+from ssdcache._base.location import as_folder, is_url, parent
+from ssdcache._fetch.reader import Reader
+from ssdcache._fetch.ref import Ref, whole_files
+from ssdcache._fetch.request import Kind
+from ssdcache._run.state import RunState
+from ssdcache._store.store import Store
+
+_MOST_FOLDERS = 100_000  # remembered in a process; the cache has the rest
+
+
+class Resolver:
+    def __init__(self, reader: Reader, store: Store, state: RunState) -> None:
+        self._reader, self._store, self._state = reader, store, state
+        self._folders: dict[bytes, bytes] = {}
+        self._folders_since = 0
+
+    @property
+    def since(self) -> int:
+        """The time from which checks and listings count in this run."""
+        return self._state.since
+
+    def refs(self, locations: Sequence[bytes]) -> list[Ref]:
+        return whole_files(self.resolve(locations))
+
+    def resolve(self, locations: Sequence[bytes]) -> list[bytes]:
+        """Resolve the links in each location's folder."""
+        if self.since != self._folders_since or len(self._folders) > _MOST_FOLDERS:
+            self._folders, self._folders_since = {}, self.since
+        known = self._folders
+        folders = [b"" if is_url(location) else parent(location) for location in locations]
+        if new := {folder for folder in folders if folder not in known}:
+            known.update(self._real_folders(new))
+        return [known[f] + location[len(f) :] for f, location in zip(folders, locations)]
+
+    def _real_folders(self, folders: set[bytes]) -> dict[bytes, bytes]:
+        real = {folder: folder for folder in folders}  # if that fails, reading will tell why
+        requests = []
+        for folder in filter(None, folders):
+            if not self.since and (saved := self._saved_folder(folder)):
+                real[folder] = saved
+            else:
+                requests.append(self._reader.about(Kind.FOLDER, folder))
+        for request in self._reader.fetcher().run(requests):
+            if request.data is not None:
+                real[request.ref.location] = as_folder(bytes(request.data))
+        return real
+
+    def _saved_folder(self, folder: bytes) -> bytes | None:
+        """Resolve an immutable folder by the nearest one above it that was resolved before."""
+        above = folder
+        while above and b"/." not in folder[len(above) - 1 :] and b"//" not in folder:
+            entry = self._store.index.get(self._reader.about(Kind.FOLDER, above).key)
+            if entry.is_stored and (data := self._store.packs.read(entry)) is not None:
+                return as_folder(bytes(data)) + folder[len(above) :]
+            above = parent(above[:-1])
+        return None

@@ -1,1 +1,0 @@
-"""Counters, warnings and log lines: why is the GPU waiting?"""
