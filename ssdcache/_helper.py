@@ -1,25 +1,29 @@
-"""The helper's process: it fetches ahead for one run, so that its threads never slow the trainer's.
+"""The helper's process: it fetches ahead, so that its threads never slow the trainer's.
 
-One process manages some 5,000 files a second. Where cores are to spare it forks into lanes, each of
-which hears every message and fetches an equal part of what is asked for.
+It serves each run that it is handed in a thread, and exits when the last has ended. One process
+manages some 5,000 files a second. Where cores are to spare it forks into lanes, each of which hears
+every message and fetches an equal part of what is asked for.
 """
 
 import contextlib
 import dataclasses
 import gc
 import os
-import pickle
 import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, NoReturn
 
 from ssdcache._base.processes import exit_with
 from ssdcache._prefetch.client import Message, peer
 from ssdcache._prefetch.helper import Helper
+from ssdcache._prefetch.process import Briefing, control_pair
 from ssdcache._run.memory import RunMemory
+from ssdcache._run.state import RunState
 from ssdcache._runtime import Runtime
 
 Deliver = Callable[[Message | None], None]
@@ -34,7 +38,7 @@ def _relay(connection: Connection, deliver: Deliver) -> None:
 
 def _listen(listener: socket.socket, deliver: Deliver) -> None:
     listener.setblocking(True)
-    while True:
+    while listener.fileno() >= 0:
         try:
             with listener.accept()[0] as client:
                 peer(client)
@@ -48,53 +52,128 @@ def _in_thread(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=function, args=arguments, daemon=True).start()
 
 
-def _fork_lanes(lanes: int, listener: socket.socket) -> tuple[int, list[Connection]]:
-    """Return this process's lane, with its pipes to the other lanes or from the first."""
-    pipes, first = [], os.getpid()
-    for lane in range(1, lanes):
-        receiving, sending = Pipe(duplex=False)
-        if not os.fork():
-            listener.close()
-            exit_with(first)
-            return lane, [receiving]
-        receiving.close()
-        pipes.append(sending)
-    return 0, pipes
+def _helper_for(briefing: Briefing, memory: RunMemory, lane: int, lanes: int) -> Helper:
+    run, nodes = briefing
+    settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=0)
+    runtime = Runtime(run._replace(settings=settings), memory)
+    return Helper(runtime.context, runtime.reader, runtime.resolver, lane, lanes, nodes)
+
+
+class _FirstLane:
+    """It takes runs from the trainer, listens for their messages, and passes both on."""
+
+    def __init__(self, control: socket.socket, others: list[socket.socket]) -> None:
+        self._control, self._others = control, others
+        self._mutex = threading.Condition()
+        self._runs = 0
+
+    def serve(self) -> NoReturn:
+        while True:
+            wait([self._control])
+            with self._mutex:  # so a run is always either counted, or waiting on the socket
+                if not (handed := Briefing.receive(self._control)):
+                    self._mutex.wait_for(lambda: not self._runs)
+                    self._exit()
+                self._runs += 1
+            _in_thread(self._serve_run, *handed)
+
+    def _serve_run(self, briefing: Briefing, channel: int, descriptor: int) -> None:
+        listener, memory = socket.socket(fileno=channel), RunMemory(descriptor)
+        pipes = [self._pipe_to(lane, briefing, descriptor) for lane in self._others]
+        helper, sending = _helper_for(briefing, memory, 0, 1 + len(pipes)), threading.Lock()
+        inbox = helper.inbox
+
+        def to_every_lane(message: Message | None) -> None:
+            inbox.put(message)
+            try:
+                with sending:
+                    for pipe in pipes:
+                        pipe.send(message)
+            except OSError:
+                if message:  # A lane has died. The next message starts a whole new helper.
+                    os._exit(1)
+
+        _in_thread(_listen, listener, to_every_lane)
+        helper.serve()
+        while pipes:
+            with sending, pipes.pop() as pipe, contextlib.suppress(EOFError, OSError):
+                pipe.send(None)
+                pipe.recv()
+        self._leave()
+        RunState(memory).helper = 0
+        with listener:
+            listener.shutdown(socket.SHUT_RDWR)
+        del helper
+        gc.collect()
+
+    def _pipe_to(self, lane: socket.socket, briefing: Briefing, memory: int) -> Connection:
+        ours, theirs = Pipe()
+        with theirs:
+            briefing.send(lane, theirs.fileno(), memory)
+        return ours
+
+    def _leave(self) -> None:
+        """Exit, unless there are other runs."""
+        with self._mutex:
+            self._runs -= 1
+            self._mutex.notify()
+            if not self._runs and not self._is_run_waiting():
+                self._control.shutdown(socket.SHUT_RD)  # the next run starts a new helper
+                if not self._is_run_waiting():
+                    self._exit()
+
+    def _is_run_waiting(self) -> bool:
+        try:
+            return bool(self._control.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except BlockingIOError:
+            return False
+
+    def _exit(self) -> NoReturn:
+        for lane in self._others:
+            lane.shutdown(socket.SHUT_WR)
+        for _ in self._others:
+            os.wait()
+        os._exit(0)  # without waiting for requests that may hang
+
+
+def _other_lane(control: socket.socket, lane: int, lanes: int) -> NoReturn:
+    def serve_run(briefing: Briefing, channel: int, memory: int) -> None:
+        helper, pipe = _helper_for(briefing, RunMemory(memory), lane, lanes), Connection(channel)
+        _in_thread(_relay, pipe, helper.inbox.put)
+        helper.serve()
+        with contextlib.suppress(OSError):
+            pipe.send(None)  # this lane has left the run
+        del helper
+        gc.collect()
+
+    while handed := Briefing.receive(control):
+        _in_thread(serve_run, *handed)
+    os._exit(0)
+
+
+def _give_up(failure: Any) -> NoReturn:
+    """A run whose thread has failed must not seem served. Its next message starts a new helper."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
 
 
 def main() -> None:
-    try:
-        run, lanes, nodes = pickle.load(sys.stdin.buffer)
-    except EOFError:  # the process that started us was killed in the act
-        return
-    listener = socket.socket(fileno=int(sys.argv[1]))
+    descriptor, trainer, lanes = map(int, sys.argv[1:])
+    control, others, first = socket.socket(fileno=descriptor), [], os.getpid()
+    control.setblocking(True)
+    threading.excepthook = _give_up
     gc.freeze()
     gc.set_threshold(50_000)  # it makes many short-lived objects, and hardly a cycle
-    lane, pipes = _fork_lanes(lanes, listener)
-    exit_with(run.trainer)
-    settings = dataclasses.replace(run.settings, mmap=False, stall_warning=0, stall_timeout=0)
-    runtime = Runtime(run._replace(settings=settings), RunMemory(int(sys.argv[2])))
-    helper = Helper(runtime.context, runtime.reader, runtime.resolver, lane, lanes, nodes)
-    sending = threading.Lock()
-
-    def to_every_lane(message: Message | None) -> None:
-        helper.inbox.put(message)
-        try:
-            with sending:
-                for pipe in pipes:
-                    pipe.send(message)
-        except OSError:
-            if message:  # A lane has died. The next message starts a whole new helper.
-                os._exit(1)
-
-    if lane:
-        _in_thread(_relay, pipes[0], helper.inbox.put)
-    else:
-        _in_thread(_listen, listener, to_every_lane)
-    helper.serve()
-    for _ in () if lane else pipes:
-        os.wait()
-    os._exit(0)  # without waiting for requests that may hang
+    for lane in range(1, lanes):
+        ours, theirs = control_pair()
+        if not os.fork():
+            control.close()
+            exit_with(first)
+            _other_lane(theirs, lane, lanes)
+        theirs.close()
+        others.append(ours)
+    exit_with(trainer)
+    _FirstLane(control, others).serve()
 
 
 if __name__ == "__main__":

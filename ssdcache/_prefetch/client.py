@@ -1,8 +1,8 @@
 """Telling the helper what will be needed, and starting it if there is none.
 
 The helper listens on an abstract Unix socket named after the run. Binding that name elects the
-process that starts it, and the name goes when the helper does. Messages are only hints: a reader
-gets its bytes whether or not they arrive.
+process that hands the run to a helper, and the name goes when the helper or the run does. Messages
+are only hints: a reader gets its bytes whether or not they arrive.
 """
 
 import contextlib
@@ -13,7 +13,6 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -23,6 +22,7 @@ from typing import Any
 from ssdcache._base.launcher import ranks_or_alone, spare_cores
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.processes import is_alive
+from ssdcache._prefetch.process import Briefing, hand_over, starting
 from ssdcache._run.state import Run, RunState
 
 _MOST_UNSENT = 65536
@@ -75,22 +75,22 @@ class HelperClient:
                         self._sender = sender
 
     def close(self) -> None:
-        """Stop sending. Once the run has ended, also see the helper out."""
+        """Stop sending. Once the run has ended, also wait until the helper has left it."""
         self._closed = True
         self._ready.set()
         if self._sender:
             self._sender.join(0.5)
-        helper = self._state.helper
-        if self._state.closed and helper and self._is_listening():
+        state = self._state
+        if state.closed and (helper := state.helper) and self._is_listening():
             deadline = time.monotonic() + _TIME_TO_END
-            while is_alive(helper) and time.monotonic() < deadline:
+            while state.helper and is_alive(helper) and time.monotonic() < deadline:
                 time.sleep(0.002)
-            if self._is_listening():
+            if state.helper and self._is_listening():  # its other runs will start another
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(helper, signal.SIGKILL)
         if self._child:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._child.wait(1)
+                self._child.wait(1 if state.helper else 0)
 
     def _is_listening(self) -> bool:
         with socket.socket(socket.AF_UNIX) as probe:
@@ -139,8 +139,7 @@ class HelperClient:
         lanes = max(1, min(spare_cores() // _CORES_FOR_A_LANE, _MOST_LANES))
         own = ranks_or_alone()
         nodes = max(1, own.world_size // own.local_size)
-        briefing = pickle.dumps((run, lanes, nodes))  # through a pipe: it may hold credentials
-        with _starting, socket.socket(socket.AF_UNIX) as listener:
+        with starting, socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(self._address)
             except OSError:  # another process is starting it
@@ -148,24 +147,5 @@ class HelperClient:
             listener.listen(1024)
             if self._child:
                 self._child.poll()
-            passed = (listener.fileno(), self._memory)
-            path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-            self._child = subprocess.Popen(
-                [sys.executable, "-m", "ssdcache._helper", *map(str, passed)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                pass_fds=passed,
-                cwd="/",
-                env={**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            )
+            self._child = hand_over(Briefing(run, nodes), listener, self._memory, lanes)
             self._state.helper = self._child.pid
-            assert self._child.stdin
-            with self._child.stdin as pipe:
-                pipe.write(briefing)
-
-
-# A child forked in the middle of a start would keep the socket's name alive, and Popen waiting.
-_starting = threading.Lock()
-os.register_at_fork(
-    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
-)
