@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from ssdcache._base.launcher import ranks
     from ssdcache._cache import Cache
     from ssdcache._dataset import Dataset
+    from ssdcache._enable import enable
     from ssdcache._order.schedule import Schedule
 
-__all__ = ["Cache", "Dataset", "Schedule", "ranks"]
+__all__ = ["Cache", "Dataset", "Schedule", "enable", "ranks"]
 
 _moved.keep_importable()
 
@@ -20,6 +21,7 @@ _HOMES = {
     "Cache": "_cache",
     "Dataset": "_dataset",
     "Schedule": "_order.schedule",
+    "enable": "_enable",
     "ranks": "_base.launcher",
 }
 

@@ -11,14 +11,8 @@ import pytest
 
 from ssdcache._site import install
 from tests.support.files import REPOSITORY, numbered
-from tests.support.processes import finish, result, spawn
+from tests.support.processes import CLI, finish, result, spawn
 from tests.support.site import running_site
-
-CLI = [
-    sys.executable,
-    "-c",
-    "from ssdcache._cli import main, site; main.add_command(site.site); main()",
-]
 
 
 def as_user(uid, *arguments):

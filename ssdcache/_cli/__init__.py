@@ -9,12 +9,12 @@ import click
 
 from ssdcache._base import parse
 from ssdcache._cli.output import FAILED, INVALID, printable
+from ssdcache._cli.site import site
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         logging.basicConfig(format="ssdcache: %(message)s")
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # else they spin as NumPy is imported
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -40,6 +40,29 @@ def _shared(command: Any) -> Any:
 @click.version_option(package_name="ssdcache")
 def main() -> None:
     """Make training data on slow network storage feel local."""
+    if click.get_current_context().invoked_subcommand != "run":  # whose command would inherit it
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # else they spin as NumPy is imported
+
+
+main.add_command(site)
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", metavar="[--] COMMAND...", nargs=-1, required=True)
+@click.option("--root", "roots", metavar="DIR", multiple=True, required=True, help="What to cache.")
+@click.option("--placement", type=click.Choice(["native", "nearby"]), help="The samples' order.")
+@click.option("--cache-dir", metavar="DIR", help="Where the cache is.")
+@click.option("--max-size", metavar="SIZE", help="The cache's cap, such as 500G or 80%.")
+@click.option("--immutable", is_flag=True, help="Never check a cached file against the source.")
+def run(**options: Any) -> None:
+    """Run a command whose Python scripts read through the cache, with no line changed.
+
+    The batches stay the same. With --placement nearby the order changes, so that samples return
+    to the node that has them. Signals and the exit code are the command's own.
+    """
+    from ssdcache._cli.run import run
+
+    run(**options)
 
 
 @main.command()

@@ -45,18 +45,18 @@ def can_prefetch(dataset: Any) -> bool:
     return callable(getattr(dataset, "prefetch", None))
 
 
-def prefetch(dataset: Any, indices: list[Any]) -> None:
+def split(dataset: Any, indices: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Yield each of a dataset's parts that holds some of the samples, with their indices there."""
     if not _is_composite(dataset):
-        if can_prefetch(dataset):
-            dataset.prefetch(indices)
+        yield dataset, indices
     elif isinstance(dataset, data.Subset):
-        prefetch(dataset.dataset, [dataset.indices[index] for index in indices])
+        yield from split(dataset.dataset, [dataset.indices[index] for index in indices])
     else:
         flat = np.array(indices) % len(dataset)
         which = np.searchsorted(dataset.cumulative_sizes, flat, side="right")
         starts = [0, *dataset.cumulative_sizes]
         for part in np.unique(which):
-            prefetch(dataset.datasets[part], (flat[which == part] - starts[part]).tolist())
+            yield from split(dataset.datasets[part], (flat[which == part] - starts[part]).tolist())
 
 
 def _is_composite(dataset: Any) -> bool:
@@ -74,7 +74,9 @@ class Audience:
         return any(map(can_prefetch, parts(self.dataset)))
 
     def announce(self, indices: list[Any]) -> None:
-        prefetch(self.dataset, indices)
+        for part, own in split(self.dataset, indices):
+            if can_prefetch(part):
+                part.prefetch(own)
 
     def give_up(self, reason: str) -> None:
         _warn_once(f"Samples of {type(self.dataset).__name__} are not fetched ahead: {reason}.")

@@ -1,0 +1,111 @@
+"""The cache for a script that does not know of it: `ssdcache.enable` and `ssdcache run`.
+
+Every Python of a command imports this at its start, so it imports little, and no library that the
+script has not imported.
+"""
+
+import atexit
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ssdcache._enable import dali, files, libraries, loaders, patches, state
+from ssdcache._enable.job import VARIABLE, Job, Plan
+
+if TYPE_CHECKING:
+    from ssdcache._base.location import AnyPath
+    from ssdcache._cache import Cache
+
+
+def enable(
+    *roots: "AnyPath", cache: "Cache | None" = None, placement: str | None = None
+) -> "Enabled":
+    """Read the files under `roots` through the cache, here and in processes started from here.
+
+    Loaders fetch ahead and DALI's readers become the drop-ins, with the same batches as before.
+    `placement="nearby"` gives up that order, so that samples return to the node that has them.
+    It lasts until the process ends or, in a `with` statement, until the block does.
+    """
+    import multiprocessing
+
+    plan, process = Plan.new(roots, placement), multiprocessing.current_process()
+    if getattr(process, "_inheriting", False) and state.current:
+        cache = None  # a spawned worker is repeating its parent's call, and shares its cache
+    enabled = Enabled(plan, cache)
+    assert state.current
+    enabled.export(os.environ, state.current.plan.environment())
+    # A fork server may be older than those variables, but this is pickled into each new process.
+    enabled.export(vars(process)["_config"], {VARIABLE: _Inherited(state.current.plan)})
+    return enabled
+
+
+def start_from_environment() -> None:
+    is_ours = any(word.startswith("ssdcache._") for word in sys.orig_argv[1:3])  # the helper
+    if (text := os.environ.get(VARIABLE)) and not is_ours:
+        _start(text)
+
+
+def _start(text: str) -> None:
+    plan = Plan.parse(text)
+    if not (state.current and state.current.plan == plan):
+        state.current = None
+        Enabled(plan, None)
+        assert state.current
+        os.environ[VARIABLE] = state.current.plan.text()
+
+
+class _Inherited:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (self._plan.text(),)
+
+
+def _inherit(text: str) -> _Inherited:
+    _start(text)
+    return _Inherited(Plan.parse(text))
+
+
+class Enabled:
+    """What `enable` returns. Leaving it puts back what was there before."""
+
+    def __init__(self, plan: Plan, cache: "Cache | None") -> None:
+        self._outer = outer = state.current
+        self._replaced: list[tuple[Any, str, Any]] = []
+        if outer:
+            plan, job = outer.plan.widened(plan), outer.job
+        else:
+            job = Job(plan)
+            plan = job.enter()
+        self._state = state.current = state.State(plan, job, cache, outer)
+        state.outside.clear()
+        if not patches.are_installed():
+            for part in (files, libraries, loaders, dali):
+                part.install()
+        atexit.register(self._finish)
+
+    def export(self, mapping: Any, values: dict[str, Any]) -> None:
+        self._replaced += [(mapping, name, mapping.get(name)) for name in values]
+        mapping.update(values)
+
+    def __enter__(self) -> "Enabled":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        atexit.unregister(self._finish)
+        state.current = self._outer
+        state.outside.clear()
+        if not self._outer:
+            patches.remove()
+        while self._replaced:
+            mapping, name, value = self._replaced.pop()
+            mapping.pop(name, None)
+            if value is not None:
+                mapping[name] = value
+        self._finish()
+
+    def _finish(self) -> None:
+        self._state.finish()
+        if not self._outer:
+            self._state.job.leave(os.getpid())

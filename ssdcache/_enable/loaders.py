@@ -1,0 +1,112 @@
+"""torch's loaders, whoever built them. All of them take their indices in one method."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ssdcache._enable import patches, state
+
+
+def install() -> None:
+    patches.when_imported("multiprocessing.process", _patch_processes)
+    patches.when_imported("torch.utils.data.dataloader", _patch_iterators)
+    patches.when_imported("torch.utils.data._utils.fetch", _patch_fetchers)
+    patches.when_imported("ssdcache.torch._ahead", _patch_ours)
+
+
+def _patch_processes(module: Any) -> None:
+    patches.wrap(module.BaseProcess, "start", _start)
+
+
+def _patch_iterators(module: Any) -> None:
+    patches.wrap(module._BaseDataLoaderIter, "_next_index", _next_index)
+
+
+def _patch_fetchers(module: Any) -> None:
+    patches.wrap(module._MapDatasetFetcher, "fetch", _loading)
+    patches.wrap(module._IterableDatasetFetcher, "fetch", _loading)
+    patches.wrap(module._IterableDatasetFetcher, "__init__", _loading)
+
+
+def _patch_ours(module: Any) -> None:
+    def audience_for(dataset: Any) -> Any:
+        from ssdcache._enable.scout import Scout
+
+        return Scout(dataset, state.current) if state.current else module.Audience(dataset)
+
+    patches.assign(module, "audience_for", audience_for)
+
+
+def _loading(real: Any) -> Any:
+    def fetch(*arguments: Any, **options: Any) -> Any:
+        state.loading.append(None)
+        try:
+            return real(*arguments, **options)
+        finally:
+            state.loading.pop()
+
+    return fetch
+
+
+def _start(real: Any) -> Any:
+    def start(self: Any) -> None:
+        if state.current:
+            _ = state.current.cache  # before a worker starts, so that they all share one run
+        real(self)
+
+    return start
+
+
+def _next_index(real: Any) -> Any:
+    def _next_index(self: Any) -> Any:
+        drawn, batches = vars(self).get("_ssdcache_pass", (None, None))
+        if drawn is not self._sampler_iter:  # a new pass
+            batches = _batches(self)
+            self._ssdcache_pass = self._sampler_iter, batches
+        return real(self) if batches is None else next(batches)
+
+    return _next_index
+
+
+def _batches(iterator: Any) -> Iterator[Any] | None:
+    """Return the indices for a pass, announced ahead, or None to leave the pass alone."""
+    from torch.utils.data import IterableDataset
+
+    from ssdcache.torch import _ahead, _order
+
+    current, dataset, sampler = state.current, iterator._dataset, iterator._index_sampler
+    if not current or state.spy or isinstance(sampler, _order.Order | _ahead.Announced):
+        return None
+    if isinstance(dataset, IterableDataset):
+        _ahead.audience_for(dataset).give_up("an iterable dataset does not tell its order")
+        return None
+    nearby = _nearby(sampler, current) if current.plan.placement == "nearby" else None
+    return _ahead.read_ahead(
+        nearby or iterator._sampler_iter,
+        _ahead.audience_for(dataset),
+        batched=iterator._auto_collation,
+        stateless=bool(nearby) or _ahead.is_stateless(sampler),
+    )
+
+
+def _nearby(batches: Any, current: state.State) -> Iterator[list[int]] | None:
+    """Return our order in place of that of torch's DistributedSampler, with the same lengths."""
+    from torch.utils import data
+
+    from ssdcache._base.launcher import ranks
+    from ssdcache.torch import DistributedSampler
+
+    theirs: Any = batches.sampler if type(batches) is data.BatchSampler else None
+    if isinstance(theirs, DistributedSampler):
+        return None
+    if type(theirs) is not data.DistributedSampler:
+        if ranks().world_size > 1:
+            current.explain("A loader without torch's own DistributedSampler kept its order.")
+        return None
+    count, shards = len(batches.sampler.dataset), theirs.num_replicas
+    if not theirs.shuffle or not 1 < shards <= count:  # each sample stays on its rank as it is
+        return None
+    # Given only a count, two samplers that were in step stay so.
+    arguments = range(count), shards, theirs.rank, True, theirs.seed, theirs.drop_last
+    ours = DistributedSampler(*arguments, batch_size=batches.batch_size)
+    ours.set_epoch(theirs.epoch)
+    return iter(data.BatchSampler(ours, batches.batch_size, batches.drop_last))

@@ -1,0 +1,205 @@
+"""Learning which files a sample opens, by running `dataset[index]` in a sandbox.
+
+A few samples run whole, which shows how many files there are. The others are stopped as they open
+their last. Their earlier files are replaced by the cheapest stand-ins that led to the same names.
+"""
+
+import io
+import os
+import pickle
+import struct
+import time
+import zlib
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ssdcache._base import libc
+from ssdcache._enable import state
+
+# What the probe tells the trainer. A lent file lasts until the next is lent, a kept one for good.
+FETCH, LEND, KEEP, PARTLY, HOPELESS, DONE = range(6)
+
+_TRIALS = 3  # samples that run whole
+_MOST_EMPTY_TRIALS = 16
+_SHARE_OF_CPU = 0.05
+_ALWAYS_AFFORDABLE = 0.001  # seconds of CPU for a sample: less than one round trip to the source
+_MOST_SWALLOWED = 100
+_IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+
+Supply = Callable[[int, str], str]  # from a file's place in its sample and its path, what to read
+
+
+class _Stop(BaseException):
+    """Ends a sample. `except Exception` does not catch it."""
+
+
+class _Trace(NamedTuple):
+    paths: list[str]
+    seconds: list[float]  #: the CPU time until each was opened
+    total: float
+    error: Exception | None
+
+
+def serve(datasets: list[Any], connection: Connection) -> None:
+    state.loading.append(None)
+    learners = [_Learner(dataset, connection) for dataset in datasets]
+    while True:
+        number, indices = pickle.loads(connection.recv_bytes())
+        learners[number].announce(indices)
+        connection.send((DONE, None))
+
+
+class _Learner:
+    def __init__(self, dataset: Any, connection: Connection) -> None:
+        self._dataset, self._connection = dataset, connection
+        self._trials: list[tuple[Any, _Trace]] = []
+        self._empty_trials = 0
+        self._has_run = False
+        self._kept: dict[str, str] = {}
+        self._tiny: dict[str, str] = {}
+        self._supply: Supply | None = None
+        self._places: list[int] = []  # of the files whose names can be foreseen
+
+    def announce(self, indices: list[Any]) -> None:
+        untried = list(indices)
+        while untried and not self._supply and self._empty_trials < _MOST_EMPTY_TRIALS:
+            self._try_whole(untried.pop(0))
+        if not self._places:
+            return
+        # With real files, those in each place are fetched together before the next is sought.
+        for last in self._places if self._supply == self._real else self._places[-1:]:
+            found = []
+            for index in untried:
+                paths = self._trace(index, self._supply, last).paths
+                found += [paths[place] for place in self._places if place < len(paths)]
+            self._connection.send((FETCH, found))
+
+    def _try_whole(self, index: Any) -> None:
+        trace = self._trace(index, self._keep, None)
+        had_run, self._has_run = self._has_run, True
+        if trace.paths and not had_run:  # it may have opened files that the others share
+            return
+        if trace.paths:
+            self._trials.append((index, trace))
+            if len(self._trials) == _TRIALS:
+                self._choose()
+            return
+        self._empty_trials += 1
+        if self._empty_trials == min(_MOST_EMPTY_TRIALS, len(self._dataset)) and not self._trials:
+            reason = "they open no file of their own under a root in a way that ssdcache covers"
+            if error := trace.error:
+                reason = f"a forked copy of the dataset raised {type(error).__name__}: {error}"
+            self._connection.send((HOPELESS, reason))
+        elif self._empty_trials == _MOST_EMPTY_TRIALS:
+            self._choose()
+
+    def _choose(self) -> None:
+        """Pick the stand-ins that foresee the most files within the budget."""
+        count = max(len(trace.paths) for _, trace in self._trials)
+        whole = min(trace.total for _, trace in self._trials)
+        budget = max(_SHARE_OF_CPU * whole, _ALWAYS_AFFORDABLE)
+        self._supply, was_costly = self._shrunk, False
+        for supply, tried_with in (
+            *((self._shrunk, self._shrunk), (self._first_samples, self._first_samples)),
+            (self._real, self._keep),
+        ):
+            pairs = [(real, self._trace(i, tried_with, count - 1)) for i, real in self._trials]
+            right = [place for place in range(count) if _agree(pairs, place)]
+            places = [place for place in right if not place or _cost(pairs, place) <= budget]
+            was_costly |= places != right
+            if len(places) > len(self._places):
+                self._supply, self._places = supply, places
+            if len(places) == count:
+                return
+        cause = "cost too much to work out" if was_costly else "differ from one call to the next"
+        reason = (
+            f"the names of {count - len(self._places)} of a sample's {count} files {cause}; "
+            "give the dataset a prefetch method"
+        )
+        self._connection.send((PARTLY if self._places else HOPELESS, reason))
+
+    def _trace(self, index: Any, supply: Supply | None, last: int | None) -> _Trace:
+        """Run a sample until it opens the file in place `last`."""
+        paths: list[str] = []
+        seconds: list[float] = []
+        stops, error, began = 0, None, time.thread_time()
+
+        def spy(path: str) -> str:
+            nonlocal stops
+            if not stops and path not in paths:
+                paths.append(path)
+                seconds.append(time.thread_time() - began)
+            if stops or len(paths) - 1 == last or not supply:
+                stops += 1
+                if stops > _MOST_SWALLOWED:  # a bare `except:` that tries again for ever
+                    os._exit(1)
+                raise _Stop
+            return supply(paths.index(path), path)
+
+        state.spy = spy
+        try:
+            self._dataset[index]
+        except _Stop:
+            pass
+        except Exception as raised:
+            error = raised
+        return _Trace(paths, seconds, time.thread_time() - began, error)
+
+    def _real(self, place: int, path: str) -> str:
+        self._connection.send((LEND, path))
+        return str(self._connection.recv())
+
+    def _keep(self, place: int, path: str) -> str:
+        if path not in self._kept:
+            self._connection.send((KEEP, path))
+            self._kept[path] = self._connection.recv()
+        return self._kept[path]
+
+    def _first_samples(self, place: int, path: str) -> str:
+        paths = max((trace.paths for _, trace in self._trials), key=len)
+        return self._kept[paths[min(place, len(paths) - 1)]]
+
+    def _shrunk(self, place: int, path: str) -> str:
+        model = self._first_samples(place, path)
+        if model not in self._tiny:
+            self._tiny[model] = model
+            with state.unpatched():
+                if data := _tiny_like(model):
+                    os.write(number := libc.anonymous_file("ssdcache-stand-in"), data)
+                    self._tiny[model] = f"/proc/self/fd/{number}"
+        return self._tiny[model]
+
+
+def _agree(pairs: list[tuple[_Trace, _Trace]], place: int) -> bool:
+    """A sample that opens nothing the second time was kept in memory. Its first file is trusted."""
+    return all(
+        a.paths[place : place + 1] == b.paths[place : place + 1] or not (place or b.paths)
+        for a, b in pairs
+    )
+
+
+def _cost(pairs: list[tuple[_Trace, _Trace]], place: int) -> float:
+    return min((t.seconds[place] for _, t in pairs if place < len(t.seconds)), default=0)
+
+
+def _tiny_like(model: str) -> bytes | None:
+    """Return a file that a reader of `model` would take and be done with at once, if we can."""
+    suffix = os.path.splitext(model)[1].lower()
+    if suffix in _IMAGES:  # decoders go by the contents
+        header, rows = struct.pack(">IIBBBBB", 8, 8, 8, 2, 0, 0, 0), zlib.compress(bytes(8 * 25))
+        chunks = (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+        return b"\x89PNG\r\n\x1a\n" + b"".join(
+            struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+            for chunk in chunks
+        )
+    if suffix == ".npy":
+        try:
+            array = np.load(model, mmap_mode="r")
+        except (OSError, ValueError):
+            return None
+        np.save(buffer := io.BytesIO(), array[(slice(4),) * array.ndim])
+        return buffer.getvalue()
+    return None

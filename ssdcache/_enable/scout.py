@@ -1,0 +1,114 @@
+"""Fetching ahead for datasets that cannot name their files: the trainer's side.
+
+For each pass, a sandboxed copy of the process runs `probe.serve`. A thread here gives it the coming
+indices, lends it the few real files that it asks for, and prefetches the paths that it finds.
+"""
+
+import contextlib
+import functools
+import os
+import pickle
+import queue
+import threading
+import weakref
+from typing import Any
+
+from ssdcache._enable import copies, probe, state
+from ssdcache.torch import _ahead
+from ssdcache.torch._sandbox import Sandbox
+
+_PATIENCE = 60.0  # seconds for one answer
+_AT_ONCE = 64
+
+#: By id, the datasets in which a probe has found nothing to fetch, so that none is started again.
+_hopeless: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+class Scout(_ahead.Audience):
+    def __init__(self, dataset: Any, current: state.State) -> None:
+        super().__init__(dataset)
+        self._state, self._parts = current, _ahead.parts(dataset)
+        self._work: queue.SimpleQueue[Any] | None = None
+
+    def is_listening(self) -> bool:
+        return bool(self._state.cache) and any(id(part) not in _hopeless for part in self._parts)
+
+    def announce(self, indices: list[Any]) -> None:
+        try:
+            for part, own in _ahead.split(self.dataset, indices):
+                if _ahead.can_prefetch(part):
+                    part.prefetch(own)
+                elif id(part) not in _hopeless:
+                    self._probe(part, own)
+        except Exception as error:  # the script never asked for this call
+            self.give_up(f"{type(error).__name__}: {error}")
+
+    def give_up(self, reason: str) -> None:
+        _explain(self._state, self._parts[0], f"were not fetched ahead: {reason}")
+
+    def _probe(self, part: Any, indices: list[Any]) -> None:
+        if self._work is None:
+            self._work = queue.SimpleQueue()
+            weakref.finalize(self, self._work.put, None)
+            sandbox = Sandbox(functools.partial(probe.serve, self._parts))
+            courier = _Courier(sandbox, self._parts, self._state)
+            options: dict[str, Any] = {"name": "ssdcache-scout", "daemon": True}
+            threading.Thread(target=courier.run, args=[self._work], **options).start()
+        number = list(map(id, self._parts)).index(id(part))
+        for start in range(0, len(indices), _AT_ONCE):
+            self._work.put((number, indices[start : start + _AT_ONCE]))
+
+
+def _explain(current: state.State, part: Any, what: str) -> None:
+    current.explain(f"Samples of {type(part).__name__} {what}.")
+
+
+class _Courier:
+    def __init__(self, sandbox: Sandbox, parts: list[Any], current: state.State) -> None:
+        self._sandbox, self._parts, self._state = sandbox, parts, current
+        self._kept = contextlib.ExitStack()  # files that the probe uses as stand-ins
+
+    def run(self, work: "queue.SimpleQueue[Any]") -> None:
+        with self._kept:
+            try:
+                for number, indices in iter(work.get, None):
+                    self._ask(number, indices)
+            except (OSError, EOFError, pickle.PickleError, AttributeError):
+                self._fail(number, "the dataset does not run in a forked copy of the process")
+            finally:
+                self._sandbox.close()
+        for _ in iter(work.get, None):
+            pass
+
+    def _ask(self, number: int, indices: list[Any]) -> None:
+        connection, cache = self._sandbox.connection, self._state.cache
+        assert cache
+        connection.send_bytes(pickle.dumps((number, indices)))
+        with contextlib.ExitStack() as lent:
+            while True:
+                if not connection.poll(_PATIENCE):
+                    raise TimeoutError
+                kind, value = connection.recv()
+                if kind == probe.FETCH:
+                    cache.prefetch(self._state.wanted(value))
+                elif kind in (probe.LEND, probe.KEEP):
+                    lent.close()
+                    connection.send(self._lend(value, self._kept if kind == probe.KEEP else lent))
+                elif kind == probe.PARTLY:
+                    _explain(
+                        self._state, self._parts[number], f"were partly fetched ahead: {value}"
+                    )
+                elif kind == probe.HOPELESS:
+                    self._fail(number, value)
+                else:
+                    return
+
+    def _lend(self, path: str, until: contextlib.ExitStack) -> str:
+        local = until.enter_context(copies.local_name(path, is_sample=True))
+        self._state.lent += bool(local)
+        return local or os.fspath(path)
+
+    def _fail(self, number: int, reason: str) -> None:
+        _explain(self._state, self._parts[number], f"were not fetched ahead: {reason}")
+        with contextlib.suppress(TypeError):  # a list, say, cannot be referred to weakly
+            _hopeless[id(self._parts[number])] = self._parts[number]

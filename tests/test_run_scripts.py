@@ -1,0 +1,117 @@
+"""Unchanged scripts, once plain on a local copy and once under `ssdcache run` on a slow mount."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import av
+import h5py
+import numpy as np
+import pytest
+import soundfile
+import torch
+from PIL import Image
+
+from tests.support import trainers
+from tests.support.files import contents_of, images
+from tests.support.processes import CLI, finish, free_port, spawn
+
+COUNT = 48
+ONE_FILE_A_SAMPLE = ("image_folder", "coco", "timm", "hugging_face")
+
+
+def save_hdf5(path, pixels):
+    with h5py.File(path, "w") as file:
+        file["x"] = pixels
+
+
+def save_video(path, pixels):
+    with av.open(path, "w") as file:
+        stream = file.add_stream("mpeg4", 1, width=16, height=16)
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)) + stream.encode())
+
+
+SAVERS = {
+    "png": lambda path, pixels: Image.fromarray(pixels).save(path),
+    "wav": lambda path, pixels: soundfile.write(path, pixels.ravel() / 256, 8000),
+    "h5": save_hdf5,
+    "mp4": save_video,
+    "npy": np.save,
+    "pt": lambda path, pixels: torch.save(torch.from_numpy(pixels), path),
+}
+
+
+def make(folder):
+    """Write a case's files, and return how many of them its samples read."""
+    if folder.name in ONE_FILE_A_SAMPLE:
+        names = sorted(str(p.relative_to(folder)) for p in images(folder, COUNT).glob("*/*"))
+        if folder.name == "coco":
+            listed = [{"id": i, "file_name": name} for i, name in enumerate(names)]
+            boxes = [{"id": i, "image_id": i, "bbox": [0, 0, i, i]} for i in range(COUNT)]
+            text = json.dumps({"images": listed, "annotations": boxes})
+            (folder / "annotations.json").write_text(text)
+        return COUNT
+    suffix = trainers.LIBRARIES.get(folder.name, ["png"])[0]
+    for number in range(2 * COUNT):
+        (kind := folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(number).integers(0, 256, (16, 16, 3), np.uint8)
+        SAVERS[suffix](f"{kind}/{contents_of(number, 8)[4:].hex()}.{suffix}", pixels)
+    return 2 * COUNT
+
+
+def reports(folder, source, cases, ahead, before=(), launcher=()):
+    """Return what each rank reports, and the errors' stream."""
+    out = Path(source.path.parents[1], f"report-{free_port()}")
+    script = [sys.executable, *launcher, "-m", "tests.support.trainers"]
+    env = {"AHEAD": json.dumps(ahead), "HF_HOME": f"{out}/hf", "HF_HUB_OFFLINE": "1"}
+    out.mkdir()
+    try:
+        arguments = [folder, out / "rank", source.path.with_name("control"), *cases]
+        _, err = finish(spawn([*before, *script, *arguments], env))
+        return [json.loads(path.read_text()) for path in sorted(out.glob("rank.*"))], err
+    finally:
+        shutil.rmtree(out)
+
+
+def run(source, *options):
+    return [*CLI, "run", "--root", source.path, *options, "--"]
+
+
+def assert_cached(name, report, files, checks=0):
+    (opens, _), (later, sent) = report["traffic"]
+    assert opens <= files * 1.05 and later <= checks and not sent, (name, report["traffic"])
+
+
+def test_every_library_and_loader_gives_the_same_batches_fetched_ahead(root, mount):
+    files = {name: make(root / name) for name in trainers.CASES}
+    ahead = files | {"iterable": 0}
+    source = mount(root)
+    (plain,), _ = reports(root, source, files, {})
+    (ours,), err = reports(source.path, source, files, ahead, run(source))
+    for name, report in ours.items():
+        assert report["batches"] == plain[name]["batches"], name
+        assert report["ahead"] >= ahead[name], name  # while the script stood at its first batch
+        assert_cached(name, report, files[name])
+    (line,) = [line for line in err.splitlines() if line.startswith("ssdcache:")]
+    assert int(line.split()[2].replace(",", "")) > 2 * sum(files.values())
+    assert line.count("fetched ahead") == 1 and "Samples of Stream were not fetched ahead" in line
+
+
+@pytest.mark.timeout(400)
+def test_lightning_and_accelerate_on_two_ranks(root, mount):
+    def on_two_ranks(folder, cases, ahead, *before):
+        launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+        launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        return reports(folder, source, cases, ahead, before, launcher)
+
+    files = {name: make(root / name) for name in ("accelerate", "lightning")}
+    source = mount(root)
+    plain, _ = on_two_ranks(root, files, {})
+    ours, err = on_two_ranks(source.path, files, {"ranks": 2 * COUNT}, *run(source))
+    for rank, name in ((rank, name) for rank in range(2) for name in files):
+        assert ours[rank][name]["batches"] == plain[rank][name]["batches"], name
+        assert ours[rank][name]["ahead"] >= 2 * COUNT
+        # A rank checks what the other fetched before its own cache was opened.
+        assert_cached(name, ours[rank][name], 2 * COUNT, checks=COUNT)
+    assert err.count("ssdcache:") == 1 and f" {8 * COUNT} files read through the cache" in err
