@@ -21,6 +21,9 @@ from ssdcache._store.writer import File, parse_names, read_names, seal
 
 # The share of a pack that may be replaced files before it is worth rewriting.
 _WASTE, _WASTE_WHEN_SHORT = 0.4, 0.25
+# Finding room means looking at every pack. Among many, a sixteenth more is freed each time, so that
+# the looks for each new file do not grow with their number.
+_MANY_PACKS, _BATCH = 256, 16
 _MOVED_AT_ONCE = 32 << 20  # bytes, which are held in memory
 _FORGOTTEN_AT_ONCE = 4096  # rows, after which a rebuild of the index gets its turn
 
@@ -85,8 +88,12 @@ class Reclaimer:
             self.sweep()
             short = need - self._space.room(use)
             pinned, roots = self._runs.needed()
-            for pack in self.inventory():
-                if short > 0 and pack.id not in pinned and not self.holds_any(pack, roots):
+            packs = self.inventory()
+            spare = sum(pack.size for pack in packs) // _BATCH if len(packs) > _MANY_PACKS else 0
+            for pack in packs if short > 0 else ():
+                if short <= -spare:
+                    break
+                if pack.id not in pinned and not self.holds_any(pack, roots):
                     self.forget([key for key, _, _ in self._contents(pack.id)])
                     self.remove(pack)
                     short -= pack.size

@@ -41,9 +41,10 @@ class Space:
         self._allowance = Allowance.of(settings.directory, settings.max_size)
         self._refused_until, self._least_refused = 0.0, 0
 
-    def refuse(self, need: int) -> None:
+    def refuse(self, need: int, searched_for: float = 0.0) -> None:
         """Remember for a while that this much could not be kept: 0 if the disk itself failed."""
-        self._refused_until, self._least_refused = time.monotonic() + _REFUSED_FOR, need
+        pause = max(_REFUSED_FOR, _PAUSE_IN_SEARCHES * searched_for)
+        self._refused_until, self._least_refused = time.monotonic() + pause, need
 
     def is_refused(self, need: int) -> bool:
         return need >= self._least_refused and time.monotonic() < self._refused_until

@@ -66,6 +66,7 @@ class Store:
         need = sum(sizes.values())
         if self.space.is_refused(need):
             return False
+        began = time.thread_time()
         try:
             if self.space.create(Use.KEEP, sizes):
                 return True
@@ -76,7 +77,7 @@ class Store:
         except OSError as error:
             self._failed(error)
             return False
-        self.space.refuse(need)
+        self.space.refuse(need, time.thread_time() - began)
         return False
 
     @contextlib.contextmanager
