@@ -15,6 +15,7 @@ from ssdcache._store.locks import Locks
 
 BLOCK = 4096
 _REFUSED_FOR = 3.0  # seconds; looking for room again for every file would cost more than the files
+_PAUSE_IN_SEARCHES = 20  # among very many files, looking takes at most a twentieth of the time
 _OVERFLOW_SHARE, _LARGEST_OVERFLOW = 14, 8 << 30  # a fourteenth of the cap
 _SPARE_SHARE = 50  # a fiftieth, for a compacted pack beside its original
 # The margin holds what is not presized: folders, the catalog and the records of runs.
