@@ -1,5 +1,6 @@
 """The drop-ins beside the native readers, with only DALI installed. scripts/smoke-conda runs it."""
 
+import json
 import os
 import tempfile
 from pathlib import Path
@@ -27,6 +28,23 @@ def steps(pipe, count):
     ]
 
 
+def coco(reader, **order):
+    from nvidia.dali import Pipeline
+
+    images = [
+        {"id": 50 - i, "file_name": f"a/{i:02}x.jpg", "width": 9, "height": 7} for i in range(30)
+    ]
+    shape = {"category_id": 4, "bbox": [1, 2, 3, 4], "iscrowd": 0}
+    objects = [{"image_id": 50 - i, "segmentation": [[0, 0, i / 3, 2, 3, 6]]} for i in range(30)]
+    annotations = {"images": images, "annotations": [shape | one for one in objects]}
+    (ROOT / "x.json").write_text(json.dumps(annotations | {"categories": [{"id": 4}]}))
+    order |= {"file_root": str(ROOT / "x"), "annotations_file": str(ROOT / "x.json")}
+    with (pipe := Pipeline(4, 1, None)):
+        outputs = {"ratio": True, "pixelwise_masks": True, "image_ids": True}
+        pipe.set_outputs(*reader(shuffle_after_epoch=True, **outputs, **order))
+    return steps(pipe, 20)
+
+
 def main():
     from nvidia.dali import __version__, fn
 
@@ -49,6 +67,7 @@ def main():
     native = pipeline(fn.readers.file)
     assert found + rest == steps(native, 45)
     assert kept.reader_meta("Reader") == native.reader_meta("Reader")
+    assert coco(ssdcache.dali.readers.coco, placement="native") == coco(fn.readers.coco)
     print(f"The drop-ins work on DALI {__version__}.")
 
 

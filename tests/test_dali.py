@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from nvidia.dali import Pipeline, backend, fn, pipeline_def
+from nvidia.dali import Pipeline, backend, fn, ops, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
 
 import ssdcache
@@ -97,11 +97,24 @@ def test_lists_read_as_the_native_reader_reads_them(root, tmp_path, monkeypatch)
 
 
 def test_every_native_argument_is_taken(root):
-    for schema, reader in (("readers__File", readers.file), ("readers__Numpy", readers.numpy)):
-        native = set(backend.GetSchema(schema).GetArgumentNames())
-        assert native <= set(inspect.signature(reader).parameters)
+    for name in filter(lambda name: not name.islower(), readers.__all__):
+        native = set(backend.GetSchema(f"readers__{name}").GetArgumentNames())
+        assert native <= set(inspect.signature(getattr(readers, name.lower())).parameters)
     with pytest.raises(TypeError, match="shard"):
         pipeline(readers.file, file_root=root, shard=1)
+
+
+def test_a_reader_without_a_drop_in_names_the_alternatives():
+    native = {*dir(fn.readers), *dir(ops.readers), *dir(fn.experimental.readers)}
+    for name in {name for name in native if name[0] != "_"} - {
+        "hidden",
+        "webdataset",
+        "Webdataset",
+        *dir(readers),
+    }:
+        with pytest.raises(AttributeError, match=f"no drop-in for {name}, only for coco.*Instead"):
+            getattr(readers, name)
+    assert not hasattr(readers, "other")
 
 
 @pytest.mark.parametrize("dont_use_mmap", [False, True])

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,7 @@ from ssdcache._order.schedule import identity_of, require_same, warn_if_out_of_s
 from ssdcache._prefetch.window import steps_ahead
 from ssdcache.dali._native import NativeOrder, is_native_reader, seed_placeholder, seeds_drawn
 from ssdcache.dali._source import Batch, Reader
+from ssdcache.dali._transport import Annotation
 
 log = logging.getLogger("ssdcache")
 
@@ -32,6 +33,7 @@ class DropIn:
     native_indices: Callable[..., Any]  #: defines the native reader's indices, from its arguments
     native_arguments: dict[str, Any]
     saved: dict[str, Any] | None  #: its part of the checkpoint that the pipeline resumes from
+    annotations: Sequence[Annotation]  #: the outputs that follow those which `reader` reads
     nodes: list[Any] = field(default_factory=list)  #: the outputs of its external source
     #: The first of these in the graph stands where the native reader would.
     anchors: list[Any] = field(default_factory=list)
@@ -91,14 +93,14 @@ class DropIns:
         shuffled = (one.reader.data for one in self.added if one.reader.schedule.shuffle)
         return next((other for other in shuffled if len(other) == len(data)), data)
 
-    def add(self, drop_in: DropIn, outputs: int, depth: int) -> None:
+    def add(self, drop_in: DropIn, depth: int) -> None:
         from nvidia.dali import fn
 
         if drop_in.name in self.named():
             raise ValueError(f"Two readers in the pipeline are both named {drop_in.name!r}.")
         drop_in.nodes = fn.external_source(
             drop_in.reader,
-            num_outputs=outputs,
+            num_outputs=1 + len(drop_in.annotations),
             batch=True,
             batch_info=True,
             parallel=True,

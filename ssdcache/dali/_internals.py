@@ -10,6 +10,7 @@ _TESTED = "1.53 and 2.4"
 # Where each method lives, and its first parameters after `self`. Any others must be optional.
 _METHODS = {
     "pipeline.Pipeline._setup_input_callbacks": "",
+    "pipeline.Pipeline._disable_pruned_external_source_instances": "",
     "pipeline.Pipeline._start_py_workers": "",
     "pipeline.Pipeline._run_input_callbacks": "",
     "pipeline.Pipeline._restore_state_from_checkpoint": "",

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -120,8 +121,8 @@ class _Overrides(_Base):  # type: ignore[misc]
         _refuse_empty_source_info(self._ops)
         self._ssdcache.choose_orders(self)
         groups = {op._group for op in self._ops if getattr(op, "_group", None)}
-        wishes = {id(one.reader): one.parallel for one in self._ssdcache.added}
-        ours = [group for group in groups if id(group.callback) in wishes]
+        drop_ins = {id(one.reader): one for one in self._ssdcache.added}
+        ours = [group for group in groups if id(group.callback) in drop_ins]
         workers: int = self.py_num_workers
         cannot_fork = self._py_start_method == "fork" and backend.IsDriverInitialized()
         suits = self._exec_async and not self._exec_separated  # else DALI crashes
@@ -129,14 +130,21 @@ class _Overrides(_Base):  # type: ignore[misc]
         if workers == 1 and not any(group.parallel for group in groups.difference(ours)):
             self._py_num_workers = workers = max(2, min(_MOST_WORKERS, spare_cores() // 2))
         for group in ours:
-            group.parallel = bool(possible and wishes[id(group.callback)])
+            drop_in = drop_ins[id(group.callback)]
+            group.parallel = bool(possible and drop_in.parallel)
             # A worker reads a whole batch, and should find the next one waiting when it is done.
             group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8) + 2)
             queued = max(self._cpu_queue_size, self._gpu_queue_size)
             group.callback.is_parallel = group.parallel
             group.callback.queued = queued + group.prefetch_queue_depth * group.parallel
-            group.feed = functools.partial(feed, weakref.proxy(group))
+            group.feed = functools.partial(feed, weakref.proxy(group), drop_in.annotations)
         super()._setup_input_callbacks()
+
+    def _disable_pruned_external_source_instances(self) -> None:
+        """A native reader's outputs may go unused without a warning."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The external source node '<ssdcache")
+            super()._disable_pruned_external_source_instances()
 
     def _start_py_workers(self) -> None:
         are_ours = any(one.reader.is_parallel for one in self._ssdcache.added)
@@ -153,12 +161,14 @@ class _Overrides(_Base):  # type: ignore[misc]
                 "a batch or be out of step with each other. Build it again."
             )
         self._ssdcache.forget_before(_consumed(self) - 1)
+        asked = self._input_callbacks[0].current_iter if self._input_callbacks else 0
         try:
             steps, goes_on = super()._run_input_callbacks(*arguments)
         except BaseException as error:
             # After an error of a lone source, DALI asks it for the same batch again.
             is_alone = len(self._input_callbacks) == 1
-            self._ssdcache_is_torn = not (is_alone and isinstance(error, Exception))
+            is_repeated = is_alone and self._input_callbacks[0].current_iter == asked
+            self._ssdcache_is_torn = not (is_repeated and isinstance(error, Exception))
             raise
         self._ssdcache.fed += steps
         return steps, goes_on

@@ -62,7 +62,7 @@ class Source:
         if info.iteration >= len(self.schedule):
             raise StopIteration
         batch = self._batch(info.epoch_idx, info.iteration)
-        return self._read(batch, Packs.view), list(self._labels(batch.indices))
+        return self._read(batch, Packs.view), list(labels_of(self.data, batch.indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""
@@ -73,9 +73,6 @@ class Source:
 
     def _indices(self, epoch: int, step: int) -> Indices:
         return self.schedule.batch(epoch, step)
-
-    def _labels(self, indices: Indices) -> NDArray[np.int32]:
-        return samples_of(self.data).manifest.labels[indices].astype(np.int32).reshape(-1, 1)
 
     def _read(self, batch: Batch, load: Load) -> list[Bytes]:
         epoch, step, indices, is_planned = batch
@@ -102,6 +99,10 @@ class Source:
         parent = multiprocessing.parent_process()
         if parent and parent.pid and _is_dali_worker():
             exit_with(parent.pid)
+
+
+def labels_of(data: Dataset, indices: Indices) -> NDArray[np.int32]:
+    return samples_of(data).manifest.labels[indices].astype(np.int32).reshape(-1, 1)
 
 
 def _is_dali_worker() -> bool:
@@ -135,7 +136,7 @@ class Reader(Source):
         names = self._spelling.joined(indices, samples_of(self.data).manifest.names(indices))
         if not self.is_parallel:
             samples = self._read(batch, Packs.view)
-            self._lent.append((self._arrays(indices, samples), names, self._labels(indices)))
+            self._lent.append((self._arrays(indices, samples), names, indices))
             if len(self._lent) > self.queued + 2:  # DALI reads these in place, some steps from now
                 self._lent.popleft()
             return self._lent[-1]
@@ -144,7 +145,7 @@ class Reader(Source):
         if not self._checked_memory:
             self._checked_memory = True
             self._check_shared_memory(sum(map(len, samples)))
-        return *buffer.pack(self._arrays(indices, samples)), names, self._labels(indices)
+        return *buffer.pack(self._arrays(indices, samples)), names, indices
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -6,7 +6,7 @@ to: the start of the chunk. NumPy skips a copy of an array onto itself.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any
 
@@ -22,6 +22,9 @@ from ssdcache.dali._source_info import set_source_info
 _KNOWN_LAYOUT = ("1.53.", "2.4.")  # with other versions of DALI, a batch is copied twice more
 # What follows the batch must fit as well, or DALI would move the chunk before it copies.
 _SPARE, _SPARE_PER_SAMPLE = 64 << 10, 528
+
+#: Gives an output that needs no file, from a batch's indices, as a list that owns its memory.
+Annotation = Callable[[Indices], Any]
 
 _chunk: Any = None
 
@@ -94,15 +97,27 @@ def _unpacked(joined: NDArray[Any], rows: Indices) -> list[NDArray[Any]]:
     return [array.reshape(shape) for array, shape in zip(arrays, rows[:, 2:].tolist())]
 
 
-def feed(group: Any, pipeline: Any, sent: Any, batch_size: int) -> None:
-    """Hand a batch to the backend, without the checks of each sample that DALI would make."""
+def owning(arrays: NDArray[Any] | Sequence[NDArray[Any]]) -> Any:
+    """Return a copy of a batch in memory of DALI's, which lasts as long as DALI needs it."""
     from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-    *contents, names, labels = sent
+    if isinstance(arrays, np.ndarray):
+        return TensorListCPU(arrays)._make_copy()
+    return TensorListCPU(list(map(TensorCPU, arrays)))
+
+
+def feed(
+    group: Any, annotations: Sequence[Annotation], pipeline: Any, sent: Any, batch_size: int
+) -> None:
+    """Hand a batch to the backend, without the checks of each sample that DALI would make."""
+    from nvidia.dali.tensors import TensorCPU
+
+    *contents, names, indices = sent
     arrays = _unpacked(*contents) if group.parallel else contents[0]
     for operator in group.utilized_instances:
         if operator._output_index:
-            pipeline._pipe.SetExternalTLInput(operator._name, TensorListCPU(labels), None, False)
+            batch = annotations[operator._output_index - 1](indices)
+            pipeline._pipe.SetExternalTLInput(operator._name, batch, None, False)
         else:
             tensors = list(map(TensorCPU, arrays))
             set_source_info(tensors, names)

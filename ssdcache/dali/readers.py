@@ -1,4 +1,4 @@
-"""Drop-ins for `fn.readers.file` and `fn.readers.numpy`.
+"""Drop-ins for DALI's readers in `fn.readers` and `ops.readers`.
 
 Beyond the native arguments, each takes:
 
@@ -10,30 +10,35 @@ Beyond the native arguments, each takes:
     start_epoch: the epoch whose order comes first.
 """
 
-import functools
 import inspect
-from collections.abc import Iterable, Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
-from ssdcache._base import parse
 from ssdcache._base.location import AnyPath
-from ssdcache._cache import Cache, handle_of
-from ssdcache._dataset import Dataset, make_dataset
-from ssdcache._order.schedule import TentativeSchedule, require_same
+from ssdcache._dataset import Dataset
 from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules, patterns
-from ssdcache.dali._drop_ins import DropIn, DropIns, identity
-from ssdcache.dali._native import file_indices
+from ssdcache.dali._coco import Annotations
 from ssdcache.dali._npy import view_of
-from ssdcache.dali._pipeline import current_pipeline, unconverted
-from ssdcache.dali._source import ArrayReader, Reader
+from ssdcache.dali._options import Options, given
+from ssdcache.dali._pipeline import unconverted
+from ssdcache.dali._source import ArrayReader, Reader, labels_of
 from ssdcache.dali._source_info import Spelling
+from ssdcache.dali._transport import Annotation, owning
 
-__all__ = ["File", "Numpy", "file", "numpy"]
+__all__ = ["COCO", "File", "Numpy", "coco", "file", "numpy"]
 
 _EXTENSIONS = "jpg jpeg png bmp tif tiff pnm ppm pgm pbm jp2 webp flac ogg wav"
 _FILE_FILTERS = tuple(f"*.{extension}" for extension in _EXTENSIONS.split())
-_PLACEMENTS = ("nearby", "fixed", "none", "native")
+_STAGE = "give DALI's reader local copies of its files, from cache.local_paths(paths)"
+# What to do for each of DALI's readers that has no drop-in.
+_ALTERNATIVES = {
+    **dict.fromkeys(("tfrecord", "mxnet", "video", "videoresize", "fits"), _STAGE),
+    **dict.fromkeys(("caffe", "caffe2"), "copy the LMDB folder to the node's disk"),
+    "nemoasr": "read the audio files with readers.file(files=...), and use fn.decoders.audio",
+    "sequence": "read the frames with cache.read in a callback of fn.external_source",
+}
 
 
 @unconverted
@@ -53,7 +58,7 @@ def file(
     """Return the bytes and the labels that `fn.readers.file` would, through the cache."""
     from nvidia.dali import fn
 
-    shared = _Options(**_given(options))
+    shared = Options(**given(options))
     rules = Rules()
     if files is not None:
         files = _listed(files)
@@ -69,10 +74,14 @@ def file(
         )
     form = Format(name_column, label_column)
     data = shared.dataset(file_root, file_list, files, labels, rules, form)
-    contents, numbers = shared.add(Reader, data, Spelling.of(data, file_list, files, form), 2).nodes
-    # Uncopied, the labels would be handed on as a view of a buffer that is about to be reused.
-    # Preserving the copy spares a pipeline that ignores them DALI's warning of an unused output.
+    spelling, numbering = Spelling.of(data, file_list, files, form), _numbering(data)
+    contents, numbers = shared.add(Reader, data, spelling, [numbering]).nodes
+    # A checkpoint fits only a graph with the same operators, and stored ones have this copy.
     return contents, fn.copy(numbers, preserve=True)
+
+
+def _numbering(data: Dataset) -> Annotation:
+    return lambda indices: owning(labels_of(data, indices))
 
 
 @unconverted
@@ -100,7 +109,7 @@ def numpy(
     """Return the arrays that `fn.readers.numpy` would on the CPU, through the cache."""
     from nvidia.dali import fn, types
 
-    shared = _Options(**_given(options))
+    shared = Options(**given(options))
     rules = Rules()
     if files is not None:
         files = _listed(files)
@@ -110,9 +119,9 @@ def numpy(
     data = shared.dataset(file_root, file_list, files, None, rules, form)
     is_listed = files is not None or file_list
     spelling = Spelling.of(data, file_list, files, form) if is_listed else Spelling(in_root=b"./")
-    drop_in = shared.add(ArrayReader, data, spelling, 1)
+    drop_in = shared.add(ArrayReader, data, spelling)
     (arrays,) = drop_in.nodes
-    region = _given(
+    region = given(
         {"start": roi_start, "rel_start": rel_roi_start, "end": roi_end}
         | {"rel_end": rel_roi_end, "shape": roi_shape, "rel_shape": rel_roi_shape}
     )
@@ -131,115 +140,58 @@ def numpy(
     return fn.cast(arrays, dtype=types.BOOL) if is_bool else arrays
 
 
-class _Options:
-    """The arguments that both readers take. Those that only tune native I/O have no effect."""
-
-    def __init__(
-        self,
-        *,
-        shard_id: int = 0,
-        num_shards: int = 1,
-        stick_to_shard: bool = False,
-        pad_last_batch: bool = False,
-        random_shuffle: bool | str = False,
-        shuffle_after_epoch: bool | str = False,
-        shuffle_after_epoch_seed: int | None = None,
-        seed: int | None = None,
-        dont_use_mmap: bool = False,
-        prefetch_queue_depth: int = 1,
-        name: str | None = None,
-        device: str = "cpu",
-        cache: Cache | None = None,
-        parallel: bool = True,
-        placement: str | None = None,
-        start_epoch: int = 0,
-        initial_fill: int = 1024,
-        read_ahead: bool = False,
-        lazy_init: bool = False,
-        skip_cached_images: bool = False,
-        tensor_init_bytes: int = 1048576,
-        bytes_per_sample_hint: int | Sequence[int] = 0,
-        preserve: bool = False,
-    ) -> None:
-        self._pipeline = current_pipeline()
-        own_shuffle = parse.switch(random_shuffle, "random_shuffle")
-        global_shuffle = parse.switch(shuffle_after_epoch, "shuffle_after_epoch")
-        sticks = parse.switch(stick_to_shard, "stick_to_shard")
-        if global_shuffle and (own_shuffle or sticks):
-            raise ValueError("shuffle_after_epoch cannot go with random_shuffle or stick_to_shard.")
-        if device != "cpu":
-            raise ValueError(f"device is {device!r}; read on the CPU, and call .gpu() on the data.")
-        if start_epoch < 0:
-            raise ValueError(f"start_epoch is {start_epoch}, but epochs count from 0.")
-        if placement and placement not in _PLACEMENTS:
-            choices = ", ".join(map(repr, _PLACEMENTS))
-            raise ValueError(f"placement is {placement!r}; use one of {choices}.")
-        if placement == "native" and start_epoch:
-            raise ValueError(
-                'start_epoch cannot go with placement="native", because DALI\'s order always '
-                "starts at its beginning. Resume from a checkpoint instead."
-            )
-        self._pad = parse.switch(pad_last_batch, "pad_last_batch")
-        shard = {"shard_id": shard_id, "num_shards": num_shards}
-        self._native_order = shard | _given(
-            {"random_shuffle": own_shuffle, "initial_fill": initial_fill, "seed": seed}
-            | {"shuffle_after_epoch": global_shuffle, "stick_to_shard": sticks}
-            | {"shuffle_after_epoch_seed": shuffle_after_epoch_seed, "pad_last_batch": self._pad}
-        )
-        self._placement = placement or None
-        if not placement or placement == "native":
-            placement = "nearby" if global_shuffle else "fixed"
-        if seed is None or seed < 0:
-            seed = self._pipeline.seed
-        self._is_repeatable = global_shuffle or seed is not None
-        if not (own_shuffle and placement == "fixed"):
-            # Every rank must draw the same order, but scripts seed each one differently.
-            seed = shuffle_after_epoch_seed
-        self._order: dict[str, Any] = {**shard, "placement": placement}
-        self._shuffle = own_shuffle or global_shuffle
-        self._seed, self._start_epoch = seed or 0, start_epoch
-        self._mmap = not parse.switch(dont_use_mmap, "dont_use_mmap")
-        self._depth = parse.count(prefetch_queue_depth, "prefetch_queue_depth")
-        self._name, self._parallel, self._cache = name, parse.switch(parallel, "parallel"), cache
-
-    def dataset(self, root: AnyPath | None, file_list: AnyPath | None, *rest: Any) -> Dataset:
-        return make_dataset(root, file_list or None, *rest, self._cache, ahead=True)
-
-    def add(self, kind: type[Reader], data: Dataset, spelling: Spelling, outputs: int) -> DropIn:
-        if not self._mmap:
-            handle_of(data.cache).stop_mapping()
-        drop_ins = DropIns.of(self._pipeline)
-        seed, start_epoch = self._seed, self._start_epoch
-        if saved := drop_ins.next_saved_state():
-            seed, start_epoch = saved["identity"]["seed"] or 0, saved["start_epoch"]
-        schedule = TentativeSchedule(
-            drop_ins.partner_of(data) if self._shuffle else data,
-            self._pipeline.max_batch_size,
-            shuffle=self._shuffle,
-            seed=seed,
-            **self._order,
-        )
-        reader = kind(data, schedule, start_epoch, self._pad, spelling)
-        if saved:
-            require_same(saved["identity"], identity(reader))
-        drop_in = DropIn(
-            reader,
-            name=self._name,
-            parallel=self._parallel,
-            placement=self._placement,
-            is_repeatable=self._is_repeatable,
-            native_indices=functools.partial(file_indices, len(data)),
-            native_arguments=self._native_order,
-            saved=saved,
-        )
-        drop_ins.add(drop_in, outputs, self._depth)
-        return drop_in
+@unconverted
+def coco(
+    *,
+    file_root: AnyPath | None = None,
+    annotations_file: AnyPath | None = None,
+    preprocessed_annotations: AnyPath | None = None,
+    images: Iterable[AnyPath] | None = None,
+    ltrb: bool | None = None,
+    ratio: bool | None = None,
+    size_threshold: float | None = None,
+    skip_empty: bool | None = None,
+    include_iscrowd: bool | None = None,
+    avoid_class_remapping: bool | None = None,
+    polygon_masks: bool | None = None,
+    pixelwise_masks: bool | None = None,
+    image_ids: bool | None = None,
+    save_preprocessed_annotations: bool | None = None,
+    save_preprocessed_annotations_dir: AnyPath | None = None,
+    masks: bool | None = None,
+    save_img_ids: bool | None = None,
+    meta_files_path: AnyPath | None = None,
+    dump_meta_files: bool | None = None,
+    dump_meta_files_path: AnyPath | None = None,
+    **options: Any,
+) -> list[Any]:
+    """Return the images and annotations that `fn.readers.coco` would, through the cache."""
+    shared = Options(**given(options))
+    if file_root is None:
+        raise ValueError("Give file_root, the folder that the images' names are relative to.")
+    save_to = save_preprocessed_annotations_dir or dump_meta_files_path
+    saves = save_preprocessed_annotations or dump_meta_files
+    if saves and not save_to:
+        raise ValueError("save_preprocessed_annotations needs save_preprocessed_annotations_dir.")
+    parsing = given(
+        {"ltrb": ltrb, "ratio": ratio, "size_threshold": size_threshold, "skip_empty": skip_empty}
+        | {"include_iscrowd": include_iscrowd, "avoid_class_remapping": avoid_class_remapping}
+        | {"images": None if images is None else list(map(os.fsdecode, _listed(images)))}
+        | {"polygon_masks": polygon_masks or masks, "pixelwise_masks": pixelwise_masks}
+        | {"image_ids": image_ids or save_img_ids}
+    )
+    folder = preprocessed_annotations or meta_files_path
+    found = Annotations(shared.cache, annotations_file, folder, parsing, save_to if saves else None)
+    files: list[AnyPath] = list(map(os.fsdecode, found.names))
+    data = shared.dataset(file_root, None, files, range(len(files)), Rules(), Format())
+    outputs = found.outputs(shared.threads, counts_coordinates=bool(masks))
+    return list(shared.add(Reader, data, Spelling.of(data, None, files, Format()), outputs).nodes)
 
 
 class File:
     """The `ops.readers.File` spelling of `file`. It may be made outside the pipeline."""
 
-    _function = staticmethod(file)
+    _function: Callable[..., Any] = staticmethod(file)
 
     def __init__(self, **arguments: Any) -> None:
         self._arguments = arguments
@@ -255,9 +207,21 @@ class Numpy(File):
     _function = staticmethod(numpy)
 
 
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """As in DALI, an argument that is None takes its default."""
-    return {name: value for name, value in arguments.items() if value is not None}
+class COCO(File):
+    """The `ops.readers.COCO` spelling of `coco`."""
+
+    _function = staticmethod(coco)
+
+
+def _missing(name: str) -> NoReturn:
+    message = f"module {__name__!r} has no attribute {name!r}"
+    if remedy := _ALTERNATIVES.get(name.lower().replace("_", "")):
+        functions = ", ".join(filter(str.islower, __all__))
+        message = f"ssdcache has no drop-in for {name}, only for {functions}. Instead, {remedy}."
+    raise AttributeError(message)
+
+
+globals()["__getattr__"] = _missing  # hidden from type checkers, which would then allow any name
 
 
 def _listed(files: Any) -> list[AnyPath]:
@@ -266,9 +230,10 @@ def _listed(files: Any) -> list[AnyPath]:
 
 def _show_shared_arguments(function: Any) -> None:
     own = list(inspect.signature(function).parameters.values())[:-1]
-    shared = inspect.signature(_Options).parameters.values()
+    shared = inspect.signature(Options).parameters.values()
     function.__signature__ = inspect.Signature([*own, *shared])
 
 
 _show_shared_arguments(file)
 _show_shared_arguments(numpy)
+_show_shared_arguments(coco)
