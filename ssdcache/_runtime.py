@@ -45,7 +45,7 @@ class Runtime:
         self.backends = Backends(settings.storage_options, settings.max_in_flight)
         health = SourceHealth(self.backends)
         asker = Asker(self.backends, health, self.counters)
-        downloads = Downloads(asker, Pool(Throttle(self.store)))
+        downloads = Downloads(asker, Pool(Throttle(self.store)), self.backends.posix, health)
         self.context = FetchContext(self.store, downloads, self.state, self.counters)
         self.reader = Reader(self.context, self.backends, health, self.notices)
         self.local_files = LocalFiles(self.reader, self.store, self.state, self.counters)

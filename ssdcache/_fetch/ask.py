@@ -17,8 +17,11 @@ class Asker:
     def __init__(self, backends: Backends, health: SourceHealth, counters: Counters) -> None:
         self._backends, self._health, self._counters = backends, health, counters
 
-    def ask(self, request: Request, known: Entry) -> Reply:
-        """Return the source's reply, given the copy that the cache has. It never raises."""
+    def ask(self, request: Request, known: Entry, failure: OSError | None = None) -> Reply:
+        """Return the source's reply, given the copy that the cache has. It never raises.
+
+        `failure` is what came of a first attempt that was made elsewhere.
+        """
         asked, request.began = time.time_ns(), time.monotonic()
         if request.done:
             return Reply(request, known, asked)
@@ -34,6 +37,10 @@ class Asker:
             return stat.size <= LARGEST_PACKED and kind is Kind.FILE
 
         def once() -> tuple[Stat, bytes | None]:
+            nonlocal failure
+            if failure:
+                first, failure = failure, None
+                raise first
             backend = self._backends.backend(ref.location)
             if kind is Kind.LISTING:
                 data = backend.list(ref.location).encode()

@@ -39,8 +39,17 @@ class Committer:
                     self._store.warn_full()
         return entries
 
-    def index(self, reply: Reply, entry: Entry) -> Entry:
-        """Set a reply's row, inside `index.writing`, which ends the claim. Return it as stored."""
+    def index(self, replies: Sequence[Reply], entries: list[Entry]) -> list[Entry]:
+        """Set the rows, inside `index.writing`, which ends the claims. Return them as stored."""
+        keys = [reply.request.key for reply in replies]
+        slots = [-1 if reply.error else reply.request.slot for reply in replies]
+        slots = self._store.index.put_at(keys, entries, slots)
+        return [
+            self._index_one(reply, entry) if slot < 0 else entry
+            for reply, entry, slot in zip(replies, entries, slots)
+        ]
+
+    def _index_one(self, reply: Reply, entry: Entry) -> Entry:
         index, key, slot = self._store.index, reply.request.key, reply.request.slot
         if slot < 0 or reply.error:
             now, slot = index.reserve(key)

@@ -1,33 +1,46 @@
 """One process's requests in flight, and what it has learned from their replies."""
 
-from collections.abc import Iterable
-from queue import SimpleQueue
+from collections.abc import Collection
 
 from ssdcache._fetch.ask import Asker
+from ssdcache._fetch.health import SourceHealth
+from ssdcache._fetch.inbox import Inbox, NativeInbox
 from ssdcache._fetch.pool import Pool
-from ssdcache._fetch.request import Kind, Reply, Request
-from ssdcache._store.entry import PART_SIZE, Entry
+from ssdcache._fetch.request import Kind, Reply
+from ssdcache._source.posix import Posix
+from ssdcache._store.entry import PART_SIZE
 
 _LATENCY_MEMORY, _SIZE_MEMORY = 8, 16  # replies, over which each mean moves
 _SMALLEST_SIZE = 1024  # a request itself takes memory
 
 
 class Downloads:
-    def __init__(self, asker: Asker, pool: Pool) -> None:
-        self._ask, self.pool = asker.ask, pool
+    def __init__(self, asker: Asker, pool: Pool, posix: Posix, health: SourceHealth) -> None:
+        self._asker, self.pool, self._posix, self._health = asker, pool, posix, health
         self.latency = 0.0
         self.typical_size = PART_SIZE  # cautious until some replies are in
         self._is_sized = False
 
-    def start(self, request: Request, known: Entry, to: SimpleQueue[Reply]) -> None:
-        """Queue a request, whose reply goes to `to`. Call `pool.adjust` next."""
-        self.pool.submit(self._ask, (request, known), to)
+    def inbox(self) -> Inbox:
+        if self.pool.crew:
+            return NativeInbox(self._asker, self.pool, self._posix, self._health)
+        return Inbox(self._asker, self.pool)
 
-    def learn(self, replies: Iterable[Reply]) -> None:
-        for reply in replies:
-            if not reply.error:
-                self.latency += (reply.seconds - self.latency) / _LATENCY_MEMORY
-                if reply.request.kind is Kind.FILE:
-                    change = max(len(reply.data or b""), _SMALLEST_SIZE) - self.typical_size
-                    self.typical_size += change // _SIZE_MEMORY if self._is_sized else change
-                    self._is_sized = True
+    def learn(self, replies: Collection[Reply]) -> None:
+        seconds = [reply.seconds for reply in replies if not reply.error]
+        self.latency = _moved(self.latency, seconds, _LATENCY_MEMORY)
+        sizes = [
+            len(reply.data or b"")
+            for reply in replies
+            if reply.request.kind is Kind.FILE and not reply.error
+        ]
+        size = _moved(self.typical_size, sizes, _SIZE_MEMORY if self._is_sized else 1)
+        self.typical_size = max(int(size), _SMALLEST_SIZE)
+        self._is_sized |= bool(sizes)
+
+
+def _moved(mean: float, values: Collection[float], memory: int) -> float:
+    """Return a moving mean after a batch of values."""
+    if not values:
+        return mean
+    return mean + (sum(values) / len(values) - mean) * (1 - (1 - 1 / memory) ** len(values))

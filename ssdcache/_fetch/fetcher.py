@@ -9,7 +9,8 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from queue import Empty, SimpleQueue
+from collections.abc import Iterator
+from itertools import islice
 from typing import NamedTuple
 
 from ssdcache._base.processes import is_working
@@ -59,7 +60,7 @@ class Fetcher(ABC):
         self._awaited: deque[Request] = deque()  # claimed by others
         self._parts = Parts(self.todo, self._give_up, self._store.runs.pin)
         self._repeated: set[Request] = set()
-        self._replies: SimpleQueue[Reply] = SimpleQueue()
+        self._inbox = self._downloads.inbox()
         self._finished: list[Request] = []
         self._working: dict[int, bool] = {}  # by claimant, until the next review
         self._review_at = time.monotonic() + _REVIEW_EVERY
@@ -78,7 +79,10 @@ class Fetcher(ABC):
         wanted = self._look_up(min(most, self._room() + len(replies)))
         if replies or wanted:
             with store.index.writing():
-                entries = [self._index(reply, entry) for reply, entry in zip(replies, entries)]
+                for reply in replies:
+                    self.asked.pop(reply.request, None)
+                    self._repeated.discard(reply.request)
+                entries = self._committer.index(replies, entries)
                 self._claim(wanted)
             store.kept.indexed()
         self._downloads.pool.adjust()
@@ -97,6 +101,7 @@ class Fetcher(ABC):
         self._forget_outdated()
         for request in list(self.asked):
             self._give_up(request)
+        self._inbox.close()
         self._downloads.pool.adjust(settle=True)
 
     @abstractmethod
@@ -129,14 +134,9 @@ class Fetcher(ABC):
         if wait and len(self.asked) + len(self._awaited) >= _GATHER_FROM:
             time.sleep(_GATHER_FOR)
         is_starved = self._awaited or len(self.asked) > self._downloads.pool.width
-        try:
-            while True:
-                reply = self._replies.get(wait, _POLL_IF_STARVED if is_starved else _POLL)
-                wait = False
-                if reply.request in self.asked:  # else it is the slower of two, or was given up
-                    replies.setdefault(reply.request, reply)
-        except Empty:
-            pass
+        for reply in self._inbox.take(wait * (_POLL_IF_STARVED if is_starved else _POLL)):
+            if reply.request in self.asked:  # else it is the slower of two, or was given up
+                replies.setdefault(reply.request, reply)
         self._downloads.learn(replies.values())
         return list(replies.values())
 
@@ -145,6 +145,7 @@ class Fetcher(ABC):
         if (now := time.monotonic()) > self._review_at:
             self._review_at = now + _REVIEW_EVERY
             self._working.clear()
+            self._inbox.review()
             self._forget_outdated()
             self.todo.extendleft(reversed(self._awaited))
             self._awaited.clear()
@@ -152,7 +153,7 @@ class Fetcher(ABC):
                 is_late = 0 < request.began < now - self._patience(request)
                 if is_late and request not in self._repeated:
                     self._repeated.add(request)
-                    self._downloads.start(request, known, self._replies)
+                    self._inbox.start([(request, known)])
         arrived = []
         while self._awaited and not self._store.index.get(self._awaited[0].key).claimant:
             arrived.append(self._awaited.popleft())
@@ -173,16 +174,11 @@ class Fetcher(ABC):
     def _look_up(self, room: int) -> list[tuple[Request, Entry]]:
         """Finish the next requests that the store has. Return those to ask for, with their rows."""
         wanted: list[tuple[Request, Entry]] = []
-        index, freshness, loaded = self._store.index, self._state.freshness(), 0
-        if self.todo:
-            index.refresh()
-        for _ in range(_LOOKUPS_AT_ONCE):
-            if not self.todo or len(wanted) >= room or loaded > self._memory:
-                break
-            if (request := self.todo.popleft()).done:  # it was given up
+        freshness, loaded = self._state.freshness(), 0
+        for request, entry, slot in self._next_rows(room):
+            if request.done:  # it was given up
                 continue
-            entry, slot = index.find(request.key)
-            is_usable = request.can_use(entry)
+            is_usable = entry is not NOTHING and request.can_use(entry)
             is_fresh = is_usable and (
                 request.kind is Kind.PART  # its key names its version
                 or (freshness.holds(entry, request.ref.version) and entry.checked >= request.since)
@@ -197,29 +193,45 @@ class Fetcher(ABC):
                 if is_usable and not is_fresh and not self._store.packs.exists(entry, request.name):
                     self._note_damage(request, entry)
                 wanted.append((request, entry))
+            if len(wanted) >= room or loaded > self._memory:
+                break
         return wanted
 
-    def _claim(self, wanted: list[tuple[Request, Entry]]) -> None:
-        index, now = self._store.index, int(time.time())
-        for request, entry in wanted:
-            current, slot = index.reserve(request.key)
-            if current.crc != entry.crc:  # someone was quicker
-                self.todo.appendleft(request)
-                continue
-            known = entry if request.can_use(entry) else NOTHING
-            if known is not NOTHING and request.is_outdated(known):
-                self._counters.row[REPLACED] += 1
-                known = NOTHING
-            is_claimed = index.put(request.key, known.claimed_by(self._pid, now), slot)
-            if self._on_asking(request, is_claimed):
-                self.asked[request], request.began = known, 0.0
-                request.slot = slot if is_claimed and not entry.is_stored else -1
-                self._downloads.start(request, known, self._replies)
+    def _next_rows(self, room: int) -> Iterator[tuple[Request, Entry, int]]:
+        """Take requests off `todo` one by one, though their rows are found many at a time."""
+        index, todo, left = self._store.index, self.todo, _LOOKUPS_AT_ONCE
+        if todo and room > 0:
+            index.refresh()
+        while todo and min(room, left) > 0:
+            some = list(islice(todo, min(room, left)))
+            for found in zip(some, *index.find_all([request.key for request in some])):
+                if todo[0] is not found[0]:  # a file's parts were put first
+                    break
+                todo.popleft()
+                left -= 1
+                yield found
 
-    def _index(self, reply: Reply, entry: Entry) -> Entry:
-        self.asked.pop(reply.request, None)
-        self._repeated.discard(reply.request)
-        return self._committer.index(reply, entry)
+    def _claim(self, wanted: list[tuple[Request, Entry]]) -> None:
+        index, now, asking = self._store.index, int(time.time()), []
+        new = [request.key for request, entry in wanted if entry is NOTHING]
+        slots = iter(index.claim_new(new, self._pid, now))
+        for request, entry in wanted:
+            known, is_claimed = NOTHING, True
+            if entry is not NOTHING or (slot := next(slots)) < 0:
+                current, slot = index.reserve(request.key)
+                if current.crc != entry.crc:  # someone was quicker
+                    self.todo.appendleft(request)
+                    continue
+                known = entry if request.can_use(entry) else NOTHING
+                if known is not NOTHING and request.is_outdated(known):
+                    self._counters.row[REPLACED] += 1
+                    known = NOTHING
+                is_claimed = index.put(request.key, known.claimed_by(self._pid, now), slot)
+                slot = slot if is_claimed and not entry.is_stored else -1
+            if self._on_asking(request, is_claimed):
+                self.asked[request], request.began, request.slot = known, 0.0, slot
+                asking.append((request, known))
+        self._inbox.start(asking)
 
     def _conclude(self, reply: Reply, entry: Entry) -> None:
         request = reply.request

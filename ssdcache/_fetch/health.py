@@ -60,6 +60,11 @@ class SourceHealth:
         self._servers: dict[bytes, bytes] = {}  # by folder
         self._calm_until = 0.0
 
+    @property
+    def is_in_doubt(self) -> bool:
+        """If not, there is no need to note answers."""
+        return bool(self._doubts)
+
     def answered(self, location: bytes) -> None:
         """Note an answer of any kind, however late, a refusal included."""
         if self._doubts:

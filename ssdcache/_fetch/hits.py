@@ -1,7 +1,7 @@
 """Reading a batch of hits. It needs no thread and no other process."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ssdcache._fetch.ref import Ref
@@ -26,14 +26,14 @@ class Batch:
 
 
 def read_hits(
-    store: Store, state: RunState, batch: Batch, numbers: Iterable[int], load: Load
+    store: Store, state: RunState, batch: Batch, numbers: Sequence[int], load: Load
 ) -> None:
     """Load those of a batch that are fresh, sound and in a pack, and sort out the others."""
-    find, packs, pread, is_fresh = store.index.find, store.packs, os.pread, state.freshness().holds
+    packs, is_fresh = store.packs, state.freshness().holds
     refs, keys, found = batch.refs, batch.keys, batch.found
     batch.claimed, batch.unclaimed = [], []
-    for number in numbers:
-        entry, slot = find(keys[number], pread)
+    entries, slots = store.index.find_all([keys[number] for number in numbers], os.pread)
+    for number, entry, slot in zip(numbers, entries, slots):
         if PACKED <= entry.kind <= OVERFLOWED and is_fresh(entry, refs[number].version):
             found[number] = load(packs, entry)
         if found[number] is None:

@@ -88,6 +88,6 @@ class Reply(NamedTuple):
     asked: int  #: no change to the file before this time was missed
     seconds: float = 0.0
     stat: Stat = Stat(0, 0)
-    data: bytes | None = None  #: None if the cached copy will do, or if it comes in parts
+    data: bytes | None = None  #: or a view. None if the cached copy will do, or it comes in parts
     checksum: int = 0
     error: OSError | None = None

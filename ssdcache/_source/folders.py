@@ -29,9 +29,9 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _getdents = getattr(_libc, "getdents64", None) or _libc.getdirentries64  # before glibc 2.30
 
 
-def is_unsettled(status: os.stat_result) -> bool:
+def is_unsettled(mtime_ns: int) -> bool:
     """Where mtime is in whole seconds, a second write in this one would go unseen."""
-    return status.st_mtime_ns % 10**9 == 0 and abs(time.time() - status.st_mtime) < 2
+    return mtime_ns % 10**9 == 0 and abs(time.time_ns() - mtime_ns) < 2 * 10**9
 
 
 def list_folder(folder: bytes, revalidator: Revalidator, threads: threading.Semaphore) -> Listing:
@@ -106,7 +106,7 @@ def _versions(descriptor: int, types: dict[bytes, int]) -> dict[bytes, int]:
                 status = os.lstat(name, dir_fd=descriptor)
             except (FileNotFoundError, PermissionError):
                 continue  # reading it will say so
-            if modes.S_ISREG(status.st_mode) and not is_unsettled(status):
+            if modes.S_ISREG(status.st_mode) and not is_unsettled(status.st_mtime_ns):
                 versions[name] = version_of(status.st_size, status.st_mtime_ns)
     return versions
 

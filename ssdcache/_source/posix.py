@@ -8,6 +8,8 @@ import re
 import stat as modes
 import threading
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 from ssdcache._base.location import parent
 from ssdcache._source import mounts
@@ -20,6 +22,7 @@ SIMULATED_LATENCY = "_simulated_latency"  #: the storage option that selects `De
 _ONE_REQUEST = 128 << 10
 _CLOSE_RENEWS_ATIME = tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (5, 14)
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # so that a FIFO is an error, not a hang
+_BY_SIZE, _AFTER_CLOSE, _FROM_SERVER = range(3)
 
 
 def _read(descriptor: int, start: int, length: int) -> bytes:
@@ -71,16 +74,40 @@ def _after_close(location: bytes) -> Attributes:
         os.close(descriptor)
 
 
+def settled_version(size: int, mtime_ns: int, is_read: bool) -> int:
+    """Return a file's version, or none for bytes that could still change under it."""
+    return 0 if is_read and is_unsettled(mtime_ns) else version_of(size, mtime_ns)
+
+
+class NativePlan(NamedTuple):
+    """What the C extension must know to do as `Posix.read` does."""
+
+    allows: Callable[[bytes], bool]  #: the way to this file needs no revalidating
+    rechecks: dict[int, int]  #: by device, as in file.h
+    follows_links: bool
+
+
 class Posix:
     endpoint = b""
 
     def __init__(self, connections: int = MOST_LOOKUP_THREADS) -> None:
         self._revalidator = Revalidator()
         self._lookup_threads = threading.Semaphore(min(connections - 1, MOST_LOOKUP_THREADS))
+        self._planned_for: object = None
+        self._rechecks: dict[int, int] = {}
 
     def forget(self) -> None:
         """Revalidate each folder again at its next use."""
         self._revalidator = Revalidator()
+
+    def native_plan(self) -> NativePlan:
+        table, on_nfs4 = mounts.table(), _AFTER_CLOSE if _CLOSE_RENEWS_ATIME else _FROM_SERVER
+        if self._planned_for is not table:
+            known = list(table.mounts.items())
+            self._rechecks = {at: on_nfs4 if one.kind == "nfs4" else _BY_SIZE for at, one in known}
+            self._planned_for = table
+        allows = self._revalidator.has_folder_of if table.has_nfs else bool
+        return NativePlan(allows, self._rechecks, not table.has_nfs)
 
     def _open(self, location: bytes) -> int:
         self._revalidator.folder(parent(location))
@@ -114,7 +141,7 @@ class Posix:
         size, mtime_ns, _ = after or _after_close(location)
         if (size, mtime_ns, len(data)) != (stat.size, before.st_mtime_ns, stat.size):
             raise ChangedError
-        return Stat(stat.size, 0) if is_unsettled(before) else stat, data
+        return Stat(size, settled_version(size, mtime_ns, is_read=True)), data
 
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         descriptor = self._open(location)
@@ -138,6 +165,9 @@ class Delayed(Posix):
     def __init__(self, latency: float) -> None:
         super().__init__()
         self._latency = latency
+
+    def native_plan(self) -> NativePlan:
+        return NativePlan(lambda _: False, {}, False)
 
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
         time.sleep(3 * self._latency)

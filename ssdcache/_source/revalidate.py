@@ -34,6 +34,9 @@ class Revalidator:
             with contextlib.suppress(*_NO_SUCH_PATH):
                 self._resolve(path, _MOST_LINKS)
 
+    def has_folder_of(self, path: bytes) -> bool:
+        return path[: path.rfind(b"/")] in self._real
+
     def link(self, path: bytes) -> None:
         """Revalidate the way to what a link points at."""
         with contextlib.suppress(*_NO_SUCH_PATH):

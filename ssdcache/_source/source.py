@@ -43,7 +43,7 @@ class Backends:
     def __init__(self, options: Mapping[str, Any], connections: int) -> None:
         self._options, self._connections = options, connections
         latency = options.get(SIMULATED_LATENCY)
-        self._posix = Delayed(latency) if latency else Posix(connections)
+        self.posix = Delayed(latency) if latency else Posix(connections)
         self._remotes: dict[bytes, Backend] = {}
         self._connecting = threading.Lock()
         self._since: int | None = None
@@ -54,14 +54,14 @@ class Backends:
         That is which NFS folders were revalidated, and the archives that fsspec holds open.
         """
         if since != self._since:
-            self._posix.forget()
+            self.posix.forget()
             with self._connecting:
                 self._remotes.clear()
         self._since = since
 
     def backend(self, location: bytes) -> Backend:
         if not is_url(location):
-            return self._posix
+            return self.posix
         start = location.rfind(b"\x1f") + 1
         server = location[: location.find(b"/", location.index(b"://", start) + 3) + 1]
         server = server.partition(b"://")[0] if server.startswith((b"s3", b"http")) else server

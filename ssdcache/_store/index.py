@@ -20,6 +20,7 @@ from zlib import crc32
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache import _native
 from ssdcache._base import libc
 from ssdcache._base.settings import Settings
 from ssdcache._store import layout
@@ -73,6 +74,7 @@ class _Table(Held):
         super().__init__(descriptor)
         self.buckets, self.size, self.base = buckets, buckets * _PAGE, next(self._serials) << 48
         self.pieces = max(1, buckets // _BUCKETS_AT_ONCE)  #: in which it is scanned
+        self.for_c = (descriptor, buckets, self.base)
 
     def has(self, slot: int) -> bool:
         return 0 <= slot - self.base < self.size
@@ -135,13 +137,40 @@ class Index:
             return NOTHING, start + at
         return _new(Entry, row), start + at
 
+    def find_all(
+        self, keys: list[bytes], read: _Pread = libc.pread
+    ) -> tuple[list[Entry], list[int]]:
+        if _native.IS_USED:
+            table = self._table  # which keeps its descriptor open
+            return _native.loops.find_rows(table.for_c, keys, NOTHING)
+        found = [self.find(key, read) for key in keys]
+        return [entry for entry, _ in found], [slot for _, slot in found]
+
+    def claim_new(self, keys: list[bytes], pid: int, now: int) -> list[int]:
+        """Claim keys that have no row, inside `writing`, and return their slots.
+
+        It is a short cut, which gives -1 for those that are left to `reserve` and `put`.
+        """
+        if not _native.IS_USED:
+            return [-1] * len(keys)
+        self._unlock_bucket()
+        table = self._table
+        return _native.loops.claim_rows(table.for_c, keys, self._locks.descriptor, pid, now)
+
+    def put_at(self, keys: list[bytes], entries: list[Entry], slots: list[int]) -> list[int]:
+        """Set rows whose slots are known, inside `writing`. A short cut, like `claim_new`."""
+        if not _native.IS_USED:
+            return [-1] * len(keys)
+        table = self._table
+        return _native.loops.put_rows(table.for_c, keys, entries, slots)
+
     def mark_read(self, slots: dict[bytes, int]) -> None:
         """Clear `unread` for some keys, given with the slots at which they were found."""
         with self.writing(), contextlib.suppress(OSError):
-            table = self._table
+            table, write = self._table, os.pwrite if _native.IS_USED else libc.pwrite
             for key, slot in slots.items():
                 if table.has(slot) or table.has(slot := self.find(key)[1]):
-                    libc.pwrite(table.descriptor, b"\0", slot - table.base + UNREAD_AT)
+                    write(table.descriptor, b"\0", slot - table.base + UNREAD_AT)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

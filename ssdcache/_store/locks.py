@@ -32,7 +32,7 @@ _PATIENCE_WITH_STRANGERS = 3.0  # we cannot see whether a process in another con
 class Locks:
     def __init__(self) -> None:
         self._file = Fixed()
-        self._descriptor = self._file.descriptor
+        self.descriptor = self._file.descriptor
         self._usable = False
         self.forget()
 
@@ -45,7 +45,7 @@ class Locks:
     def open(self, folder: CacheFolder) -> bool:
         """Make sure that the lock file is the current one. Return False if it had been deleted."""
         with self._mutexes["open"]:
-            if self._usable and libc.linked_size(self._descriptor) >= 0:
+            if self._usable and libc.linked_size(self.descriptor) >= 0:
                 return True
             was_usable, self._usable = self._usable, False
             try:
@@ -53,7 +53,7 @@ class Locks:
                 self._file.take(os.open(folder.at(layout.LOCK), os.O_RDWR | os.O_CREAT, 0o600))
                 self._usable = True
                 for number in list(self._held):
-                    libc.set_lock(self._descriptor, number)
+                    libc.set_lock(self.descriptor, number)
             except OSError as error:
                 folder.unwritable(error)
             return not was_usable
@@ -61,14 +61,14 @@ class Locks:
     def hold(self, number: int) -> None:
         """Show that a pack's writer or a run is alive, until `release` or this process's end."""
         self._held.add(number)
-        libc.set_lock(self._descriptor, number)
+        libc.set_lock(self.descriptor, number)
 
     def release(self, number: int) -> None:
         self._held.discard(number)
         self.drop(number)
 
     def is_held(self, number: int) -> bool:
-        return number in self._held or libc.lock_holder(self._descriptor, number) is not None
+        return number in self._held or libc.lock_holder(self.descriptor, number) is not None
 
     @contextlib.contextmanager
     def exclusive(self, name: str, settings: Settings) -> Iterator[bool]:
@@ -98,14 +98,14 @@ class Locks:
         try:
             yield
         finally:
-            libc.set_lock(self._descriptor, _BYTES.index(name), fcntl.F_RDLCK)
+            libc.set_lock(self.descriptor, _BYTES.index(name), fcntl.F_RDLCK)
 
     def take(self, byte: int, name: str, settings: Settings, kind: int = fcntl.F_WRLCK) -> bool:
         """Lock a byte against other processes. Keeping threads apart is up to the caller."""
-        return libc.set_lock(self._descriptor, byte, kind) or self._wait(byte, name, settings, kind)
+        return libc.set_lock(self.descriptor, byte, kind) or self._wait(byte, name, settings, kind)
 
     def drop(self, byte: int) -> None:
-        libc.set_lock(self._descriptor, byte, fcntl.F_UNLCK)
+        libc.set_lock(self.descriptor, byte, fcntl.F_UNLCK)
 
     def _through_gate(self, name: str, settings: Settings, kind: int) -> None:
         """Whoever waits to be alone keeps the gate shut, or sharers would keep it out for ever."""
@@ -120,7 +120,7 @@ class Locks:
         holder = None
         stall = Stall(settings, lambda: f"the cache's {name} lock, held by process {holder}")
         while self._usable:
-            holder = libc.lock_holder(self._descriptor, byte)
+            holder = libc.lock_holder(self.descriptor, byte)
             waited = stall.seconds
             was_stuck = holder is not None and holder == self._given_up.get(name)
             if was_stuck and waited > _PATIENCE_IF_GIVEN_UP:
@@ -132,7 +132,7 @@ class Locks:
                 return False
             stall.check()
             time.sleep(min(_LONGEST_SLEEP, _SHORTEST_SLEEP + waited / 8))
-            if libc.set_lock(self._descriptor, byte, kind):
+            if libc.set_lock(self.descriptor, byte, kind):
                 self._given_up.pop(name, None)
                 return True
         return False

@@ -1,0 +1,46 @@
+from typing import TypeVar
+
+_Entry = TypeVar("_Entry", bound=tuple[int, ...])
+_Table = tuple[int, int, int]  # its descriptor, its buckets and the base of its slots
+
+def find_rows(table: _Table, keys: list[bytes], nothing: _Entry) -> tuple[list[_Entry], list[int]]:
+    """`Index.find` for each key."""
+
+def claim_rows(table: _Table, keys: list[bytes], locks: int, pid: int, now: int) -> list[int]:
+    """Claim each key that has no row, if that takes no waiting. Return the slots, else -1."""
+
+def put_rows(table: _Table, keys: list[bytes], rows: list[_Entry], slots: list[int]) -> list[int]:
+    """Write each row at its slot. Return the slots, with -1 where that failed."""
+
+class Crew:
+    """Threads that read whole files outside the GIL. In a forked child it does nothing."""
+
+    def __init__(self, idle_seconds: float) -> None: ...
+    def port(self) -> Port: ...
+    def load(self) -> tuple[int, int]:
+        """Return how many files are queued, and how many are being read."""
+
+    def set_width(self, width: int) -> None:
+        """Read this many files at once. If no thread can be started, read one here."""
+
+class Port:
+    """One fetcher's files. Each is known by a ticket, a number of the caller's choice."""
+
+    def submit(
+        self, files: list[tuple[int, bytes, int]], rechecks: dict[int, int], follows_links: bool
+    ) -> None:
+        """Queue each ticket with its path, and the size up to which the file is to be read."""
+
+    def take(
+        self, timeout: float
+    ) -> list[tuple[int, int, int, float, int, int, memoryview | None]]:
+        """Wait for files: the ticket, outcome, time of asking, seconds, size, mtime and data."""
+
+    def wake(self) -> None:
+        """End the current or next wait."""
+
+    def cancel(self, ticket: int) -> None:
+        """Forget a file, or with -1 all of them."""
+
+    def running(self) -> list[tuple[int, float]]:
+        """Return the ticket of each file that is being read, and since when by `time.monotonic`."""

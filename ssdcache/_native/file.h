@@ -1,0 +1,28 @@
+/* Reading one whole file of a mount, as `Posix.read` does. Nothing here touches Python. */
+#include <stdint.h>
+#include <sys/types.h>
+
+/* Outcomes besides 0 and an errno. */
+enum { CHANGED = -1, UNUSUAL = -2 };
+
+/* How to find out whether a file changed while it was read. `Posix.read` has the reasons. */
+typedef enum { BY_SIZE, AFTER_CLOSE, FROM_SERVER } Recheck;
+
+typedef struct {
+    dev_t device;
+    Recheck recheck;
+} Mount;
+
+typedef struct {
+    const char *path;
+    int follows_links;
+    int64_t largest; /* a larger file is only looked at */
+    const Mount *mounts;
+    size_t mount_count;
+
+    int outcome;
+    int64_t size, mtime; /* in ns since 1970 */
+    char *data;          /* from malloc, if it was read */
+} File;
+
+void read_file(File *file);

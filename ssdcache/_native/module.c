@@ -1,0 +1,10 @@
+#include "module.h"
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_loops", .m_size = -1, .m_methods = row_functions};
+
+PyMODINIT_FUNC PyInit__loops(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && add_reader_types(module) < 0) Py_CLEAR(module);
+    return module;
+}

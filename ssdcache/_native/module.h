@@ -1,0 +1,6 @@
+/* The loops that run once for each file, where the interpreter would cost more than the work. */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+extern PyMethodDef row_functions[];
+int add_reader_types(PyObject *module);

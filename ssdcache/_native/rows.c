@@ -1,0 +1,238 @@
+/* Batches of index rows. `_store/index.py` has each loop in Python, and docs/format.md the bytes. */
+#include "module.h"
+
+#include <fcntl.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <unistd.h>
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "Rows are little-endian"
+#endif
+
+enum { PAGE = 4096, KEY = 16, ENTRY_FIELDS = 11 };
+static const int64_t BUCKET_LOCKS = INT64_C(1) << 32;
+
+typedef struct {
+    uint8_t key[KEY];
+    uint64_t pack, length, checksum, version, checked;
+    uint32_t offset, claimant, claimed;
+    uint8_t kind, used, spare[2];
+    uint32_t crc;
+    uint8_t unread, end[3];
+} Row;
+_Static_assert(sizeof(Row) == 80 && offsetof(Row, crc) == 72, "as in entry.py");
+
+typedef struct {
+    int descriptor;
+    long long buckets, base; /* a slot is an offset plus `base` */
+} Table;
+
+typedef struct {
+    Row row;
+    long long slot;
+    int is_sound;
+} Item;
+
+static uint32_t crc_steps[4][256];
+
+__attribute__((constructor)) static void make_crc_steps(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int bit = 1; bit <= 32; bit++) {
+            crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+            if (bit % 8 == 0) crc_steps[bit / 8 - 1][byte] = crc;
+        }
+    }
+}
+
+/* The CRC-32 of zlib, whose headers a compiler does not come with. */
+static uint32_t crc_of(const Row *row) {
+    uint32_t crc = UINT32_MAX, word;
+    for (size_t at = 0; at < offsetof(Row, crc); at += sizeof word) {
+        memcpy(&word, (const char *)row + at, sizeof word);
+        word ^= crc;
+        crc = crc_steps[3][word & 255] ^ crc_steps[2][word >> 8 & 255] ^
+              crc_steps[1][word >> 16 & 255] ^ crc_steps[0][word >> 24];
+    }
+    return ~crc;
+}
+
+static int64_t bucket_of(const Table *table, const uint8_t *key) {
+    uint64_t hash = (uint64_t)key[0] << 24 | key[1] << 16 | key[2] << 8 | key[3];
+    return hash * table->buckets >> 32;
+}
+
+/* Set an item's slot to where its key's row is or could go, or to -1. Take the row if it is sound. */
+static void find(const Table *table, Item *item) {
+    union {
+        Row rows[PAGE / sizeof(Row)];
+        uint8_t bytes[PAGE];
+    } page;
+    int64_t start = bucket_of(table, item->row.key) * PAGE;
+    item->slot = -1, item->is_sound = 0;
+    if (!table->buckets || pread(table->descriptor, &page, PAGE, start) != PAGE) return;
+    for (size_t number = 0; number < PAGE / sizeof(Row); number++) {
+        const Row *row = &page.rows[number];
+        int64_t slot = table->base + start + number * sizeof(Row);
+        if (!memcmp(row->key, item->row.key, KEY)) {
+            item->slot = slot;
+            if ((item->is_sound = row->crc == crc_of(row))) item->row = *row;
+            return;
+        }
+        if (item->slot < 0 && !row->used && !page.bytes[PAGE - 1]) item->slot = slot;
+    }
+}
+
+static int has(const Table *table, int64_t slot) {
+    return slot >= table->base && slot - table->base < table->buckets * PAGE;
+}
+
+static int put(const Table *table, Item *item) {
+    item->row.used = 1;
+    item->row.crc = crc_of(&item->row);
+    return has(table, item->slot) && pwrite(table->descriptor, &item->row, sizeof(Row),
+                                            item->slot - table->base) == sizeof(Row);
+}
+
+static int set_lock(int descriptor, int64_t byte, short kind) {
+    struct flock lock = {.l_type = kind, .l_start = byte, .l_len = 1};
+    return !fcntl(descriptor, F_SETLK, &lock);
+}
+
+/* Return an empty item for each key, with its slot if `slots` is given. */
+static Item *items_of(PyObject *keys, PyObject *slots) {
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    Item *items = PyMem_Calloc(count + 1, sizeof *items);
+    if (!items) return (Item *)PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < count && !PyErr_Occurred(); i++) {
+        PyObject *key = PyList_GET_ITEM(keys, i), *slot;
+        if (PyBytes_Check(key) && PyBytes_GET_SIZE(key) == KEY)
+            memcpy(items[i].row.key, PyBytes_AS_STRING(key), KEY);
+        else
+            PyErr_SetString(PyExc_ValueError, "a key is 16 bytes");
+        if (slots && (slot = PyList_GetItem(slots, i))) items[i].slot = PyLong_AsLongLong(slot);
+    }
+    if (!PyErr_Occurred()) return items;
+    PyMem_Free(items);
+    return NULL;
+}
+
+static PyObject *entry_of(const Row *row, PyTypeObject *type) {
+    uint64_t fields[ENTRY_FIELDS] = {
+        row->pack,     row->length,  row->checksum, row->version, row->checked, row->offset,
+        row->claimant, row->claimed, row->kind,     row->crc,     row->unread};
+    PyObject *entry = type->tp_alloc(type, ENTRY_FIELDS);
+    for (int i = 0; entry && i < ENTRY_FIELDS; i++) {
+        PyObject *field = PyLong_FromUnsignedLongLong(fields[i]);
+        if (field)
+            PyTuple_SET_ITEM(entry, i, field);
+        else
+            Py_CLEAR(entry);
+    }
+    return entry;
+}
+
+static int fill_row(Row *row, PyObject *entry) {
+    uint64_t fields[ENTRY_FIELDS];
+    if (!entry || PyTuple_Size(entry) != ENTRY_FIELDS) {
+        PyErr_SetString(PyExc_TypeError, "each key needs an entry");
+        return 0;
+    }
+    for (int i = 0; i < ENTRY_FIELDS; i++)
+        fields[i] = PyLong_AsUnsignedLongLongMask(PyTuple_GET_ITEM(entry, i));
+    row->pack = fields[0], row->length = fields[1], row->checksum = fields[2];
+    row->version = fields[3], row->checked = fields[4], row->offset = fields[5];
+    row->claimant = fields[6], row->claimed = fields[7], row->kind = fields[8];
+    row->unread = fields[10];
+    return !PyErr_Occurred();
+}
+
+/* Return the items' slots, and free the items. */
+static PyObject *slots_of(Item *items, Py_ssize_t count) {
+    PyObject *slots = PyErr_Occurred() ? NULL : PyList_New(count);
+    for (Py_ssize_t i = 0; slots && i < count; i++) {
+        PyObject *slot = PyLong_FromLongLong(items[i].slot);
+        if (slot)
+            PyList_SET_ITEM(slots, i, slot);
+        else
+            Py_CLEAR(slots);
+    }
+    PyMem_Free(items);
+    return slots;
+}
+
+#define TABLE &table.descriptor, &table.buckets, &table.base
+
+static PyObject *find_rows(PyObject *module, PyObject *arguments) {
+    Table table;
+    PyObject *keys, *nothing;
+    Item *items;
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!O!", TABLE, &PyList_Type, &keys, &PyTuple_Type,
+                          &nothing) ||
+        !(items = items_of(keys, NULL)))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    Py_BEGIN_ALLOW_THREADS;
+    for (Py_ssize_t i = 0; i < count; i++) find(&table, &items[i]);
+    Py_END_ALLOW_THREADS;
+    PyObject *entries = PyList_New(count);
+    for (Py_ssize_t i = 0; entries && i < count; i++) {
+        PyObject *entry =
+            items[i].is_sound ? entry_of(&items[i].row, Py_TYPE(nothing)) : Py_NewRef(nothing);
+        if (entry)
+            PyList_SET_ITEM(entries, i, entry);
+        else
+            Py_CLEAR(entries);
+    }
+    return Py_BuildValue("NN", entries, slots_of(items, count));
+}
+
+static PyObject *claim_rows(PyObject *module, PyObject *arguments) {
+    Table table;
+    PyObject *keys;
+    Item *items;
+    int locks;
+    unsigned claimant, claimed;
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!iII", TABLE, &PyList_Type, &keys, &locks, &claimant,
+                          &claimed) ||
+        !(items = items_of(keys, NULL)))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    Py_BEGIN_ALLOW_THREADS;
+    for (Item *item = items; item < items + count; item++) {
+        int64_t lock = BUCKET_LOCKS + bucket_of(&table, item->row.key);
+        item->slot = -1;
+        if (!set_lock(locks, lock, F_WRLCK)) continue;
+        find(&table, item);
+        item->row.claimant = claimant, item->row.claimed = claimed;
+        if (item->is_sound || !put(&table, item)) item->slot = -1;
+        set_lock(locks, lock, F_UNLCK);
+    }
+    Py_END_ALLOW_THREADS;
+    return slots_of(items, count);
+}
+
+static PyObject *put_rows(PyObject *module, PyObject *arguments) {
+    Table table;
+    PyObject *keys, *entries, *slots;
+    Item *items;
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!O!O!", TABLE, &PyList_Type, &keys, &PyList_Type,
+                          &entries, &PyList_Type, &slots) ||
+        !(items = items_of(keys, slots)))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(keys), filled = 0;
+    while (filled < count && fill_row(&items[filled].row, PyList_GetItem(entries, filled))) filled++;
+    Py_BEGIN_ALLOW_THREADS;
+    for (Py_ssize_t i = 0; i < filled; i++)
+        if (!put(&table, &items[i])) items[i].slot = -1;
+    Py_END_ALLOW_THREADS;
+    return slots_of(items, count);
+}
+
+PyMethodDef row_functions[] = {
+    {"find_rows", find_rows, METH_VARARGS, NULL},
+    {"claim_rows", claim_rows, METH_VARARGS, NULL},
+    {"put_rows", put_rows, METH_VARARGS, NULL},
+    {NULL},
+};
