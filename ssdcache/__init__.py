@@ -11,8 +11,9 @@ if TYPE_CHECKING:
     from ssdcache._dataset import Dataset
     from ssdcache._enable import enable
     from ssdcache._order.schedule import Schedule
+    from ssdcache._webdataset import WebDataset
 
-__all__ = ["Cache", "Dataset", "Schedule", "enable", "ranks"]
+__all__ = ["Cache", "Dataset", "Schedule", "WebDataset", "enable", "ranks"]
 
 _moved.keep_importable()
 
@@ -21,6 +22,7 @@ _HOMES = {
     "Cache": "_cache",
     "Dataset": "_dataset",
     "Schedule": "_order.schedule",
+    "WebDataset": "_webdataset",
     "enable": "_enable",
     "ranks": "_base.launcher",
 }

@@ -27,7 +27,43 @@ from ssdcache._store.packs import Bytes, Load, Packs
 _SIZED_AT_ONCE = 8192
 
 
-class Dataset:
+class Indexed:
+    """What schedules, samplers and loaders need of a dataset."""
+
+    cache: Cache
+    _samples: Samples
+
+    @property
+    def fingerprint(self) -> str:
+        """A hash of the names and labels, in order. It does not depend on where the root is."""
+        return self._manifest.fingerprint
+
+    def __len__(self) -> int:
+        return len(self._manifest)
+
+    def prefetch(self, indices: Iterable[int]) -> None:
+        """Start fetching samples, in this order, and return at once."""
+        if len(checked := checked_indices(indices, len(self._manifest))):
+            runtime_of(self.cache).helper.send((self._subject, checked))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_subject"}
+
+    @property
+    def __ssdcache__(self) -> Samples:
+        return self._samples
+
+    @property
+    def _manifest(self) -> Manifest:
+        """Schedules and loaders look for this name, also through wrappers that pass names on."""
+        return self._samples.manifest
+
+    @functools.cached_property
+    def _subject(self) -> bytes:
+        return pickle.dumps(self._samples)
+
+
+class Dataset(Indexed):
     """The files under `root`, or those that `file_list` or `files` name, with their labels.
 
     On its own, `root` gives every file at any depth, hidden names aside, sorted by folder and then
@@ -64,14 +100,6 @@ class Dataset:
         """The text that each label stands for. Empty if the labels were given as numbers."""
         return list(self._manifest.classes)
 
-    @property
-    def fingerprint(self) -> str:
-        """A hash of the names and labels, in order. It does not depend on where the root is."""
-        return self._manifest.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._manifest)
-
     def __getitem__(self, index: int) -> tuple[Bytes, int]:
         """Return a sample's bytes, as a read-only array, and its label."""
         return read_sample(self, index, Packs.view)
@@ -85,11 +113,6 @@ class Dataset:
     def name(self, index: int) -> str:
         """Return a sample's name, relative to the root if it lies under it."""
         return self._samples.name(_checked_index(index, len(self._manifest)))
-
-    def prefetch(self, indices: Iterable[int]) -> None:
-        """Start fetching samples, in this order, and return at once."""
-        if len(checked := checked_indices(indices, len(self._manifest))):
-            runtime_of(self.cache).helper.send((self._subject, checked))
 
     def shard_sizes(self, schedule: Schedule, epoch: int = 0) -> list[dict[str, int]]:
         """Return the `count`, `bytes` and `largest` sample of each shard in an epoch.
@@ -114,30 +137,16 @@ class Dataset:
     def __repr__(self) -> str:
         return f"Dataset({self.root!r}, {len(self)} samples)"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_subject"}
-
-    @property
-    def __ssdcache__(self) -> Samples:
-        return self._samples
-
-    @property
-    def _manifest(self) -> Manifest:
-        """Schedules and loaders look for this name, also through wrappers that pass names on."""
-        return self._samples.manifest
-
-    @functools.cached_property
-    def _subject(self) -> bytes:
-        return pickle.dumps(self._samples)
-
     def _sizes(self, indices: Indices) -> Indices:
         runtime = runtime_of(self.cache)
-        reader, requests = runtime.reader, []
-        for ref in self._samples.refs(indices, runtime.resolver):
-            requests.append(reader.about(Kind.SIZE, ref.location))
-            requests[-1].entry = reader.entry(ref)
+        reader, refs, requests = runtime.reader, self._samples.refs(indices, runtime.resolver), []
+        for ref in refs:
+            if ref.is_whole:
+                requests.append(reader.about(Kind.SIZE, ref.location))
+                requests[-1].entry = reader.entry(ref)
         reader.fetch([request for request in requests if not request.entry.is_stored])
-        return np.array([request.entry.length for request in requests], np.int64)
+        sizes = (request.entry.length for request in requests)
+        return np.array([next(sizes) if ref.is_whole else ref.length for ref in refs], np.int64)
 
 
 # The package's own ways behind a dataset.
@@ -150,14 +159,14 @@ def make_dataset(*arguments: Any, ahead: bool = False) -> Dataset:
     return data
 
 
-def samples_of(data: Dataset) -> Samples:
+def samples_of(data: Indexed) -> Samples:
     return data.__ssdcache__
 
 
 def read_bytes(
-    data: Dataset, indices: Indices | Sequence[int], load: Load, tally: Tally | None = None
+    data: Indexed, indices: Indices | Sequence[int], load: Load, tally: Tally | None = None
 ) -> list[Bytes]:
-    """Return the bytes of samples whose indices are known to be good."""
+    """Return the bytes of each Ref of some samples, whose indices are known to be good."""
     runtime = runtime_of(data.cache)
     return runtime.reader.read(samples_of(data).refs(indices, runtime.resolver), load, tally)
 

@@ -44,12 +44,12 @@ class Runtime:
         self.store = Store(settings, self.notices.warn, run.id)
         self.backends = Backends(settings.storage_options, settings.max_in_flight)
         health = SourceHealth(self.backends)
-        asker = Asker(self.backends, health, self.counters)
+        asker = Asker(self.backends, health, self.counters, self.store)
         downloads = Downloads(asker, Pool(Throttle(self.store)), self.backends.posix, health)
         self.context = FetchContext(self.store, downloads, self.state, self.counters)
         self.reader = Reader(self.context, self.backends, health, self.notices)
         self.local_files = LocalFiles(self.reader, self.store, self.state, self.counters)
-        self.resolver = Resolver(self.reader, self.store, self.state)
+        self.resolver = Resolver(self.reader, self.store, self.state, self.backends)
         self.helper = HelperClient(run, self.state, memory.descriptor, self.notices.warn)
         self.monitor: Monitor | None = None  #: only the trainer has one
 
@@ -87,6 +87,7 @@ class Runtime:
             self.state.closed = True
         self.helper.close()
         self.store.close()
+        self.backends.close_archives()
         if self.monitor:
             self.monitor.close()
             self.store.locks.release(self.run.id)

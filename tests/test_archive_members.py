@@ -342,11 +342,12 @@ def test_a_wds2idx_file_that_is_stale_or_wrong_gives_no_bytes(tmp_path):
 
 
 def samples_of(data, table):
-    ranges, (rows, firsts) = Ranges(data), shards.group(table)
+    ranges, (rows, firsts, dots) = Ranges(data), shards.group(table)
     for first, end in zip(firsts, [*firsts[1:], len(rows)]):
         sample = {}
-        for row in rows[first:end]:
-            key, extension = shards.split(table.name(row))
+        for row, dot in zip(rows[first:end], dots[first:end]):
+            key = table.joined[table.starts[row] : dot]
+            extension = table.name(row)[len(key) + 1 :]
             assert sample.setdefault("__key__", key.decode()) == key.decode()
             sample[extension.decode().lower()] = contents(ranges, table, row)
         yield sample

@@ -70,6 +70,7 @@ def run(**options: Any) -> None:
 @click.option("--file-list", metavar="FILE", help="Only the files it names, relative to SOURCE.")
 @click.option("--name-column", metavar="NAME", help="The list's column of file names.")
 @click.option("--filter", "filters", metavar="GLOB", multiple=True, help="Only matching names.")
+@click.option("--webdataset", is_flag=True, help="The SOURCEs are the shards of one WebDataset.")
 @click.option("--shard", metavar="I/N|auto", help="Only share I (from 0) of N, or this node's.")
 @click.option("--max-size", metavar="SIZE", help="The cache's cap, such as 500G or 80%.")
 @click.option("--max-in-flight", type=click.IntRange(1), metavar="N", help="Requests at once.")
@@ -81,12 +82,31 @@ def run(**options: Any) -> None:
 def warm(**options: Any) -> None:
     """Fetch folders, URLs or the files of a list into the cache.
 
-    A SOURCE that ends in .txt, .lst, .csv or .tsv is read as a list.
+    A SOURCE that ends in .txt, .lst, .csv or .tsv is read as a list. An archive is fetched as one
+    file, or member by member if it is written with a final slash.
 
     Exit codes: 0 all is readable from the SSD, 1 something failed, 2 bad arguments or list,
     3 something did not fit, 4 the deadline passed, 130 or 143 stopped by a signal.
     """
     from ssdcache._cli.warm import run
+
+    run(**options)
+
+
+@main.command()
+@click.argument("sources", metavar="TAR...", nargs=-1, required=True)
+@click.option("-o", "--output", "folder", metavar="DIR", help="[default: beside each tar]")
+@click.option("--force", is_flag=True, help="Scan even where a good index exists.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def index(**options: Any) -> None:
+    """Save where the members of tar archives lie, so that no node has to scan them.
+
+    A TAR may be a folder of them, a glob or a pattern with braces. Jobs find an index beside its
+    tar, or in the folder that $SSDCACHE_INDEX_DIR names.
+
+    Exit codes: 0 all are indexed, 1 something failed, 2 bad arguments.
+    """
+    from ssdcache._cli.index import run
 
     run(**options)
 

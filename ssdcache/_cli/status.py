@@ -73,14 +73,13 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
             continue
         seen.add((root, found.fingerprint))
         chosen = found.by_home[:: -(-len(found) // _COUNTED_EXACTLY)].astype(np.int64)
-        sizes = []
-        for location in map(Samples(root, found, 0).location, found.names(chosen)):
-            key = file_key(record["endpoint"].encode(), location)
-            entry = store.index.get(key)
-            parts = range(entry.part_count if entry.is_standalone else 0)
-            is_whole = all(store.index.get(part_key(key, entry, n)).is_stored for n in parts)
-            if entry.is_kept and entry.pack in packs and is_whole:
-                sizes.append(entry.length)
+        samples, endpoint = Samples(root, found, 0), record["endpoint"].encode()
+        refs = samples.stored_refs(chosen)
+        keys = (ref.key_within(file_key(endpoint, ref.location)) for ref in refs)
+        # The size of each sample, which counts as cached when all its members are.
+        lengths = (_cached_size(store, key, packs) for key in keys)
+        groups = ([next(lengths) for _ in range(n)] for n in found.member_counts(chosen).tolist())
+        sizes = [sum(group) for group in groups if min(group, default=0) >= 0]
         scale = len(found) / len(chosen)
         yield {
             "root": show_folder(root),
@@ -91,6 +90,14 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
             "share_cached": len(sizes) / len(chosen),
             "estimated": scale > 1,
         }
+
+
+def _cached_size(store: Store, key: bytes, packs: set[int]) -> int:
+    """Return -1 unless all of a file is cached."""
+    entry = store.index.get(key)
+    parts = range(entry.part_count if entry.is_standalone else 0)
+    is_whole = all(store.index.get(part_key(key, entry, n)).is_stored for n in parts)
+    return entry.length if entry.is_kept and entry.pack in packs and is_whole else -1
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:

@@ -14,13 +14,17 @@ from ssdcache._base.location import as_folder, location_of, parent
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._cli import output
+from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.request import Kind
 from ssdcache._prefetch.filler import Filler, Progress
 from ssdcache._prefetch.warm import warm
 from ssdcache._samples.lister import Recipe, Share
+from ssdcache._samples.shards import Shards, expanded
 from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules
 from ssdcache._samples.walk import refuse_cache_inside
+from ssdcache._source.archives.paths import is_archive_name
 
 _LISTS = (b".txt", b".lst", b".csv", b".tsv")
 _LOG_EVERY = 10.0
@@ -78,8 +82,12 @@ def is_list(source: bytes) -> bool:
 
 
 def _recipes(
-    sources: Sequence[str], file_list: str | None, rules: Rules, form: Format
+    sources: Sequence[str], file_list: str | None, rules: Rules, form: Format, webdataset: bool
 ) -> list[Recipe]:
+    if webdataset:
+        if file_list or rules.file_filters:
+            raise ValueError("--webdataset goes with neither --file-list nor --filter.")
+        return [Recipe(b"/", Rules(), shards=Shards(expanded(sources)))]
     roots = list(dict.fromkeys(map(location_of, sources)))
     if file_list:
         list_file = location_of(file_list)
@@ -92,11 +100,21 @@ def _recipes(
     ]
 
 
+def _is_file(reader: Reader, ref: Ref) -> bool:
+    if ref.member or reader.entry(ref).is_stored:
+        return not ref.member
+    with contextlib.suppress(IsADirectoryError, FileNotFoundError, PermissionError):
+        reader.fetch([reader.about(Kind.SIZE, ref.location)])
+        return True
+    return False
+
+
 def run(
     sources: Sequence[str],
     file_list: str | None,
     name_column: str | None,
     filters: tuple[str, ...],
+    webdataset: bool,
     shard: str | None,
     max_size: str | None,
     max_in_flight: int | None,
@@ -108,16 +126,23 @@ def run(
     as_json: bool,
 ) -> None:
     form = Format(name_column, ignore_labels=True)
-    recipes, share = _recipes(sources, file_list, Rules(filters or None), form), _share(shard)
+    recipes = _recipes(sources, file_list, Rules(filters or None), form, webdataset)
+    share = _share(shard)
     for recipe in recipes:
-        if recipe.list_file is None:
+        if recipe.list_file is None and not webdataset:
             refuse_cache_inside(as_folder(recipe.root), resolve_settings(cache_dir).directory)
     processes = 1 if bwlimit or dry_run else processes or max(1, min(spare_cores(), 8))
     watcher = _Watcher(deadline)
     with Cache(cache_dir, max_size=max_size, max_in_flight=max_in_flight, mmap=False) as cache:
 
         def find(recipe: Recipe) -> Iterator[list[Ref]]:
-            yield from runtime_of(cache).lister(recipe).find(share)
+            runtime = runtime_of(cache)
+            if recipe.list_file is None and is_archive_name(recipe.root):
+                (ref,) = runtime.resolver.refs([recipe.root])
+                if _is_file(runtime.reader, ref):  # with a final slash, its members are meant
+                    yield [ref] if share[0] == 0 else []
+                    return
+            yield from runtime.lister(recipe).find(share)
 
         def new_filler() -> Filler:
             return Filler(runtime_of(cache).context, runtime_of(cache).reader, bwlimit)

@@ -5,17 +5,22 @@ import time
 from xxhash import xxh3_64_intdigest
 
 from ssdcache._fetch.health import SourceHealth
+from ssdcache._fetch.members import MemberAsker, TableRequest
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat
 from ssdcache._source.posix import real_folder
 from ssdcache._source.source import Backends, is_silence, retrying
 from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
+from ssdcache._store.store import Store
 
 
 class Asker:
-    def __init__(self, backends: Backends, health: SourceHealth, counters: Counters) -> None:
+    def __init__(
+        self, backends: Backends, health: SourceHealth, counters: Counters, store: Store
+    ) -> None:
         self._backends, self._health, self._counters = backends, health, counters
+        self._archives = MemberAsker(backends, store)
 
     def ask(self, request: Request, known: Entry, failure: OSError | None = None) -> Reply:
         """Return the source's reply, given the copy that the cache has. It never raises.
@@ -41,6 +46,10 @@ class Asker:
             if failure:
                 first, failure = failure, None
                 raise first
+            if ref.member:
+                return self._archives.member(ref, wanted)
+            if isinstance(request, TableRequest):
+                return self._archives.table(request, wanted, known.version)
             backend = self._backends.backend(ref.location)
             if kind is Kind.LISTING:
                 data = backend.list(ref.location).encode()
@@ -66,7 +75,7 @@ class Asker:
             return True
 
         try:
-            stat, data = retrying(ref.location, once, again)
+            stat, data = retrying(ref.path, once, again)
         except OSError as error:
             if not is_silence(error):
                 health.answered(ref.location)

@@ -66,7 +66,7 @@ class NativeInbox(Inbox):
         files, others, sent, plan = [], [], self._sent, self._posix.native_plan()
         for asking, ticket in zip(requests, self._tickets):
             request, known = asking
-            path, _, length, _, _ = request.ref
+            path, _, length, _, _, _ = request.ref
             is_whole = request.kind is Kind.FILE and length == WHOLE
             is_plain = is_whole and path[0] == _SLASH and not request.screened
             if is_plain and (known.version or known is NOTHING) and plan.allows(path):

@@ -6,9 +6,12 @@ from typing import NamedTuple
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import public_name
+from ssdcache._source.archives.members import Kind
+from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends
 
 WHOLE = -1
+_DEFLATED = int(Kind.DEFLATED)
 
 
 class Ref(NamedTuple):
@@ -19,19 +22,31 @@ class Ref(NamedTuple):
     length: int = WHOLE
     version: int = 0  #: the file's, as a listing of this run gave it. A range must have one
     size: int = 0  #: the file's, for a range
+    #: If the range is a member of an archive: its own location, and a row that starts with the
+    #: fields of a `Member`. Only a miss looks at these.
+    member: tuple[bytes, tuple[int, ...]] | None = None
 
     @property
     def is_whole(self) -> bool:
         return self.length == WHOLE
 
     @property
+    def path(self) -> bytes:
+        """The location that the user knows it by."""
+        return self.member[0] if self.member else self.location
+
+    @property
     def name(self) -> bytes:
         """What it is called in the cache folder."""
-        return public_name(self.location)
+        return public_name(self.member[0] if self.member else self.location)
 
     def key(self, backends: Backends) -> bytes:
         """Return what the index knows it by."""
         key = backends.key(self.location)
+        return key if self.length == WHOLE else self.key_within(key)
+
+    def key_within(self, key: bytes) -> bytes:
+        """Return its key, given that of its whole file."""
         if self.length == WHOLE:
             return key
         return xxh3_128_digest(b"%s %d+%d %d" % (key, self.offset, self.length, self.version))
@@ -40,5 +55,16 @@ class Ref(NamedTuple):
 def whole_files(locations: Iterable[bytes], versions: Iterable[int] | None = None) -> list[Ref]:
     new = tuple.__new__  # a third of the time that Ref() takes
     if versions is None:
-        return [new(Ref, (location, 0, WHOLE, 0, 0)) for location in locations]
-    return [new(Ref, (one, 0, WHOLE, version, 0)) for one, version in zip(locations, versions)]
+        return [new(Ref, (location, 0, WHOLE, 0, 0, None)) for location in locations]
+    pairs = zip(locations, versions)
+    return [new(Ref, (one, 0, WHOLE, version, 0, None)) for one, version in pairs]
+
+
+def member_ref(archive: tuple[bytes, Stat], path: bytes, row: tuple[int, ...]) -> Ref:
+    """A member is the range of its data. A deflated one starts at its header, and has its size."""
+    (location, (total, version)), (offset, length, size, _, kind) = archive, row[:5]
+    if kind < _DEFLATED:
+        offset += length - size
+    elif kind > _DEFLATED:  # it cannot be read, and no stored range may answer for it
+        offset = -1 - offset
+    return tuple.__new__(Ref, (location, offset, size, version, total, (path, row)))

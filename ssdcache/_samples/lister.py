@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
 
@@ -18,13 +18,17 @@ from ssdcache._fetch.ref import Ref, whole_files
 from ssdcache._fetch.request import Goal, Kind
 from ssdcache._order.homes import in_share, name_hashes
 from ssdcache._order.permutation import Indices
-from ssdcache._samples import listfile, manifest
-from ssdcache._samples.manifest import MOST_SAMPLES, Chunk, Manifest
+from ssdcache._samples import listfile, manifest, packed
+from ssdcache._samples.archive_tree import MISSING
+from ssdcache._samples.archives import Place
+from ssdcache._samples.manifest import MOST_SAMPLES, Chunk, Manifest, Packing
 from ssdcache._samples.resolver import Resolver
 from ssdcache._samples.samples import Samples
+from ssdcache._samples.shards import Shards, indexes_of, shard_chunks, shard_locations
 from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules, Subpath, matcher
 from ssdcache._samples.walk import refuse_cache_inside, walk
+from ssdcache._source.archives.members import clean
 from ssdcache._source.base import Listing
 from ssdcache._source.source import Backends
 from ssdcache._store import catalog, layout
@@ -32,6 +36,8 @@ from ssdcache._store.store import Store
 
 _HASHED_AT_ONCE = 1 << 20
 _FOUND_AT_ONCE = 256
+#: Part of each manifest's key. Raise it when the same list or tree would give other samples.
+REVISION = 2
 
 Share = tuple[int, int]  #: the index of a range of homes, and the number of such ranges
 
@@ -45,6 +51,7 @@ class Recipe:
     list_file: bytes | None = None
     form: Format = Format()  # noqa: RUF009
     loose: bool = False  #: the root is merely the working directory, and the files are anywhere
+    shards: Shards | None = None  #: in place of all the above
 
 
 class Lister:
@@ -59,19 +66,41 @@ class Lister:
     ) -> None:
         self._recipe, self._reader, self._resolver = recipe, reader, resolver
         self._store, self._backends, self._on_listed = store, backends, on_listed
-        self._listed = resolver.since
-        (self.root,) = resolver.resolve([as_folder(recipe.root)])
+        self._listed = resolver.follow_run()
+        self._place: Place | None = None  # of the root, if it is in an archive
+        self.root = as_folder(recipe.root)
+        if not (recipe.shards or self._enter_archive()):
+            (self.root,) = resolver.resolve([self.root])
+            self._enter_archive()  # to which a link may have led
+
+    def _enter_archive(self) -> bool:
+        (self._place,) = self._resolver.archives.locate([self.root])
+        if self._place:
+            archive, path = self._place
+            top = archive.version.location + b"/"
+            self.root = as_folder(join(top, clean(path) if b".." not in path else path))
+        return bool(self._place)
 
     def samples(self) -> Samples:
+        if self._recipe.shards:
+            return self._from_shards(self._recipe.shards)
         if self._recipe.list_file is not None:
             return self._from_list_file(self._recipe.list_file)
+        if self._place:
+            return self._from_archive(self._place)
         return self._from_tree(dict(self._walk()))
 
     def find(self, share: Share) -> Iterator[list[Ref]]:
         """Yield the Refs in one node's share as they are found, before the listing is whole."""
         recipe, tree = self._recipe, {}
-        if recipe.list_file is not None:
-            samples = self.samples()
+        if recipe.list_file is not None or recipe.shards or self._place:
+            try:
+                samples = self.samples()
+            except NotADirectoryError:
+                if not self._place or recipe.list_file:
+                    raise
+                yield self._resolver.refs([recipe.root] if share[0] == 0 else [])  # one member
+                return
             for some in _pieces(in_share(samples.manifest.homes, *share)):
                 yield samples.refs(some, self._resolver)
             return
@@ -106,9 +135,37 @@ class Lister:
         classes = list(map(os.fsdecode, rules.classes(tree)))
         return self._shared(digest.digest(), lambda: manifest.build(chunks, classes))
 
+    def _from_archive(self, place: Place) -> Samples:
+        archive, top = place
+
+        def build() -> Manifest:
+            try:
+                chunks, classes = packed.folder_chunks(archive, top, self._recipe.rules)
+            except OSError as error:
+                raise type(error)(error.errno, error.strerror, show_folder(self.root)) from None
+            texts = list(map(os.fsdecode, classes))
+            return manifest.build(chunks, texts, Packing([archive.version], []))
+
+        return self._shared(b"%d" % archive.checksum, build)
+
+    def _from_shards(self, shards: Shards) -> Samples:
+        locations = self._resolver.resolve(shard_locations(self._reader, shards.paths))
+        indexes = indexes_of(self._reader, locations, shards.index_paths)
+        archives = self._resolver.archives.shards(locations, indexes)
+        self.root = parent(_common_start(locations)) or b"/"
+        packing = Packing([archive.version for archive in archives], [])
+        contents = repr([(one.version, one.checksum) for one in archives]).encode()
+        chunks = shard_chunks(archives, shards.choice, packing)
+        return self._shared(contents, lambda: manifest.build(chunks, (), packing))
+
+    def _build_list(self, chunks: Iterable[Chunk]) -> Manifest:
+        packing = Packing([], [])
+        found = packed.with_members(chunks, self.root, self._resolver.archives, packing)
+        return manifest.build(found, (), packing)
+
     def from_names(self, names: Sequence[bytes], labels: Sequence[int] | Sequence[str]) -> Samples:
         digest = xxhash.xxh3_128(b"\0".join(names) + repr(labels).encode()).digest()
-        return self._shared(digest, lambda: manifest.build([self._chunk(names, labels)]), True)
+        return self._shared(digest, lambda: self._build_list([self._chunk(names, labels)]), True)
 
     def _from_list_file(self, location: bytes) -> Samples:
         recipe = self._recipe
@@ -126,14 +183,14 @@ class Lister:
             file.seek(0)
             rows = listfile.ListFile(file, show(location), recipe.form).rows(self._exists)
             chunks = (self._chunk(listfile.encode(names), labels) for names, labels in rows)
-            return self._shared(digest.digest(), lambda: manifest.build(chunks))
+            return self._shared(digest.digest(), lambda: self._build_list(chunks))
 
     def _open(self, location: bytes) -> BinaryIO:
         """Open a list file. One that is not part of an immutable source is always checked."""
         (ref,) = self._resolver.refs([location])
         request = self._reader.request(ref, Goal.OPEN)
         request.screened = True
-        if self._listed or not self._is_in_a_listed_folder(ref.location):
+        if not ref.member and (self._listed or not self._is_in_a_listed_folder(ref.location)):
             request.since = time.time_ns()
         self._reader.fetch([request])
         self._store.runs.pin(request.entry.pack)
@@ -147,6 +204,8 @@ class Lister:
         location = os.fsencode(name)
         location = location if location.startswith(b"/") else join(self.root, location)
         with contextlib.suppress(OSError):
+            if place := self._resolver.archives.locate([location])[0]:
+                return place.archive.tree.find([place.path]) != [MISSING]
             self._reader.fetch([self._reader.about(Kind.SIZE, location)])
             return True
         return False
@@ -180,10 +239,11 @@ class Lister:
         """Return the node's manifest for these contents. One rank builds it while the rest wait."""
         store = self._store
         recipe = xxhash.xxh3_128_hexdigest(repr((self.root, self._recipe)).encode())
-        number = xxhash.xxh3_64_intdigest(recipe.encode() + contents) >> 4 | layout.ID_MARK
-        if (found := manifest.load(store, number)) is None:
+        key = b"%d %s %s" % (REVISION, recipe.encode(), contents)
+        number = xxhash.xxh3_64_intdigest(key) >> 4 | layout.ID_MARK
+        if (found := self._load(number)) is None:
             with store.locks.exclusive("manifest", store.settings):
-                if (found := manifest.load(store, number)) is None:
+                if (found := self._load(number)) is None:
                     found = self._not_empty(build())
                     self._protect_for(found)
                     found = manifest.save(store, number, found)
@@ -197,11 +257,22 @@ class Lister:
         self._on_listed(show_folder(self.root))
         return Samples(self.root, found, self._listed, self._recipe.loose)
 
+    def _load(self, number: int) -> Manifest | None:
+        """A list stays the same when an archive that it leads into does not."""
+        found = manifest.load(self._store, number)
+        return None if found is None or self._resolver.archives.changed(found.archives) else found
+
     def _protect_for(self, found: Manifest) -> None:
-        if found.is_plain and self.root != b"/" and not self._recipe.loose:
+        if self._recipe.shards:
+            names = [public_name(location + b"/") for location, _ in found.archives]
+            if len(common := _common_start(names)) > 1:
+                self._store.runs.protect(common)
+        elif found.is_plain and self.root != b"/" and not self._recipe.loose:
             self._store.runs.protect(public_name(self.root))
 
     def _not_empty(self, found: Manifest) -> Manifest:
+        if not len(found) and self._recipe.shards:
+            raise NoFilesError(f"No sample was found in {show(self._recipe.shards.paths[0])}.")
         if not len(found):
             filters = self._recipe.rules.file_filters
             matching = f" that match {', '.join(filters)}" if filters else ""
@@ -209,6 +280,10 @@ class Lister:
             source = show_folder(self._recipe.list_file or self.root)
             raise NoFilesError(f"No files found {where} {source}{matching}.")
         return found
+
+
+def _common_start(names: Sequence[bytes]) -> bytes:
+    return os.path.commonprefix(names) or b""  # noqa: RUF071
 
 
 def _pieces(chosen: NDArray[np.bool_]) -> Iterator[Indices]:

@@ -17,6 +17,8 @@ from ssdcache._base import libc
 from ssdcache._base.location import holds_secret
 from ssdcache._order.homes import name_hashes, settle
 from ssdcache._order.permutation import Hashes, Indices
+from ssdcache._source.archives.members import ROW, Rows
+from ssdcache._source.base import Stat
 from ssdcache._store import layout
 from ssdcache._store.descriptors import Held
 from ssdcache._store.store import Store
@@ -25,12 +27,39 @@ MOST_SAMPLES = 200_000_000
 _TRAILER = struct.Struct("<QQ")  # the length of the JSON before it; a checksum of all before that
 
 
+#: A row of an archive's table, and its places among the manifest's archives and extensions.
+MEMBER = np.dtype([*ROW.descr, ("archive", "<i4"), ("extension", "<u4")])
+NO_ARCHIVE = -1
+
+
+class Version(NamedTuple):
+    """One version of an archive."""
+
+    location: bytes
+    stat: Stat
+
+
+class Packing(NamedTuple):
+    """What the members' rows refer to. It is whole once the last chunk has been given."""
+
+    archives: list[Version]
+    extensions: list[bytes]
+
+
+def outside_any_archive(count: int) -> Rows:
+    rows = np.zeros(count, MEMBER)
+    rows["archive"] = NO_ARCHIVE
+    return rows
+
+
 class Chunk(NamedTuple):
     """Some consecutive samples."""
 
     names: Sequence[bytes]
     labels: Sequence[int] | Sequence[str] | Indices  #: texts are numbered in sorted order
     versions: Hashes | None = None
+    members: Rows | None = None
+    counts: Indices | None = None  #: of each sample's members, if it may have several
 
 
 class Manifest:
@@ -55,6 +84,15 @@ class Manifest:
         self.homes: Hashes = arrays["homes"]
         self.by_home: NDArray[np.uint32] = arrays["by_home"]
         self.versions: Hashes = arrays["versions"]  #: empty unless the listing gave them
+        #: Empty unless some sample lies in an archive.
+        self.members: Rows = arrays.get("members", np.empty(0, np.uint8)).view(MEMBER)
+        #: For shards, the row at which each sample's members start, and lastly their count.
+        self.firsts: Indices | None = arrays.get("firsts")
+        self.archives = tuple(
+            Version(location.encode("latin-1"), Stat(*stat))
+            for location, *stat in facts.get("archives", ())
+        )
+        self.extensions = [text.encode("latin-1") for text in facts.get("extensions", ())]
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -67,6 +105,21 @@ class Manifest:
             return list(map(self.name, indices))
         memory, ends = self._map, (self._starts[indices + 1] - 1).tolist()
         return [memory[start:end] for start, end in zip(self._starts[indices].tolist(), ends)]
+
+    def member_counts(self, indices: Indices) -> Indices:
+        if self.firsts is None:
+            return np.ones(len(indices), np.int64)
+        counts: Indices = self.firsts[indices + 1] - self.firsts[indices]
+        return counts
+
+    def member_rows(self, indices: Indices) -> Indices:
+        """Return the rows of some samples' members, one sample after another."""
+        if self.firsts is None:
+            return indices
+        counts = self.member_counts(indices)
+        shifts = np.repeat(self.firsts[indices + 1] - np.cumsum(counts), counts)
+        rows: Indices = shifts + np.arange(len(shifts))
+        return rows
 
     def contents(self) -> mmap.mmap:
         return self._map
@@ -135,15 +188,18 @@ def save(store: Store, number: int, manifest: Manifest) -> Manifest:
     return manifest
 
 
-def build(chunks: Iterable[Chunk], classes: Sequence[str] = ()) -> Manifest:
+def build(
+    chunks: Iterable[Chunk], classes: Sequence[str] = (), packing: Packing | None = None
+) -> Manifest:
     """Write a manifest to anonymous memory."""
     columns = {name: bytearray() for name in ("starts", "labels", "homes", "versions")}
     columns["starts"] += bytes(8)
     texts: dict[Any, int] = {}
     fingerprint = xxhash.xxh3_128()
     plain, secret = True, False
+    packed = _PackedColumns()
     with open(libc.anonymous_file("ssdcache-manifest"), "w+b") as file:
-        for names, labels, versions in chunks:
+        for names, labels, versions, members, counts in chunks:
             if not names:
                 continue
             joined = b"\0".join(names) + b"\0"
@@ -154,6 +210,7 @@ def build(chunks: Iterable[Chunk], classes: Sequence[str] = ()) -> Manifest:
                 raise ValueError(f"A dataset holds at most {MOST_SAMPLES:,} samples.")
             if isinstance(labels[0], str):
                 labels = [texts.setdefault(text, len(texts)) for text in labels]
+            packed.add(len(names), members, counts)
             columns["starts"] += ends.astype("<i8").tobytes()
             columns["labels"] += np.asarray(labels, "<i8").tobytes()
             columns["homes"] += name_hashes(names).tobytes()
@@ -172,15 +229,45 @@ def build(chunks: Iterable[Chunk], classes: Sequence[str] = ()) -> Manifest:
             arrays["labels"][:] = numbers[arrays["labels"]]
         fingerprint.update(columns["labels"])
         arrays["by_home"] = settle(arrays["homes"])
+        arrays |= packed.arrays()
         places = {}
         for name, array in arrays.items():
             file.write(bytes(-file.tell() % 8))
             places[name] = (array.dtype.str, len(array), file.tell())
             file.write(array.data)
-        facts = {"classes": list(classes), "fingerprint": fingerprint.hexdigest()}
+        facts: dict[str, Any] = {"classes": list(classes), "fingerprint": fingerprint.hexdigest()}
+        if packing and packing.archives:
+            archives, extensions = packing
+            secret |= any(holds_secret(location) for location, _ in archives)
+            facts["archives"] = [[one.decode("latin-1"), *stat] for one, stat in archives]
+            facts["extensions"] = [extension.decode("latin-1") for extension in extensions]
         text = json.dumps({**facts, "plain": plain, "secret": secret, "arrays": places}).encode()
         file.write(text + struct.pack("<Q", len(text)))
         file.flush()
         file.write(struct.pack("<Q", _checksum(file.fileno(), file.tell())))
         file.flush()
         return Manifest(os.dup(file.fileno()))
+
+
+class _PackedColumns:
+    """They stay empty for as long as no sample lies in an archive."""
+
+    def __init__(self) -> None:
+        self._members, self._counts, self._outside = bytearray(), bytearray(8), 0
+
+    def add(self, samples: int, members: Rows | None, counts: Indices | None) -> None:
+        self._outside += samples if members is None else 0
+        if members is not None or self._members:
+            self._members += outside_any_archive(self._outside).tobytes()
+            self._members += b"" if members is None else members.tobytes()
+            self._outside = 0
+        if counts is not None:
+            self._counts += counts.astype("<i8").tobytes()
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        found: dict[str, NDArray[Any]] = {}
+        if self._members:
+            found["members"] = np.frombuffer(self._members, np.uint8)
+        if len(self._counts) > 8:
+            found["firsts"] = np.frombuffer(self._counts, "<i8").cumsum()
+        return found

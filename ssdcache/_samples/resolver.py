@@ -1,5 +1,7 @@
 """Turning locations into Refs, so that a file has one key however it is named."""
 
+import functools
+import weakref
 from collections.abc import Sequence
 
 from ssdcache._base.location import as_folder, is_url, parent
@@ -7,29 +9,55 @@ from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref, whole_files
 from ssdcache._fetch.request import Kind
 from ssdcache._run.state import RunState
+from ssdcache._samples.archives import Archives
+from ssdcache._source.archives.paths import may_enter_archive
+from ssdcache._source.source import Backends
 from ssdcache._store.store import Store
 
 _MOST_FOLDERS = 100_000  # remembered in a process; the cache has the rest
 
 
 class Resolver:
-    def __init__(self, reader: Reader, store: Store, state: RunState) -> None:
-        self._reader, self._store, self._state = reader, store, state
+    def __init__(self, reader: Reader, store: Store, state: RunState, backends: Backends) -> None:
+        self._reader, self._store, self._state, self._backends = reader, store, state, backends
         self._folders: dict[bytes, bytes] = {}
-        self._folders_since = 0
+        self._archives: Archives | None = None
+        self._since: int | None = None
+
+    def follow_run(self) -> int:
+        """Return the time from which checks count. If that has moved, forget what was learned.
+
+        Every way to a Ref passes through here, in every process.
+        """
+        if (since := self._state.since) != self._since:
+            self._backends.begin_run(since)
+            self._folders, self._archives, self._since = {}, None, since
+        return since
 
     @property
-    def since(self) -> int:
-        """The time from which checks and listings count in this run."""
-        return self._state.since
+    def archives(self) -> Archives:
+        self.follow_run()
+        if (archives := self._archives) is None:
+            resolve = functools.partial(Resolver.resolve, weakref.proxy(self))  # no cycle
+            archives = self._archives = Archives(self._reader, self._store, self._backends, resolve)
+        return archives
 
     def refs(self, locations: Sequence[bytes]) -> list[Ref]:
+        if not may_enter_archive(b"\0".join(locations)):
+            return self._files(locations)
+        places = (archives := self.archives).locate(locations)
+        files = iter(self._files([one for one, place in zip(locations, places) if not place]))
+        members = iter(archives.refs(list(filter(None, places))))
+        return [next(members if place else files) for place in places]
+
+    def _files(self, locations: Sequence[bytes]) -> list[Ref]:
         return whole_files(self.resolve(locations))
 
     def resolve(self, locations: Sequence[bytes]) -> list[bytes]:
         """Resolve the links in each location's folder."""
-        if self.since != self._folders_since or len(self._folders) > _MOST_FOLDERS:
-            self._folders, self._folders_since = {}, self.since
+        self.follow_run()
+        if len(self._folders) > _MOST_FOLDERS:
+            self._folders = {}
         known = self._folders
         folders = [b"" if is_url(location) else parent(location) for location in locations]
         if new := {folder for folder in folders if folder not in known}:
@@ -40,7 +68,7 @@ class Resolver:
         real = {folder: folder for folder in folders}  # if that fails, reading will tell why
         requests = []
         for folder in filter(None, folders):
-            if not self.since and (saved := self._saved_folder(folder)):
+            if not self._since and (saved := self._saved_folder(folder)):
                 real[folder] = saved
             else:
                 requests.append(self._reader.about(Kind.FOLDER, folder))

@@ -4,10 +4,12 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ssdcache._base.location import is_absolute, is_url, join, location_of, show
-from ssdcache._fetch.ref import Ref, whole_files
+from ssdcache._fetch.ref import Ref, member_ref, whole_files
 from ssdcache._order.permutation import Indices
-from ssdcache._samples.manifest import Manifest
+from ssdcache._samples.manifest import NO_ARCHIVE, Manifest
 from ssdcache._samples.resolver import Resolver
 
 
@@ -21,10 +23,38 @@ class Samples(NamedTuple):
 
     def refs(self, indices: Indices | Sequence[int], resolver: Resolver) -> list[Ref]:
         """Return the Refs of some samples, one sample after another. A plain file has one."""
-        manifest, versions = self.manifest, None
-        if len(manifest.versions) and self.listed >= resolver.since:
+        manifest, versions, is_listed = self.manifest, None, self.listed >= resolver.follow_run()
+        if manifest.archives:
+            if not is_listed:
+                resolver.archives.require(manifest)
+            refs = self.stored_refs(np.asarray(indices, np.int64))
+            outside = [number for number, ref in enumerate(refs) if not ref.member]
+            if outside:
+                for number, ref in zip(outside, resolver.refs([refs[n].location for n in outside])):
+                    refs[number] = ref
+            return refs
+        if len(manifest.versions) and is_listed:
             versions = manifest.versions[indices].tolist()
         return whole_files(self._locations(manifest.names(indices), resolver), versions)
+
+    def stored_refs(self, indices: Indices) -> list[Ref]:
+        """Return Refs by the manifest alone, with no link resolved and no archive checked."""
+        manifest, names = self.manifest, self.manifest.names(indices)
+        if not (archives := manifest.archives):
+            return whole_files(map(self.location, names))
+        rows = manifest.members[manifest.member_rows(indices)].tolist()
+        if manifest.firsts is None:
+            return [
+                Ref(path) if row[6] == NO_ARCHIVE else member_ref(archives[row[6]], path, row)
+                for path, row in zip(map(self.location, names), rows)
+            ]
+        counts, extensions, refs = manifest.member_counts(indices).tolist(), manifest.extensions, []
+        for key, row in zip((key for key, n in zip(names, counts) for _ in range(n)), rows):
+            archive = archives[row[6]]
+            refs.append(
+                member_ref(archive, b"%s/%s.%s" % (archive[0], key, extensions[row[7]]), row)
+            )
+        return refs
 
     def location(self, name: bytes) -> bytes:
         if self.manifest.is_plain or not is_absolute(name):
@@ -36,6 +66,9 @@ class Samples(NamedTuple):
 
     def path(self, index: int) -> str:
         """Return where a sample is, for a message."""
+        if self.manifest.firsts is not None:  # by its first member
+            refs = self.stored_refs(np.array([index]))
+            return show(refs[0].path) if refs else self.name(index)
         return show(self.location(self.manifest.name(index)))
 
     def _locations(self, names: list[bytes], resolver: Resolver) -> list[bytes]:

@@ -15,6 +15,7 @@ from ssdcache._base.location import parent
 from ssdcache._source import mounts
 from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
 from ssdcache._source.folders import MOST_LOOKUP_THREADS, is_unsettled, list_folder
+from ssdcache._source.kept import OpenArchive, OpenArchives, read_fully
 from ssdcache._source.revalidate import Revalidator
 from ssdcache._source.statx import Attributes, cached_attributes, fetch_attributes
 
@@ -23,15 +24,6 @@ _ONE_REQUEST = 128 << 10
 _CLOSE_RENEWS_ATIME = tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (5, 14)
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # so that a FIFO is an error, not a hang
 _BY_SIZE, _AFTER_CLOSE, _FROM_SERVER = range(3)
-
-
-def _read(descriptor: int, start: int, length: int) -> bytes:
-    data = os.pread(descriptor, length, start)
-    while len(data) < length:
-        if not (more := os.pread(descriptor, length - len(data), start + len(data))):
-            break
-        data += more
-    return data
 
 
 def _read_uncached(descriptor: int, start: int, length: int) -> bytes:
@@ -45,7 +37,7 @@ def _read_uncached(descriptor: int, start: int, length: int) -> bytes:
         if error.errno != errno.EINVAL:  # which says that the file system has no direct I/O
             raise
     fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    return _read(descriptor, start, length)
+    return read_fully(descriptor, start, length)
 
 
 def _fstat(descriptor: int) -> Attributes:
@@ -55,6 +47,12 @@ def _fstat(descriptor: int) -> Attributes:
 
 def _fetched(descriptor: int) -> Attributes:
     return fetch_attributes(descriptor=descriptor) or _fstat(descriptor)
+
+
+def _require(stat: Stat, attributes: Attributes) -> None:
+    size, mtime_ns, _ = attributes
+    if (size, version_of(size, mtime_ns)) != stat:
+        raise ChangedError
 
 
 def _after_close(location: bytes) -> Attributes:
@@ -95,10 +93,12 @@ class Posix:
         self._lookup_threads = threading.Semaphore(min(connections - 1, MOST_LOOKUP_THREADS))
         self._planned_for: object = None
         self._rechecks: dict[int, int] = {}
+        self.archives = OpenArchives()
 
     def forget(self) -> None:
-        """Revalidate each folder again at its next use."""
+        """Revalidate each folder and open each archive again, at its next use."""
         self._revalidator = Revalidator()
+        self.archives.clear()
 
     def native_plan(self) -> NativePlan:
         table, on_nfs4 = mounts.table(), _AFTER_CLOSE if _CLOSE_RENEWS_ATIME else _FROM_SERVER
@@ -129,7 +129,7 @@ class Posix:
             stat = Stat(before.st_size, version_of(before.st_size, before.st_mtime_ns))
             if not wanted(stat):
                 return stat, None
-            data = _read(descriptor, 0, stat.size)
+            data = read_fully(descriptor, 0, stat.size)
             if mounts.mount_of(before).kind == "nfs4":
                 after = None if _CLOSE_RENEWS_ATIME else _fetched(descriptor)
             elif stat.size > _ONE_REQUEST:  # several may straddle a write, which a cache would hide
@@ -153,6 +153,33 @@ class Posix:
         if Stat(size, version_of(size, mtime_ns)) != stat or len(data) != length:
             raise ChangedError
         return data
+
+    def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        try:
+            data = self._held_open(location, stat).read(start, length)
+            if len(data) != length:
+                raise ChangedError
+        except OSError:  # a descriptor may have gone stale with its mount
+            self.archives.drop(location, stat)
+            raise
+        return data
+
+    def confirm(self, location: bytes, stat: Stat) -> None:
+        """Raise ChangedError if an archive has been written to."""
+        try:
+            archive = self._held_open(location, stat)
+            _require(stat, _fetched(archive.descriptor))
+        except OSError:
+            self.archives.drop(location, stat)
+            raise
+
+    def _held_open(self, location: bytes, stat: Stat) -> OpenArchive:
+        def open_it() -> OpenArchive:
+            archive = OpenArchive(self._open(location))
+            _require(stat, _fstat(archive.descriptor))
+            return archive
+
+        return self.archives.get(location, stat, open_it)
 
     def list(self, folder: bytes) -> Listing:
         self._revalidator.folder(folder)

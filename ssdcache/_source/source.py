@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import is_url, redact, show
-from ssdcache._source.base import Backend, BusyError, ChangedError
+from ssdcache._source.archives.members import ArchiveError
+from ssdcache._source.base import Backend, BusyError, ChangedError, Stat
 from ssdcache._source.posix import SIMULATED_LATENCY, Delayed, Posix
 from ssdcache._source.replies import LONGEST_HOLD_OFF, HeldOffError, is_busy, reply_behind
 
@@ -51,7 +52,7 @@ class Backends:
     def begin_run(self, since: int) -> None:
         """Forget what was learned of the source before the run that began at this time.
 
-        That is which NFS folders were revalidated, and the archives that fsspec holds open.
+        That is which NFS folders were revalidated, and the archives that are held open.
         """
         if since != self._since:
             self.posix.forget()
@@ -71,6 +72,19 @@ class Backends:
 
                 self._remotes[server] = connect(location, self._options, self._connections)
             return self._remotes[server]
+
+    def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        """Read one of many ranges of a file. They are of this version once `confirm` returns."""
+        if is_url(location):
+            return self.backend(location).read_range(location, stat, start, length)
+        return self.posix.read_in_archive(location, stat, start, length)
+
+    def confirm(self, location: bytes, stat: Stat) -> None:
+        if not is_url(location):  # a server names the version in each reply
+            self.posix.confirm(location, stat)
+
+    def close_archives(self) -> None:
+        self.posix.archives.clear()
 
     def key(self, location: bytes) -> bytes:
         if location[0] == 47:  # a slash: the same as below, for the hot path
@@ -119,6 +133,8 @@ def retrying(location: bytes, request: Callable[[], T], again: Callable[[int, OS
 
 def _explained(cause: Exception, location: bytes) -> OSError:
     code, text = getattr(cause, "errno", None), getattr(cause, "strerror", None)
+    if isinstance(cause, ArchiveError):
+        return type(cause)(code, text, show(location))
     if isinstance(cause, ChangedError | BusyError):
         kind = BusyError if isinstance(cause, BusyError) else ChangedError
         return kind(code, text, show(location))

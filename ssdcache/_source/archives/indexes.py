@@ -22,7 +22,7 @@ from ssdcache._source.archives.members import (
     Members,
     join,
 )
-from ssdcache._source.archives.tar import check_the_end
+from ssdcache._source.archives.tar import AFTER_THE_END, check_the_end
 
 SUFFIX = b".ssdindex"
 FORMAT = 1
@@ -133,6 +133,7 @@ def _try(members: Members, file: File) -> None:
         check_headers(member, b"", parser.peek(member.offset, member.length - member.size))
         position = member.offset + member.length
     position += -position % BLOCK
+    parser.peek(position, min(AFTER_THE_END, file.size - position))  # one read for all that follows
     while entry := parser.entry(position):
         if entry.member.kind == Kind.TAR and not entry.name.rpartition(b"/")[2].startswith(b"."):
             raise StaleIndexError("the archive has grown")

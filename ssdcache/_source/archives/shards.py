@@ -17,12 +17,7 @@ _COMPARED_AT_ONCE = 1 << 22  # bytes
 class Groups(NamedTuple):
     rows: NDArray[np.int64]  #: the members that belong to a sample
     firsts: NDArray[np.int64]  #: the place among those at which each sample starts
-
-
-def split(name: bytes) -> tuple[bytes, bytes]:
-    """Return a member's key and extension."""
-    dot = name.index(b".", name.rfind(b"/") + 1)
-    return name[:dot], name[dot + 1 :]
+    dots: NDArray[np.int64]  #: for each of those, where its key ends in the joined names
 
 
 def group(members: Members) -> Groups:
@@ -41,7 +36,8 @@ def group(members: Members) -> Groups:
         found = [match.start() for match in _METADATA.finditer(b"\0" + members.joined)]
         is_part &= ~np.isin(starts, found)
     rows = np.flatnonzero(is_part)
-    return Groups(rows, np.flatnonzero(_differs(text, starts[rows], (dots - starts)[rows])))
+    firsts = np.flatnonzero(_differs(text, starts[rows], (dots - starts)[rows]))
+    return Groups(rows, firsts, dots[rows])
 
 
 def _differs(

@@ -41,7 +41,7 @@ _SAMPLED = 16  #: entries that are read to estimate how far apart they lie
 _LEAST_PER_STRETCH = 64  #: entries
 _SEARCHED_SHARE = 16  #: at most one part in this many of a stretch is read to find a header
 _SEARCH_STEP = 32 << 10
-_AFTER_THE_END = 12 << 10  #: the most padding that tar writes by default, and one more header
+AFTER_THE_END = 12 << 10  #: the most padding that tar writes by default, and one more header
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
 
 
@@ -105,7 +105,7 @@ def unlistable(name: bytes) -> Members:
 
 def check_the_end(parser: Parser, position: int, end: int) -> None:
     """Refuse to lose the members that follow an end marker."""
-    if first_header(parser.peek(position, min(_AFTER_THE_END, end - position))) is not None:
+    if first_header(parser.peek(position, min(AFTER_THE_END, end - position))) is not None:
         raise ArchiveError(
             f"The tar ends at byte {position:,}, but more members follow. If it was joined with "
             "cat, join the parts with tar --concatenate instead"

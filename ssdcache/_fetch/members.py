@@ -1,0 +1,158 @@
+"""Asking the source for an archive's members, and for their table, in the threads of the pool."""
+
+import dataclasses
+import errno
+from collections.abc import Callable
+from typing import TypeVar
+
+from xxhash import xxh3_128_digest
+
+from ssdcache._base.location import show
+from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.request import Request
+from ssdcache._source.archives import tar
+from ssdcache._source.archives.extract import StaleIndexError, check_headers, extract, refusal
+from ssdcache._source.archives.indexes import Origin
+from ssdcache._source.archives.members import ArchiveError, File, Kind, Member, Members
+from ssdcache._source.archives.paths import place_of
+from ssdcache._source.archives.table import (
+    LARGEST_INDEX,
+    Indexes,
+    Table,
+    end_large_members_exactly,
+    find_members,
+)
+from ssdcache._source.base import ChangedError, Stat, Wanted
+from ssdcache._source.source import Backends, retrying
+from ssdcache._store.entry import LARGEST_PACKED
+from ssdcache._store.store import Store
+
+T = TypeVar("T")
+
+NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that names no file
+COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
+_ATTEMPTS_IN_A_SCAN = 4
+
+
+class ArchiveChangedError(ChangedError):
+    def __init__(self, *arguments: object) -> None:
+        text = "The archive has changed since its members were listed. Make the dataset again"
+        super().__init__(*(arguments or (errno.ESTALE, text)))
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class TableRequest(Request):
+    """For the listing of an archive, whose location is the archive's with a slash added.
+
+    Its data is an encoded Table, or empty if the location is a folder.
+    """
+
+    indexes: Indexes = Indexes()  # noqa: RUF009
+    threads: int = 1
+    listed: Table | None = None  #: an incomplete table, which is to be completed
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+
+def table_key(backends: Backends, archive: bytes, variant: bytes = b"") -> bytes:
+    return xxh3_128_digest(b"TABLE" + backends.key(archive) + variant)
+
+
+class MemberAsker:
+    def __init__(self, backends: Backends, store: Store) -> None:
+        self._backends, self._store = backends, store
+
+    def member(self, ref: Ref, wanted: Wanted) -> tuple[Stat, bytes | None]:
+        """Return a member's bytes, unless they are not wanted or will come in parts."""
+        assert ref.member
+        member, stat = Member._make(ref.member[1][:6]), Stat(ref.length, ref.version)
+        name, file = ref.member[0][len(ref.location) + 1 :], Stat(ref.size, ref.version)
+        if member.kind >= NOT_THERE:
+            code = errno.ENOENT if member.kind == NOT_THERE else errno.EISDIR
+            raise OSError(code, "The archive has no such file")
+        if error := refusal(name, member.kind):
+            raise error
+        try:
+            if wanted(stat) or (member.kind == Kind.DEFLATED and member.size > LARGEST_PACKED):
+                data = self._read(ref.location, file, member.offset, member.length)
+                return stat, extract(member, name, data)
+            if member.kind == Kind.TAR:
+                headers = self._read(ref.location, file, member.offset, member.length - member.size)
+                check_headers(member, name, headers)
+            return stat, None
+        except StaleIndexError:  # so that the remedy, a new index or none, takes effect
+            keys = [table_key(self._backends, ref.location, one) for one in (b"", COMPLETED)]
+            self._store.reclaimer.forget(keys)
+            raise
+
+    def table(self, request: TableRequest, wanted: Wanted, known: int) -> tuple[Stat, bytes | None]:
+        """Return an archive's encoded table, unless it still has the version that is `known`."""
+        archive = request.ref.location[:-1]
+        try:
+            stat = self.version(archive)
+        except IsADirectoryError:
+            return Stat(0, 0), b""
+        wanted(stat)
+        if stat.version == known:
+            return stat, None
+        listed = request.listed.members if request.listed and request.listed.stat == stat else None
+        how = (request.indexes, request.threads, request.warnings.append)
+        return stat, Table(stat, self.members(archive, stat, *how, listed)).encode()
+
+    def version(self, archive: bytes) -> Stat:
+        stat, _ = self._backends.backend(archive).read(archive, lambda _: False, True)
+        if not stat.version:
+            raise ArchiveError(
+                "The server gives no ETag or date, so a changed archive could not be told from "
+                "this one. Download the archive, and use the copy"
+            )
+        return stat
+
+    def members(
+        self,
+        archive: bytes,
+        stat: Stat,
+        where: Indexes,
+        threads: int,
+        warn: Callable[[str], None],
+        listed: Members | None = None,
+    ) -> Members:
+        def read(start: int, length: int) -> bytes:
+            # A blip must not start a long scan again.
+            return _persist(archive, lambda: self._read(archive, stat, start, length, False))
+
+        file, origin = File(read, stat.size, threads), Origin(*stat, place_of(archive))
+        try:
+            if listed is not None:
+                return tar.scan(file, listed)
+            members = find_members(file, origin, where, self._index, warn)
+            end_large_members_exactly(members, file, LARGEST_PACKED)
+            return members
+        finally:  # an archive that is being written looks damaged
+            self._backends.confirm(archive, stat)
+
+    def _index(self, location: bytes) -> bytes:
+        backend = self._backends.backend(location)
+        _, data = _persist(
+            location, lambda: backend.read(location, lambda stat: stat.size <= LARGEST_INDEX, False)
+        )
+        if data is None:
+            raise ArchiveError(f"The index {show(location)} is past the limit of 8 GiB")
+        return data
+
+    def _read(
+        self, archive: bytes, stat: Stat, start: int, length: int, confirm: bool = True
+    ) -> bytes:
+        try:
+            data = self._backends.read_in_archive(archive, stat, start, length)
+            if confirm:
+                self._backends.confirm(archive, stat)
+        except ChangedError:
+            raise ArchiveChangedError from None
+        return data
+
+
+def _persist(location: bytes, request: Callable[[], T]) -> T:
+    def again(attempt: int, error: OSError) -> bool:
+        return attempt < _ATTEMPTS_IN_A_SCAN and not isinstance(error, ChangedError)
+
+    return retrying(location, request, again)

@@ -1,0 +1,202 @@
+"""The archives that one process has met in a run: their tables, and the Refs of their members."""
+
+import errno
+import functools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from ssdcache._base.location import is_url, public_name, show
+from ssdcache._fetch.members import (
+    A_FOLDER,
+    COMPLETED,
+    NOT_THERE,
+    ArchiveChangedError,
+    TableRequest,
+    table_key,
+)
+from ssdcache._fetch.reader import Reader
+from ssdcache._fetch.ref import Ref, member_ref
+from ssdcache._fetch.request import Kind
+from ssdcache._samples.archive_tree import MISSING, Tree
+from ssdcache._samples.manifest import Manifest, Version
+from ssdcache._source.archives import members
+from ssdcache._source.archives.members import ArchiveError, Member
+from ssdcache._source.archives.paths import index_candidates, splits
+from ssdcache._source.archives.table import Indexes, Table
+from ssdcache._source.base import BusyError
+from ssdcache._source.source import Backends
+from ssdcache._store.store import Store
+
+log = logging.getLogger("ssdcache")
+
+_MOST_SCAN_THREADS = 64
+_MOST_MEMBERS_HELD = 20_000_000  # in the tables that a process keeps for looking up paths
+_MOST_WARNINGS = 3  # at a time; a thousand shards often share one fault
+
+
+class Archive:
+    def __init__(self, location: bytes, data: memoryview) -> None:
+        self.version, self._data = Version(location, Table.stat_in(data)), data
+
+    @functools.cached_property
+    def table(self) -> Table:
+        return Table.decode(self._data)
+
+    @functools.cached_property
+    def tree(self) -> Tree:
+        return Tree(self.table.members)
+
+    @property
+    def checksum(self) -> int:
+        return xxh3_64_intdigest(self._data)
+
+    def member(self, path: bytes, row: int) -> Member:
+        """Return what is at a row that `tree.find` gave. Reading it tells if that is no file."""
+        if row == MISSING:
+            return Member(0, 0, 0, 0, NOT_THERE if path.strip(b"/.") else A_FOLDER)
+        member = self.table.members[row]
+        return member._replace(kind=A_FOLDER) if member.kind == members.Kind.FOLDER else member
+
+
+class Place(NamedTuple):
+    archive: Archive
+    path: bytes
+
+
+class Archives:
+    """It serves one run: each archive is checked against the source once."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        store: Store,
+        backends: Backends,
+        resolve: Callable[[Sequence[bytes]], list[bytes]],
+    ) -> None:
+        """`resolve` follows the links in the folder of each location."""
+        self._reader, self._store, self._backends, self._resolve = reader, store, backends, resolve
+        self._by_spelling: dict[bytes, Archive | None] = {}
+        self._members_held = 0
+        self._current: set[Version] = set()
+        self._current_manifests: set[int] = set()
+
+    def locate(self, locations: Sequence[bytes]) -> list[Place | None]:
+        """Return where in an archive each location leads, if it does."""
+        if self._members_held > _MOST_MEMBERS_HELD:
+            self._by_spelling, self._members_held = {}, 0
+        known, places = self._by_spelling, list[Place | None]([None] * len(locations))
+        todo = dict(enumerate(map(splits, locations)))
+        while ways := {number: way for number, one in todo.items() if (way := next(one, None))}:
+            found = self._try(list({name for name, _ in ways.values() if name not in known}))
+            for number, (name, path) in ways.items():
+                if archive := found.get(name) or known.get(name):
+                    places[number] = Place(archive, path)
+            todo = {number: todo[number] for number in ways if not places[number]}
+        return places
+
+    def members(self, places: Sequence[Place]) -> list[Member]:
+        by_archive: dict[Archive, list[int]] = {}
+        for number, place in enumerate(places):
+            by_archive.setdefault(place.archive, []).append(number)
+        found: dict[int, Member] = {}
+        for archive, numbers in by_archive.items():
+            paths = [places[number].path for number in numbers]
+            found.update(zip(numbers, map(archive.member, paths, archive.tree.find(paths))))
+        return [found[number] for number in range(len(places))]
+
+    def refs(self, places: Sequence[Place]) -> list[Ref]:
+        return [
+            member_ref(archive.version, archive.version.location + b"/" + path, member)
+            for (archive, path), member in zip(places, self.members(places))
+        ]
+
+    def shards(self, locations: Sequence[bytes], indexes: Sequence[Indexes]) -> list[Archive]:
+        """Return archives whose tables may lack the links, folders and hidden files."""
+        found = []
+        for location, request in zip(locations, self._fetch(locations, indexes)):
+            if request.error:
+                raise request.error
+            if not (archive := self._archive(request)):
+                raise IsADirectoryError(errno.EISDIR, "A shard must be a file", show(location))
+            found.append(archive)
+        return found
+
+    def changed(self, versions: Sequence[Version]) -> Version | None:
+        """Return one of the archives that the source no longer has in that version, if any."""
+        unsure = [version for version in versions if version not in self._current]
+        for version, request in zip(unsure, self._fetch([one.location for one in unsure])):
+            if request.error and request.error.errno not in (errno.ENOENT, errno.EINVAL):
+                raise request.error
+            if request.error or not (self._archive(request) and version in self._current):
+                return version
+        return None
+
+    def require(self, manifest: Manifest) -> None:
+        """Raise unless the source still has the archives that a manifest was made from."""
+        if manifest.checksum not in self._current_manifests:
+            if version := self.changed(manifest.archives):
+                raise ArchiveChangedError(*ArchiveChangedError().args, show(version.location))
+            self._current_manifests.add(manifest.checksum)
+
+    def _try(self, names: list[bytes]) -> dict[bytes, Archive | None]:
+        """Find out which of some locations are archives. In doubt, reading a file will tell why."""
+        found: dict[bytes, Archive | None] = {}
+        for name, request in zip(names, self._fetch(self._resolve(names)) if names else ()):
+            error = request.error
+            if isinstance(error, ArchiveError | BusyError):
+                raise error
+            if isinstance(error, PermissionError) and not is_url(name):
+                raise error
+            if not error or isinstance(error, FileNotFoundError | PermissionError):
+                found[name] = self._archive(request)
+        partial = [n for n, one in found.items() if one and not one.table.members.is_complete]
+        found.update(zip(partial, self._completed([one for n in partial if (one := found[n])])))
+        self._members_held += sum(len(one.table.members) for one in found.values() if one)
+        self._by_spelling.update(found)
+        return found
+
+    def _completed(self, archives: list[Archive]) -> Iterator[Archive | None]:
+        requests = [
+            self._request(one.version.location, COMPLETED, Indexes(), len(archives))
+            for one in archives
+        ]
+        for request, archive in zip(requests, archives):
+            request.listed = archive.table
+        self._reader.fetch(requests)
+        return map(self._archive, requests)
+
+    def _fetch(
+        self, locations: Sequence[bytes], indexes: Sequence[Indexes] = ()
+    ) -> list[TableRequest]:
+        """Return a finished request for each location's table."""
+        if not locations:
+            return []
+        pairs = [
+            (location, indexes[number] if indexes else Indexes(index_candidates(location)))
+            for number, location in enumerate(locations)
+        ]
+        requests = {}
+        for location, where in pairs:
+            variant = public_name(where.candidates[0]) if where.is_required else b""
+            requests[location] = self._request(location, variant, where, len(pairs))
+        for _ in self._reader.fetcher().run(requests.values()):
+            pass
+        warnings = [text for request in requests.values() for text in request.warnings]
+        for text in list(dict.fromkeys(warnings))[:_MOST_WARNINGS]:
+            log.warning("%s", text)
+        return [requests[location] for location in locations]
+
+    def _request(self, location: bytes, variant: bytes, where: Indexes, among: int) -> TableRequest:
+        threads = max(1, min(self._store.settings.max_in_flight, _MOST_SCAN_THREADS) // among)
+        key = table_key(self._backends, location, variant)
+        return TableRequest(Ref(location + b"/"), key, Kind.LISTING, indexes=where, threads=threads)
+
+    def _archive(self, request: TableRequest) -> Archive | None:
+        if request.error or request.data is None or not len(request.data):
+            return None
+        archive = Archive(request.ref.location[:-1], memoryview(request.data))  # type: ignore[arg-type,unused-ignore]
+        self._current.add(archive.version)
+        return archive
