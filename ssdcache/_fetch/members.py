@@ -72,7 +72,9 @@ class MemberAsker:
         if error := refusal(name, member.kind):
             raise error
         try:
-            if wanted(stat) or (member.kind == Kind.DEFLATED and member.size > LARGEST_PACKED):
+            # Parts can only be cut from a member whose Ref is exactly the range of its data.
+            is_large = member.kind == Kind.STORED and member.size > LARGEST_PACKED
+            if wanted(stat) or not (member.kind == Kind.TAR or is_large):
                 data = self._read(ref.location, file, member.offset, member.length)
                 return stat, extract(member, name, data)
             if member.kind == Kind.TAR:
