@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import multiprocessing.connection
 import multiprocessing.resource_tracker
 import multiprocessing.util
@@ -117,6 +118,7 @@ def _after_fork() -> None:
     """Make even a worker that never gets a batch end with its trainer."""
     global _forking_for
     if _forking_for:
+        gc.freeze()  # Collecting a pipeline that the trainer dropped would wait for its threads.
         exit_with(_forking_for)
         _forking_for = 0
 
