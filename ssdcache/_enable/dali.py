@@ -1,5 +1,6 @@
 """DALI's readers. The `fn` spelling calls the `ops` class, so patching that covers both."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -8,7 +9,10 @@ from typing import Any, NamedTuple
 
 from ssdcache._enable import patches, state
 
-_LISTS = ("files", "filenames", "paths", "path", "manifest_filepaths", "file_list")
+_LISTS = ("files", "filenames", "paths", "path", "manifest_filepaths")
+
+
+_LONGEST_LINE = 8192
 
 
 class _Swap(NamedTuple):
@@ -64,6 +68,10 @@ def _is_under_a_root(arguments: dict[str, Any]) -> bool:
         for name in [*value[:1], *value[-1:]] if isinstance(value, list | tuple) else [value]:
             if isinstance(name, str | os.PathLike):
                 paths.append(os.path.join(folder, name))
+    if isinstance(listed := arguments.get("file_list"), str | os.PathLike):
+        with contextlib.suppress(OSError, ValueError), open(listed, "rb") as file:
+            first = os.fsdecode(file.readline(_LONGEST_LINE).strip())  # a label does no harm
+            paths.append(os.path.join(folder or os.path.dirname(listed), first))
     return any(map(state.locate, paths))
 
 

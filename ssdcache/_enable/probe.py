@@ -91,7 +91,7 @@ class _Learner:
         if self._empty_trials == min(_MOST_EMPTY_TRIALS, len(self._dataset)) and not self._trials:
             reason = "they open no file of their own under a root in a way that ssdcache covers"
             if error := trace.error:
-                reason = f"a forked copy of the dataset raised {type(error).__name__}: {error}"
+                reason = f"a forked copy of the dataset, which may not write, raised {error!r}"
             self._connection.send((HOPELESS, reason))
         elif self._empty_trials == _MOST_EMPTY_TRIALS:
             self._choose()
@@ -141,7 +141,10 @@ class _Learner:
 
         state.spy = spy
         try:
-            self._dataset[index]
+            if several := getattr(self._dataset, "__getitems__", None):  # as torch prefers
+                several([index])
+            else:
+                self._dataset[index]
         except _Stop:
             pass
         except Exception as raised:

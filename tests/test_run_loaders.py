@@ -1,0 +1,211 @@
+"""Fetching ahead for datasets that cannot name their files, however they behave."""
+
+import contextlib
+import json
+import random
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from torch.utils import data
+
+import ssdcache
+from tests.support.files import contents_of, number_in, numbered, write
+from tests.support.processes import wait_until
+
+COUNT = 40
+
+
+class Files(data.Dataset):
+    def __init__(self, folder):
+        self.folder, self.paths = folder, sorted(folder.glob("c*/*"))
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return number_in(self.paths[index].read_bytes())
+
+
+class Indirect(Files):
+    """The first file holds the name of the second."""
+
+    def __getitem__(self, index):
+        name = json.loads((self.folder / f"notes/{index}.json").read_text())
+        return number_in((self.folder / name).read_bytes())
+
+
+class Forgiving(Files):
+    def __getitem__(self, index):
+        try:
+            return super().__getitem__(index)
+        except:  # noqa: E722
+            return -1
+
+
+class Memoizing(Files):
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.kept = {}
+
+    def __getitem__(self, index):
+        if index not in self.kept:
+            self.kept[index] = super().__getitem__(index)
+        return self.kept[index]
+
+
+class SharedHeader(Files):
+    def __getitem__(self, index):
+        return len((self.folder / "notes/0.json").read_text()) + super().__getitem__(index)
+
+
+class Batched(Files):
+    def __getitems__(self, indices):
+        return [Files.__getitem__(self, index) for index in indices]
+
+    def __getitem__(self, index):
+        raise NotImplementedError
+
+
+class Logging(Files):
+    """It writes before it reads."""
+
+    def __getitem__(self, index):
+        with open(self.log, "a") as file:
+            print(index, file=file)
+        return super().__getitem__(index)
+
+
+class AtRandom(Files):
+    def __getitem__(self, index):
+        return super().__getitem__(random.randrange(len(self)))
+
+
+@pytest.fixture
+def source(root, mount):
+    names = [str(path.relative_to(root)) for path in sorted(numbered(root, COUNT).glob("*/*"))]
+    write(root, {f"notes/{i}.json": json.dumps(names[~i]).encode() for i in range(COUNT)})
+    return mount(root)
+
+
+def epoch(dataset, at_the_first_batch=lambda: None, **options):
+    random.seed(0), torch.manual_seed(0)
+    seen = []
+    for batch in data.DataLoader(dataset, 2, **{"shuffle": True} | options):
+        if not seen:
+            at_the_first_batch()
+        seen += batch.tolist()
+    return seen
+
+
+@pytest.mark.parametrize("kind", [Indirect, Forgiving, Memoizing, SharedHeader, Batched])
+def test_an_awkward_dataset_is_fetched_ahead_undisturbed(root, source, kind, capsys):
+    def all_have_come():
+        wait_until(lambda: source.peek("opens") >= files)
+
+    files = COUNT + {Indirect: COUNT, SharedHeader: 1}.get(kind, 0)
+    with ssdcache.enable(source.path):
+        seen = epoch(kind(source.path), all_have_come)
+    assert seen == epoch(kind(root))
+    assert source.peek("opens") == files and "fetched ahead" not in capsys.readouterr().err
+
+
+def said(reason):
+    job = ssdcache._enable.state.current.job
+    return lambda: wait_until(lambda: reason in job._summary(), 10)
+
+
+def test_names_drawn_at_random_cost_no_sample_and_are_reported(root, source):
+    expected = epoch(AtRandom(root))
+    with ssdcache.enable(source.path):
+        reason = "Samples of AtRandom were not fetched ahead: the names of 1 of a sample's 1 files"
+        assert epoch(AtRandom(source.path), said(reason)) == expected
+
+
+def test_a_dataset_that_writes_does_so_once_a_sample(source, tmp_path):
+    (dataset := Logging(source.path)).log = tmp_path / "log"
+    with ssdcache.enable(source.path):
+        seen = epoch(dataset, said("which may not write"))
+    assert list(map(int, dataset.log.read_text().split())) == seen
+
+
+def test_data_outside_the_roots_is_pointed_out(root, tmp_path, capsys):
+    dataset = Files(numbered(tmp_path / "other", 20, classes=1))
+    with ssdcache.enable(root):
+        epoch(dataset, said("open no file of their own"))
+    assert f"A loader opened files in {tmp_path}/other/c00/" in capsys.readouterr().err
+
+
+def test_a_datasets_own_prefetch_wins(source):
+    class Own(Files):
+        def prefetch(self, indices):
+            told.extend(indices)
+
+    def only_the_batch_was_read():
+        assert (len(told), source.peek("opens")) == (COUNT, 2)
+
+    told = []
+    with ssdcache.enable(source.path):
+        assert epoch(Own(source.path), only_the_batch_was_read) == told
+
+
+def test_our_loader_fetches_ahead_for_a_plain_dataset_without_a_warning(source, warned):
+    with ssdcache.enable(source.path):
+        batches = iter(ssdcache.torch.DataLoader(Files(source.path), 2))
+        assert next(batches).tolist() == [0, 1]
+        wait_until(lambda: source.peek("opens") == COUNT)
+    assert not warned()
+
+
+def test_a_sample_that_a_worker_rewrites_reads_back_new(root):
+    class Rewriting(Files):
+        def __getitem__(self, index):
+            number = super().__getitem__(index)
+            self.paths[index].write_bytes(contents_of(number + 100, 1000))
+            return number
+
+    dataset = Rewriting(numbered(root, 8))
+    with ssdcache.enable(root):
+        epochs = [sorted(epoch(dataset, num_workers=2)) for _ in range(3)]
+    assert epochs == [list(range(start, start + 8)) for start in (0, 100, 200)]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_nearby_keeps_torchs_lengths_and_returns_samples_to_their_rank(drop_last, root):
+    def shares(number):
+        found = []
+        for rank in range(2):
+            sampler = data.DistributedSampler(range(1001), 2, rank, drop_last=drop_last)
+            sampler.set_epoch(number)
+            found.append([x.tolist() for x in data.DataLoader(range(1001), 32, sampler=sampler)])
+        return found
+
+    def lengths(ranks):
+        return [list(map(len, batches)) for batches in ranks]
+
+    def returning(first, second):
+        return len(np.intersect1d(np.concatenate(first[0]), np.concatenate(second[0]))) / 500
+
+    plain = shares(0), shares(1)
+    with ssdcache.enable(root, placement="nearby"):
+        ours = shares(0), shares(1)
+    for one, theirs in zip(ours, plain):
+        assert lengths(one) == lengths(theirs)
+        assert len(set(np.concatenate(one[0] + one[1]))) == 1001 - drop_last
+    assert ours[0] != ours[1] and returning(*plain) < 0.6 < 0.85 < returning(*ours)
+
+
+def test_no_probe_outlives_its_pass(source):
+    def children():
+        found, me = set(), psutil.Process()
+        for child in me.children():
+            with contextlib.suppress(psutil.Error):
+                found |= {child.pid} if child.cmdline() == me.cmdline() else set()
+        return found
+
+    before = children()
+    with ssdcache.enable(source.path):
+        epoch(Files(source.path))
+        next(iter(data.DataLoader(Files(source.path))))
+        wait_until(lambda: children() <= before, 10)
