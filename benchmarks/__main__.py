@@ -10,7 +10,7 @@ from pathlib import Path
 import ssdcache
 from benchmarks.harness import Bench
 
-USUAL = ("cold", "sweep", "ranks", "consumer", "warm", "copying", "large", "scale")
+USUAL = ("cold", "sweep", "ranks", "consumer", "warm", "unchanged", "copying", "large", "scale")
 ON_REQUEST = ("accuracy", "soak", "gpu")
 
 parser = argparse.ArgumentParser(description=__doc__)

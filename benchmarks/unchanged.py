@@ -1,0 +1,119 @@
+"""Scripts with no line changed, under `ssdcache run`."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.harness import seconds
+from tests.support.slowfs import slow_mount
+
+SCRIPTS = Path(__file__).with_name("scripts")
+
+# `_io` and `posix` keep Python's own functions. The two take turns, and the best times count.
+OPENS = """
+import _io, os, pathlib, posix, sys, timeit
+name, path, added = sys.argv[1], pathlib.Path(sys.argv[1]), []
+for call, *both in (
+    ("f(name, 'rb').close()", open, _io.open),
+    ("f(path, 'rb').close()", open, _io.open),
+    ("os.close(f(name, 0))", os.open, posix.open),
+):
+    assert both[0] is not both[1]
+    timers = [timeit.Timer(call, globals=globals() | {"f": f}) for f in both]
+    ours, plain = map(min, zip(*([one.timeit(200) for one in timers] for _ in range(300))))
+    added.append((ours - plain) / 200)
+print(added)
+"""
+
+
+def under_run(root):
+    return [sys.executable, "-m", "ssdcache", "run", "--root", root, "--"]
+
+
+def output_of(*command):
+    """Return a command's last line, which is JSON."""
+    ended = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    assert not ended.returncode, ended.stderr
+    return json.loads(ended.stdout.splitlines()[-1])
+
+
+@contextlib.contextmanager
+def rclone_mount(source, scratch):
+    """rclone's FUSE mount with its full cache, set never to list or check anything twice."""
+    (point := scratch / "mount").mkdir()
+    options = ["--vfs-cache-mode=full", f"--cache-dir={scratch}/rclone", "--read-only"]
+    options += ["--dir-cache-time=24h", "--attr-timeout=24h", "--vfs-fast-fingerprint"]
+    options += ["--no-checksum", "--config=/dev/null", "--quiet"]
+    server = subprocess.Popen(["rclone", "mount", source, point, *options])
+    try:
+        while not os.path.ismount(point):
+            assert server.poll() is None, "rclone could not mount"
+            time.sleep(0.02)
+        yield point
+    finally:
+        subprocess.run(["umount", "-lc", point], capture_output=True)
+        server.kill()
+        server.wait()
+
+
+def overhead(bench):
+    def added(_):
+        run, idle = under_run(bench.work), [sys.executable, "-c", "print(0)"]
+        starts = [seconds(output_of, *run, *idle) - seconds(output_of, *idle) for _ in range(9)]
+        opens = output_of(*run, sys.executable, "-c", OPENS, __file__)
+        figures = 1e3 * statistics.median(starts), *(1e6 * one for one in opens)
+        return dict(zip(("Python, ms", "open(str), µs", "open(Path), µs", "os.open, µs"), figures))
+
+    bench.compare("Outside the roots", {"What `run` adds": added})
+
+
+def peers(bench):
+    def epochs(root, *before, count=2):
+        rates = output_of(*before, sys.executable, SCRIPTS / "epochs.py", root, count)["rates"]
+        return {f"epoch {number}, files/s": rate for number, rate in enumerate(rates, 1)}
+
+    def through_rclone(scratch):
+        with rclone_mount(mount.path, scratch) as point:
+            return epochs(point)
+
+    with slow_mount(local := bench.files(12_000, 16_000), 2) as mount:
+        contenders = {
+            "`ssdcache run`": lambda _: epochs(mount.path, *under_run(mount.path)),
+            "`rclone mount`, full cache": through_rclone,
+            "The mount": lambda _: epochs(mount.path, count=1),
+            "Ceiling: a local copy": lambda _: epochs(local),
+        }
+        bench.compare("12,000 x 16 kB, 2 ms, 8 workers", contenders)
+
+
+def resnet(bench):
+    """Needs --photos. Without a GPU it is only a rehearsal, with a few small batches."""
+
+    def train(root, *before):
+        report = output_of(*before, sys.executable, SCRIPTS / "resnet.py", root, 2)
+        (expected := bench.work / "digests").touch()  # every run must have the same batches
+        digests = str(report["digests"])
+        assert expected.read_text() in ("", digests)
+        expected.write_text(digests)
+        rates = {f"epoch {n}, images/s": rate for n, rate in enumerate(report["rates"], 1)}
+        return rates | {"listing, s": report["listing"]}
+
+    if not bench.options.photos:
+        return
+    photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
+    count = 100_000 if os.path.exists("/dev/nvidiactl") else 100
+    local = bench.files(count, 0, lambda number: photos[number % len(photos)])
+    with slow_mount(local, 2) as mount:
+        contenders = {
+            "`ssdcache run`": lambda _: train(mount.path, *under_run(mount.path)),
+            "A local copy": lambda _: train(local),
+        }
+        bench.compare("torchvision's ResNet-50", contenders)
+
+
+TABLES = [overhead, peers, resnet]
