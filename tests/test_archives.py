@@ -14,6 +14,7 @@ from werkzeug.exceptions import NotFound
 from werkzeug.utils import send_file
 
 from ssdcache import Cache, Dataset, Schedule
+from ssdcache._slurm import comment
 from tests.support.archives import link, pack, tar_bytes, wds2idx, zip_bytes
 from tests.support.files import contents_of, images, numbered, shared, write
 from tests.support.processes import READER, cli, cli_json, result, start, wait_until
@@ -298,3 +299,49 @@ def test_a_large_deflated_member(root):
             with Cache() as cache:
                 assert bytes(Dataset(root / name, cache=cache)[0][0]) == big
                 assert cache.stats()["hit_rate"] == hit_rate
+
+
+def test_a_web_server_without_ranges_is_refused_until_the_archive_is_staged(tree, tmp_path, web):
+    pack(tree, tmp_path / "x.tar")
+    web.before = lambda method, path, environ: environ.pop("HTTP_RANGE", None) and None
+    with pytest.raises(OSError, match=r"ranges.*ssdcache warm"):
+        Dataset(f"{web.url}/x.tar")
+    cli("warm", f"{web.url}/x.tar")
+    assert_same(Dataset(f"{web.url}/x.tar"), Dataset(tree))
+
+
+@pytest.mark.parametrize("count", [20, 400])
+def test_members_are_served_from_a_staged_archive(root, tmp_path, mount, count, cache_dir):
+    (folder := tmp_path / "packed").mkdir()
+    size = pack(numbered(root, count, 50_000), folder / "x.tar").stat().st_size
+    archive = (source := mount(folder)).path / "x.tar"
+    assert cli_json("warm", archive)["files"] == 1
+    source.counters()
+    assert result(start(READER, archive, 1, 2))["hit_rate"] == 1
+    assert not source.counters()["reads"]
+    assert cli_json("status")["bytes"] < 1.1 * size + (2 << 20)
+    staged = max(cache_dir.rglob("packs/*"), key=lambda path: path.stat().st_size)
+    with open(staged, "r+b") as file:
+        file.seek(500_000)
+        file.write(bytes(100))
+    assert_same(Dataset(archive), Dataset(root))
+    assert 0 < source.counters()["reads"] < 5
+
+
+def test_a_replaced_archive_gives_up_the_room_of_its_old_members(root):
+    def epoch():
+        with Cache(max_size="30M") as cache:
+            assert len(everything(Dataset(root / "x.tar", cache=cache))) == 200
+            return cache.stats()["hit_rate"]
+
+    for version in range(2):
+        write(
+            root, {"x.tar": tar_bytes({str(n): contents_of(version, 90_000) for n in range(200)})}
+        )
+        assert (epoch(), epoch()) == (0, 1)
+
+
+def test_a_job_comment_may_name_a_folder_in_an_archive(root):
+    write(root, {"a b.zip": b""})
+    for path in (f"{root}/a b.zip/", f"{root}/a b.zip/train"):
+        assert comment.sources(f"{path} proj42 ssdcache:{root}") == [path, str(root)]

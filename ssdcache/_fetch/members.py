@@ -10,6 +10,7 @@ from xxhash import xxh3_128_digest
 from ssdcache._base.location import show
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Request
+from ssdcache._fetch.staged import Staged
 from ssdcache._source.archives import tar
 from ssdcache._source.archives.extract import StaleIndexError, check_headers, extract, refusal
 from ssdcache._source.archives.indexes import Origin
@@ -59,7 +60,7 @@ def table_key(backends: Backends, archive: bytes, variant: bytes = b"") -> bytes
 
 class MemberAsker:
     def __init__(self, backends: Backends, store: Store) -> None:
-        self._backends, self._store = backends, store
+        self._backends, self._store, self._staged = backends, store, Staged(store, backends)
 
     def member(self, ref: Ref, wanted: Wanted) -> tuple[Stat, bytes | None]:
         """Return a member's bytes, unless they are not wanted or will come in parts."""
@@ -75,10 +76,10 @@ class MemberAsker:
             # Parts can only be cut from a member whose Ref is exactly the range of its data.
             is_large = member.kind == Kind.STORED and member.size > LARGEST_PACKED
             if wanted(stat) or not (member.kind == Kind.TAR or is_large):
-                data = self._read(ref.location, file, member.offset, member.length)
+                data = self.read(ref.location, file, member.offset, member.length)
                 return stat, extract(member, name, data)
             if member.kind == Kind.TAR:
-                headers = self._read(ref.location, file, member.offset, member.length - member.size)
+                headers = self.read(ref.location, file, member.offset, member.length - member.size)
                 check_headers(member, name, headers)
             return stat, None
         except StaleIndexError:  # so that the remedy, a new index or none, takes effect
@@ -120,7 +121,7 @@ class MemberAsker:
     ) -> Members:
         def read(start: int, length: int) -> bytes:
             # A blip must not start a long scan again.
-            return _persist(archive, lambda: self._read(archive, stat, start, length, False))
+            return _persist(archive, lambda: self.read(archive, stat, start, length, False))
 
         file, origin = File(read, stat.size, threads), Origin(*stat, place_of(archive))
         try:
@@ -141,9 +142,12 @@ class MemberAsker:
             raise ArchiveError(f"The index {show(location)} is past the limit of 8 GiB")
         return data
 
-    def _read(
+    def read(
         self, archive: bytes, stat: Stat, start: int, length: int, confirm: bool = True
     ) -> bytes:
+        """Return a range of an archive, from the cache's copy of it if there is one."""
+        if (data := self._staged.read(archive, stat.version, start, length)) is not None:
+            return data
         try:
             data = self._backends.read_in_archive(archive, stat, start, length)
             if confirm:

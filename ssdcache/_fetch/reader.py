@@ -14,6 +14,7 @@ from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.hits import Batch, read_hits
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Kind, Request
+from ssdcache._fetch.staged import Staged
 from ssdcache._run.counters import SOURCE_WAIT, SSD_WAIT, Tally
 from ssdcache._run.notices import Notices
 from ssdcache._source.source import Backends
@@ -32,6 +33,7 @@ class Reader:
         self._context, self._backends, self._health = context, backends, health
         self._store, _, self._state, self._counters = context
         self._notices = notices
+        self.staged = Staged(self._store, backends)
 
     def read(
         self, refs: Sequence[Ref], load: Load = Packs.read, tally: Tally | None = None
@@ -39,6 +41,8 @@ class Reader:
         """Return each ref's bytes. Those that the store has ready are taken from it with `load`."""
         tally = tally or Tally()
         batch = self._read_hits(refs, load, tally)
+        if batch.unclaimed:
+            self._read_staged(batch)
         if batch.claimed or batch.unclaimed:
             with profiled("wait for the source"), self.timed(tally):
                 self._read_misses(batch, load)
@@ -109,6 +113,11 @@ class Reader:
         tally.ssd_wait += self._count_idle(began, busy)
         self._mark_read(batch)
         return batch
+
+    def _read_staged(self, batch: Batch) -> None:
+        for number in batch.unclaimed:
+            batch.found[number] = self.staged.member(batch.refs[number])
+        batch.unclaimed = [number for number in batch.unclaimed if batch.found[number] is None]
 
     def _read_misses(self, batch: Batch, load: Load) -> None:
         if len(claimed := batch.claimed) >= _WORTH_AWAITING:

@@ -96,6 +96,8 @@ class Helper:
 
     def _queue(self, wish: Wish) -> None:
         for ref in wish.refs[self._own]:
+            if ref.member and self._reader.staged.holds(ref):
+                continue
             request = self._reader.request(ref, Goal.KEEP)
             request.wanted_at = wish.wanted_at
             self._fetcher.todo.append(request)

@@ -28,6 +28,7 @@ from ssdcache._source.archives.paths import index_candidates, splits
 from ssdcache._source.archives.table import Indexes, Table
 from ssdcache._source.base import BusyError
 from ssdcache._source.source import Backends
+from ssdcache._store import upkeep
 from ssdcache._store.store import Store
 
 log = logging.getLogger("ssdcache")
@@ -184,6 +185,9 @@ class Archives:
             requests[location] = self._request(location, variant, where, len(pairs))
         for _ in self._reader.fetcher().run(requests.values()):
             pass
+        # Nobody will ask for an old version's members again, but this run's root would keep them.
+        if old := [one.ref.name for one in requests.values() if one.outdated.version]:
+            upkeep.evict(self._store, old, 0)
         warnings = [text for request in requests.values() for text in request.warnings]
         for text in list(dict.fromkeys(warnings))[:_MOST_WARNINGS]:
             log.warning("%s", text)

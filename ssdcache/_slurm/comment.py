@@ -3,6 +3,8 @@
 import os
 import re
 
+from ssdcache._source.archives.paths import splits
+
 _MARK = re.compile(r"(?<![\w/.-])ssdcache:")
 _GAP = re.compile(r"[\s,;]+")
 
@@ -28,7 +30,14 @@ def _longest_path(text: str) -> str:
     readings = [text, *reversed([text[: gap.start()] for gap in _GAP.finditer(text)])]
     if len(readings) == 1:
         return text
-    return next((one for one in readings if not _is_missing(one)), text.rstrip(" ,;"))
+    # No folder inside an archive can be looked up here, so such a path ends at its first gap.
+    inside = [one for one in reversed(readings) if one.startswith("/") and _enters_archive(one)]
+    existing = (one for one in readings if not _is_missing(one))
+    return inside[0] if inside else next(existing, text.rstrip(" ,;"))
+
+
+def _enters_archive(path: str) -> bool:
+    return any(os.path.isfile(archive) for archive, _ in splits(os.fsencode(path)))
 
 
 def _is_missing(path: str) -> bool:

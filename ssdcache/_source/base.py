@@ -70,4 +70,7 @@ class Backend(Protocol):
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         """Return part of the given version of a file, or raise ChangedError."""
 
+    def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        """Like `read_range`, for one of very many small ranges."""
+
     def list(self, folder: bytes) -> Listing: ...

@@ -120,6 +120,9 @@ class Generic:
             raise ChangedError
         return data
 
+    def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        return self.read_range(location, stat, start, length)
+
     def list(self, folder: bytes) -> Listing:
         with self._client() as client:
             return listing_of(path := self._path(folder), client.ls(path, detail=True))

@@ -50,6 +50,8 @@ class S3:
             raise ChangedError
         return data
 
+    read_in_archive = read_range
+
     def list(self, folder: bytes) -> Listing:
         path = self.fs._strip_protocol(os.fsdecode(folder))
         return listing_of(path, self.fs.ls(path, detail=True))

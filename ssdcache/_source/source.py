@@ -75,9 +75,7 @@ class Backends:
 
     def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         """Read one of many ranges of a file. They are of this version once `confirm` returns."""
-        if is_url(location):
-            return self.backend(location).read_range(location, stat, start, length)
-        return self.posix.read_in_archive(location, stat, start, length)
+        return self.backend(location).read_in_archive(location, stat, start, length)
 
     def confirm(self, location: bytes, stat: Stat) -> None:
         if not is_url(location):  # a server names the version in each reply

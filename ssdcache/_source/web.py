@@ -10,6 +10,7 @@ import fsspec
 import fsspec.asyn
 
 from ssdcache._base.location import show
+from ssdcache._source.archives.members import ArchiveError
 from ssdcache._source.base import BusyError, ChangedError, Listing, Stat, Wanted, version_of
 from ssdcache._source.generic import NO_MEMORY
 from ssdcache._source.replies import HoldOff, HttpReply, is_busy
@@ -47,11 +48,18 @@ class Http:
             raise ChangedError
         return data
 
+    def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        span = f"bytes={start}-{start + length - 1}"
+        found, data = self._request("GET", location, stat.__eq__, length < stat.size, Range=span)
+        if found != stat or data is None or len(data) != length:
+            raise ChangedError
+        return data
+
     def list(self, folder: bytes) -> Listing:
         raise OSError(errno.ENOTSUP, "A web server cannot be listed; give a file list")
 
     def _request(
-        self, method: str, location: bytes, wanted: Wanted, **extra: str
+        self, method: str, location: bytes, wanted: Wanted, is_ranged: bool = False, **extra: str
     ) -> tuple[Stat, bytes | None]:
         options = dict(self.fs.kwargs)
         headers = {"Accept-Encoding": "identity", **options.pop("headers", {}), **extra}
@@ -63,6 +71,11 @@ class Http:
             async with session.request(method, url, headers=headers, **options) as reply:
                 hold_off.note(HttpReply(reply.status, reply.headers))
                 _raise_for(reply.status, reply.reason)
+                if is_ranged and reply.status != 206:
+                    raise ArchiveError(
+                        "The server does not send ranges, so it would send the whole archive for "
+                        "each member. Fetch it once with `ssdcache warm`, and it is read from there"
+                    )
                 stamp = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
                 total = reply.headers.get("Content-Range", "").partition("/")[2]
                 size = int(total) if total.isdigit() else reply.content_length
