@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from ssdcache._base.mounts import Mount
 from ssdcache._cli import limits
-from ssdcache._source.mounts import Mount
 from tests.support.files import numbered, write
 from tests.support.processes import cli
 

@@ -1,12 +1,87 @@
-"""Finding the mount that serves a path, without touching a mount that may hang."""
+"""Which mount serves a path, from the kernel's own table: no round trip, and nothing that hangs."""
 
+import functools
 import os
+import re
+import time
+from collections.abc import Mapping
 from pathlib import PurePath
+from typing import NamedTuple
 
-import psutil
-
+_SHORTEST_USEFUL_CACHE = 5  # seconds; up to this acregmax, Linux gives up on READDIRPLUS
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "rootfs", "tmpfs", "xfs", "zfs"}
 _MOST_LINKS = 40  # as in Linux
+
+
+class Mount(NamedTuple):
+    kind: str
+    device: str  #: as in "server:/export"
+    options: Mapping[str, str]
+
+    @property
+    def is_nfs(self) -> bool:
+        return self.kind in ("nfs", "nfs4")
+
+    @property
+    def lists_attributes(self) -> bool:
+        """Whether a listing brings each entry's size and mtime, and `stat` then uses them."""
+        options = self.options
+        return (
+            self.is_nfs
+            and "nordirplus" not in options
+            and options.get("lookupcache") != "none"
+            and int(options.get("acregmin", 3)) > 0
+            and int(options.get("acregmax", 60)) > _SHORTEST_USEFUL_CACHE
+        )
+
+
+_UNKNOWN = Mount("unknown", "", {})
+
+
+class Table(NamedTuple):
+    mounts: dict[int, Mount]  #: by st_dev
+    has_nfs: bool
+    kinds: dict[str, str]  #: by mount point; a later mount covers an earlier one
+
+
+def mount_of(status: os.stat_result) -> Mount:
+    known, device = table().mounts, status.st_dev
+    if device not in known:  # just mounted, or never in the table, as with a btrfs subvolume
+        known[device] = _read_table().mounts.get(device, _UNKNOWN)
+    return known[device]
+
+
+def table() -> Table:
+    return _table_during(int(time.monotonic()))
+
+
+@functools.lru_cache(maxsize=1)
+def _table_during(second: int) -> Table:
+    """Read the table anew each second, since an automounter gives old numbers to new mounts."""
+    return _read_table()
+
+
+def _read_table() -> Table:
+    mounts: dict[int, Mount] = {}
+    kinds: dict[str, str] = {}
+    with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
+        for line in lines:
+            mine, _, shared = line.rstrip("\n").partition(" - ")
+            fields, (kind, device, more) = mine.split(" "), shared.split(" ", 2)
+            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4])] = kind
+            number = os.makedev(*map(int, fields[2].split(":")))
+            options = dict(one.partition("=")[::2] for one in f"{fields[5]},{more}".split(","))
+            # Of several mounts of one device, a file may be on any.
+            mounts[number] = Mount(
+                kind, device, {**mounts.get(number, _UNKNOWN).options, **options}
+            )
+    return Table(mounts, any(mount.is_nfs for mount in mounts.values()), kinds)
+
+
+def file_system(path: str) -> str:
+    """Return the type of the file system that holds, or would hold, a path."""
+    kinds, real = _read_table().kinds, PurePath(os.path.realpath(path))
+    return next((kinds[str(one)] for one in (real, *real.parents) if str(one) in kinds), "unknown")
 
 
 def remote_mount(folder: str) -> str:
@@ -14,7 +89,7 @@ def remote_mount(folder: str) -> str:
 
     Links are followed as long as they lie on local disks.
     """
-    kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kinds = _read_table().kinds
     for _ in range(_MOST_LINKS):
         path = PurePath(os.path.normpath(folder))
         steps = [str(step) for step in (*reversed(path.parents), path)]

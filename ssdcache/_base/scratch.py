@@ -6,9 +6,8 @@ import os
 import string
 from collections.abc import Iterator
 
-import psutil
-
 from ssdcache._base import site
+from ssdcache._base.mounts import file_system
 
 log = logging.getLogger("ssdcache")
 
@@ -33,17 +32,6 @@ _NETWORK = {
     *("9p", "afs", "beegfs", "ceph", "cifs", "dvs", "fuse", "glusterfs", "gpfs", "lustre"),
     *("nfs", "nfs4", "panfs", "pvfs2", "smb3", "smbfs", "virtiofs", "wekafs"),
 }
-
-
-def file_system(path: str) -> str:
-    """Return the type of the file system that holds, or would hold, a path."""
-    path = os.path.join(os.path.realpath(path), "")
-    best, found = "", "unknown"
-    for mount in psutil.disk_partitions(all=True):  # a later mount covers an earlier one
-        point = os.path.join(mount.mountpoint, "")
-        if path.startswith(point) and len(point) >= len(best):
-            best, found = point, mount.fstype
-    return found
 
 
 def is_network(kind: str) -> bool:

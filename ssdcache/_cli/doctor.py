@@ -14,9 +14,9 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ssdcache._base import scratch
 from ssdcache._base.launcher import ranks
 from ssdcache._base.location import as_folder, location_of, show
+from ssdcache._base.mounts import file_system
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cli import limits, output
 from ssdcache._runtime import Handle, Runtime
@@ -126,7 +126,7 @@ def _probe(
 
 def _ssd(store: Store) -> dict[str, Any]:
     directory, room = store.settings.directory, max(0, store.space.room(Use.KEEP))
-    facts = {"directory": directory, "file_system": scratch.file_system(directory)}
+    facts = {"directory": directory, "file_system": file_system(directory)}
     speeds: dict[str, Any] = {"write_bytes_per_s": None, "read_bytes_per_s": None}
     block, blocks = os.urandom(1 << 20), min(128, room >> 20)
     with store.draft(blocks << 20) as path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssdcache._base.location import is_url
-from ssdcache._source.mounts import Mount, mount_of
+from ssdcache._base.mounts import Mount, mount_of
 
 _STILL_RISING = 1.3  # times the rate of the level before, which had half as many in flight
 _BUSY_CORE = 0.7  # Python's threads share one

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssdcache._base import scratch
+from ssdcache._base.mounts import file_system
 from ssdcache._site import users
 from ssdcache._site.conf import SETTINGS, setting
 
@@ -119,7 +120,7 @@ def _site_folder(_: Path, settings: Mapping[str, str]) -> Iterator[Finding]:
     for one in (existing, *existing.parents):
         if not one.stat().st_mode & stat.S_IXOTH:
             raise PermissionError(f"Users cannot enter {one}. Run chmod o+x on it.")
-    kind = scratch.file_system(str(folder))
+    kind = file_system(str(folder))
     if scratch.is_network(kind) or scratch.is_ram(kind):
         yield Finding("warning", f"{folder} is on {kind}. Choose a folder on the node's SSD.")
     else:

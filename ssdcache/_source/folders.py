@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
-from ssdcache._source import mounts
+from ssdcache._base import mounts
 from ssdcache._source.base import Listing, version_of
 from ssdcache._source.revalidate import Revalidator
 

@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ssdcache._base import mounts
 from ssdcache._base.location import parent
-from ssdcache._source import mounts
 from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
 from ssdcache._source.folders import MOST_LOOKUP_THREADS, is_unsettled, list_folder
 from ssdcache._source.kept import OpenArchive, OpenArchives, read_fully

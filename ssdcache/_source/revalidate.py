@@ -10,7 +10,7 @@ import os
 import stat as modes
 import threading
 
-from ssdcache._source import mounts
+from ssdcache._base import mounts
 from ssdcache._source.statx import fetch_attributes
 
 _MOST_LINKS = 40  # on one path, as in the kernel
