@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ssdcache._base.location import AnyPath, as_folder, location_of, parent, show_folder
+from ssdcache._base.location import (
+    AnyPath,
+    as_folder,
+    encoded,
+    location_of,
+    parent,
+    show_folder,
+)
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._fetch.request import Kind
@@ -240,7 +247,7 @@ def _named(
         files = [files]
     if operator.length_hint(files) > MOST_SAMPLES:
         raise ValueError(f"A dataset holds at most {MOST_SAMPLES:,} samples.")
-    names = list(map(os.fsencode, files))
+    names = list(map(encoded, files))
     given: list[Any] = [-1] * len(names) if labels is None else list(labels)
     if len(given) != len(names):
         raise ValueError(f"There are {len(names)} files but {len(given)} labels.")

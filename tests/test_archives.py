@@ -257,6 +257,7 @@ def test_warm_status_and_evict(root, tmp_path, mount):
         assert len(everything(Dataset(archive, cache=cache))) == 200
     assert not source.counters()["reads"]
     assert not cli_json("verify")["damaged"]
+    assert 5000 <= cli_json("doctor", archive)["source"]["mean_file_bytes"] < 6000
     assert cli_json("evict", archive / "c00")["files"] == 50
     assert cli_json("evict", archive)["files"] == 150 and not cli_json("status")["datasets"]
 

@@ -1,9 +1,13 @@
 import csv
+import json
 
 import pytest
 
 from ssdcache import Cache, Dataset
+from ssdcache._samples import lister, listfile
 from tests.support.files import shared, write
+from tests.support.processes import run
+from tests.support.servers import s3_server
 
 NUMBERED = [("a/1.jpg", 3), ("b/two words.jpg", 0)]
 WORDED = [("a/1.jpg", 1), ("b/two words.jpg", 0)]
@@ -155,3 +159,32 @@ def test_real_lists(root):
     assert parsed(root, table.read_bytes(), label_column="species")[1] == species
     text = shared("lists/dali-image-list.txt").read_text()
     assert parsed(root, text)[0] == [(n, int(y)) for n, y in map(str.split, text.splitlines())]
+
+
+def test_names_that_an_ascii_locale_cannot_spell(root):
+    code = """
+        import json, sys, ssdcache
+        root, bucket, options = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
+        assert sys.getfilesystemencoding() == "ascii"
+        cache, name = ssdcache.Cache(storage_options=options), "\\xe9/\\u732b.jpg"
+        found = [cache.read(f"{root}/{name}")]
+        for top in (root, bucket):
+            for how in ({"file_list": f"{root}/list.txt"}, {"files": [name]}, {}):
+                data = ssdcache.Dataset(top, file_filters="*.jpg", cache=cache, **how)
+                found.append(bytes(data[0][0]))
+        print(json.dumps([one.decode() for one in found]))
+    """
+    write(root, {"é/猫.jpg": b"cat", "list.txt": "é/猫.jpg 1\n".encode()})
+    locale = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    with s3_server() as s3:
+        s3.put("é/猫.jpg", b"cat")
+        assert run(code, root, s3.root, json.dumps(s3.options), env=locale) == ["cat"] * 7
+
+
+def test_a_list_that_an_older_parser_read_is_parsed_again(root, monkeypatch):
+    write(root, {"a": b"1", "list.txt": b"a 1\n"})
+    with monkeypatch.context() as older:
+        older.setattr(lister, "REVISION", lister.REVISION - 1)
+        older.setattr(listfile, "encode", lambda names: [b"misread"])
+        assert Dataset(file_list=root / "list.txt").name(0) == "misread"
+    assert Dataset(file_list=root / "list.txt").name(0) == "a"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from urllib.parse import quote_from_bytes
 
 _CHAIN = b"\x1f"  # a chained URL is kept as: what precedes its path, what follows, then the path
@@ -10,6 +11,23 @@ _USER = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^?\n]*)\?[^\s'\"]*")
 
 AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+# The C locale says ASCII, but the names on disks and servers are UTF-8 all the same.
+_ENCODING = sys.getfilesystemencoding().replace("ascii", "utf-8")
+
+
+def encoded(path: AnyPath) -> bytes:
+    """Like `os.fsencode`, but a name that the locale cannot spell becomes UTF-8."""
+    try:
+        return os.fsencode(path)
+    except UnicodeEncodeError:
+        return str(os.fspath(path)).encode("utf-8", "surrogateescape")
+
+
+def decoded(location: bytes) -> str:
+    """Return the text of a URL, for its client. For a mount's path, use `os.fsdecode`."""
+    return location.decode(_ENCODING, "surrogateescape")
 
 
 def is_url(location: bytes) -> bool:
@@ -22,7 +40,7 @@ def is_absolute(name: bytes) -> bool:
 
 def location_of(path: AnyPath) -> bytes:
     """Return the location of a path or URL as a user gives it. Links are not resolved."""
-    text = os.fsencode(path).removeprefix(b"ssdcache::")
+    text = encoded(path).removeprefix(b"ssdcache::")
     if not text or b"\0" in text:
         raise ValueError(f"{path!r} is not a path or a URL.")
     text = text.removeprefix(b"file://").removeprefix(b"local://")
@@ -55,7 +73,7 @@ def url_of(location: bytes) -> str:
     if is_url(location) and location.count(_CHAIN) >= 2:
         before, after, path = location.split(_CHAIN, 2)
         location = before + path + after
-    return os.fsdecode(location)
+    return decoded(location)
 
 
 def redact(text: str) -> str:

@@ -19,11 +19,13 @@ from ssdcache._base.location import as_folder, location_of, show
 from ssdcache._base.mounts import file_system
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cli import limits, output
+from ssdcache._fetch.ref import Ref
 from ssdcache._runtime import Handle, Runtime
 from ssdcache._samples.lister import Recipe
 from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules
 from ssdcache._samples.walk import refuse_cache_inside
+from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends, retrying
 from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
 from ssdcache._store.space import Use
@@ -54,10 +56,10 @@ def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool
 
 
 def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
-    files: list[bytes] = []
+    files: list[Ref] = []
     stop, complete = time.monotonic() + _SECONDS_LISTING, True
     for refs in runtime.lister(recipe).find((0, 1)):
-        files += (ref.location for ref in refs)
+        files += refs
         if time.monotonic() > stop:
             complete = False
             break
@@ -74,7 +76,7 @@ def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
         }
         for threads, (reads, seconds, busy) in zip(_LEVELS, levels)
     ]
-    client = limits.of_client(next(supply))
+    client = limits.of_client(next(supply).location)
     bound, verdict = limits.bound(rates, client.limits)
     return {
         "root": show(recipe.root),
@@ -91,23 +93,29 @@ def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
 
 
 def _probe(
-    backends: Backends, files: Iterator[bytes], threads: int
+    backends: Backends, files: Iterator[Ref], threads: int
 ) -> tuple[list[tuple[float, int, int]], float, float]:
     """Return each read's seconds, file size and bytes read, then the wall and CPU seconds."""
     reads: list[tuple[float, int, int]] = []
     errors: list[OSError] = []
 
-    def read(location: bytes) -> tuple[int, int]:
-        backend = backends.backend(location)
+    def read(ref: Ref) -> tuple[int, int]:
+        backend = backends.backend(location := ref.location)
+        if ref.member:
+            (offset, length), stat = ref.member[1][:2], Stat(ref.size, ref.version)
+            length = min(length or 1, PART_SIZE)
+            backend.read_in_archive(location, stat, offset, length)
+            backends.confirm(location, stat)
+            return ref.length, length
         stat, data = backend.read(location, lambda stat: stat.size <= LARGEST_PACKED, False)
         data = backend.read_range(location, stat, 0, PART_SIZE) if data is None else data
         return stat.size, len(data)
 
     def work() -> None:
         while (start := time.monotonic()) < began + _SECONDS_A_LEVEL and not errors:
-            location = next(files)
+            ref = next(files)
             try:
-                sizes = retrying(location, lambda: read(location), lambda *_: False)  # noqa: B023
+                sizes = retrying(ref.path, lambda: read(ref), lambda *_: False)  # noqa: B023
                 reads.append((time.monotonic() - start, *sizes))
             except OSError as error:
                 errors.append(error)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from ssdcache._base.location import as_folder, join, parent, public_name, show, show_folder
+from ssdcache._base.location import as_folder, encoded, join, parent, public_name, show, show_folder
 from ssdcache._fetch.files import file_of
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref, whole_files
@@ -105,9 +106,9 @@ class Lister:
                 yield samples.refs(some, self._resolver)
             return
         try:
-            for folder, encoded in self._walk():
-                tree[folder] = encoded
-                names, versions = recipe.rules.select(folder, Listing.decode(encoded))
+            for folder, data in self._walk():
+                tree[folder] = data
+                names, versions = recipe.rules.select(folder, Listing.decode(data))
                 for some in map(np.ndarray.tolist, _pieces(in_share(name_hashes(names), *share))):
                     locations = [join(self.root, names[i]) for i in some]
                     yield whole_files(locations, [versions[i] for i in some] if versions else None)
@@ -201,7 +202,7 @@ class Lister:
         return location.startswith(self.root) or self._store.index.get(listing.key).is_stored
 
     def _exists(self, name: str) -> bool:
-        location = os.fsencode(name)
+        location = encoded(name)
         location = location if location.startswith(b"/") else join(self.root, location)
         with contextlib.suppress(OSError):
             if place := self._resolver.archives.locate([location])[0]:
@@ -239,7 +240,7 @@ class Lister:
         """Return the node's manifest for these contents. One rank builds it while the rest wait."""
         store = self._store
         recipe = xxhash.xxh3_128_hexdigest(repr((self.root, self._recipe)).encode())
-        key = b"%d %s %s" % (REVISION, recipe.encode(), contents)
+        key = f"{REVISION} {sys.getfilesystemencoding()} {recipe} ".encode() + contents
         number = xxhash.xxh3_64_intdigest(key) >> 4 | layout.ID_MARK
         if (found := self._load(number)) is None:
             with store.locks.exclusive("manifest", store.settings):

@@ -2,11 +2,11 @@
 
 import io
 import itertools
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple, NoReturn
 
+from ssdcache._base.location import encoded
 from ssdcache._samples.table import (
     DALI_LINE,
     HAS_SUFFIX,
@@ -188,7 +188,7 @@ class ListFile:
 
 
 def encode(names: list[str]) -> list[bytes]:
-    return os.fsencode("\0".join(names)).split(b"\0") if names else []
+    return encoded("\0".join(names)).split(b"\0") if names else []
 
 
 def _is_filler(number: int, line: str) -> bool:

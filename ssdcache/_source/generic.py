@@ -11,6 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 
+from ssdcache._base.location import decoded, encoded
 from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
 from ssdcache._source.replies import HoldOff
 
@@ -42,7 +43,7 @@ def stat_of(info: Info) -> Stat:
 def listing_of(path: str, entries: Iterable[Info]) -> Listing:
     files, folders = {}, set()
     for info in entries:
-        name = os.fsencode(info["name"].strip("/")[len(path.strip("/")) :].strip("/"))
+        name = encoded(info["name"].strip("/")[len(path.strip("/")) :].strip("/"))
         if not name and info["type"] == "file" and not info["name"].endswith("/"):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
         if name and info["type"] == "directory":
@@ -97,7 +98,7 @@ class Generic:
                 self._idle.append(client)
 
     def _path(self, location: bytes) -> str:
-        return str(self.fs._strip_protocol(os.fsdecode(location.split(b"\x1f", 2)[-1])))
+        return str(self.fs._strip_protocol(decoded(location.split(b"\x1f", 2)[-1])))
 
     def _stat(self, path: str) -> Stat:
         with self._client() as client:

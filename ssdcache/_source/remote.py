@@ -6,7 +6,7 @@ from typing import Any
 
 import fsspec.asyn
 
-from ssdcache._base.location import url_of
+from ssdcache._base.location import decoded, url_of
 from ssdcache._source.base import Backend
 from ssdcache._source.generic import Generic
 from ssdcache._source.hub import Hub
@@ -18,7 +18,7 @@ os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)  # its own hook clear
 
 def connect(location: bytes, options: Mapping[str, Any], connections: int) -> Backend:
     url = url_of(location)
-    protocol = url.partition("://")[0] if url == os.fsdecode(location) else "chained"
+    protocol = url.partition("://")[0] if url == decoded(location) else "chained"
     if protocol in ("s3", "s3a"):
         return S3(url, options, connections)
     if protocol in ("http", "https"):

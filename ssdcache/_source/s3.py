@@ -1,14 +1,13 @@
 """S3 and the object stores that speak its protocol."""
 
 import errno
-import os
 from collections.abc import Mapping
 from typing import Any
 
 import fsspec
 import fsspec.asyn
 
-from ssdcache._base.location import redact
+from ssdcache._base.location import decoded, redact
 from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
 from ssdcache._source.generic import NO_MEMORY, listing_of
 from ssdcache._source.replies import HoldOff, HttpReply
@@ -53,13 +52,13 @@ class S3:
     read_in_archive = read_range
 
     def list(self, folder: bytes) -> Listing:
-        path = self.fs._strip_protocol(os.fsdecode(folder))
+        path = self.fs._strip_protocol(decoded(folder))
         return listing_of(path, self.fs.ls(path, detail=True))
 
     def _request(
         self, method: str, location: bytes, wanted: Wanted, **extra: str
     ) -> tuple[Stat, bytes | None]:
-        bucket, key, version = self.fs.split_path(os.fsdecode(location))
+        bucket, key, version = self.fs.split_path(decoded(location))
         extra |= {"Bucket": bucket, "Key": key, **self.fs.req_kw}
         extra |= {"VersionId": version} if version else {}
 

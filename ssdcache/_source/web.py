@@ -1,7 +1,6 @@
 """Web servers."""
 
 import errno
-import os
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
@@ -9,7 +8,7 @@ from urllib.parse import urlsplit
 import fsspec
 import fsspec.asyn
 
-from ssdcache._base.location import show
+from ssdcache._base.location import decoded, show
 from ssdcache._source.archives.members import ArchiveError
 from ssdcache._source.base import BusyError, ChangedError, Listing, Stat, Wanted, version_of
 from ssdcache._source.generic import NO_MEMORY
@@ -67,7 +66,7 @@ class Http:
         hold_off.check()
 
         async def request() -> tuple[Stat, bytes | None]:
-            session, url = await self.fs.set_session(), self.fs.encode_url(os.fsdecode(location))
+            session, url = await self.fs.set_session(), self.fs.encode_url(decoded(location))
             async with session.request(method, url, headers=headers, **options) as reply:
                 hold_off.note(HttpReply(reply.status, reply.headers))
                 _raise_for(reply.status, reply.reason)

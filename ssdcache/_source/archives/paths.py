@@ -7,7 +7,15 @@ from urllib.parse import unquote_to_bytes
 
 from xxhash import xxh3_64_intdigest
 
-from ssdcache._base.location import as_folder, is_url, location_of, parent, public_name, url_of
+from ssdcache._base.location import (
+    as_folder,
+    decoded,
+    is_url,
+    location_of,
+    parent,
+    public_name,
+    url_of,
+)
 
 INDEX_SUFFIX = b".ssdindex"
 INDEX_FOLDER_VARIABLE = "SSDCACHE_INDEX_DIR"
@@ -35,7 +43,7 @@ def splits(location: bytes) -> Iterator[tuple[bytes, bytes]]:
     """
     start = 0
     if is_url(location):
-        if url_of(location) != os.fsdecode(location):
+        if url_of(location) != decoded(location):
             return  # a chained URL, which fsspec opens
         start = location.find(b"/", location.index(b"://") + 3) + 1  # a host may end in .zip
     for match in _ON_THE_WAY.finditer(location, start):
