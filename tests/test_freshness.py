@@ -11,8 +11,9 @@ import pytest
 
 from ssdcache import Cache, Dataset
 from ssdcache._fetch import health
+from tests.support.archives import zip_bytes
 from tests.support.files import contents_of, numbered, write
-from tests.support.processes import result, start
+from tests.support.processes import finish, result, start
 from tests.support.servers import serving
 
 ATTRIBUTES_EXPIRE = 1.1
@@ -154,3 +155,46 @@ def test_a_cache_whose_run_has_ended_starts_a_new_one(root, tmp_path, how, immut
     else:
         size = len((pickle.loads(saved) if how == "unpickled" else data)[0][0])
     assert size == len(b"old" if immutable else b"newer")
+
+
+RANK = """
+    import sys, ssdcache
+    print(flush=True)
+    for _ in sys.stdin:
+        with ssdcache.Cache() as cache:
+            print(len(ssdcache.Dataset(sys.argv[1], cache=cache)), flush=True)
+"""
+
+
+def test_the_ranks_of_a_job_list_a_tree_once_and_still_see_new_files(root, mount):
+    def launch(count):
+        places = ({"RANK": str(rank), "WORLD_SIZE": str(count)} for rank in range(count))
+        ranks = [start(RANK, source.path, env=place) for place in places]
+        assert all(rank.stdout.readline() for rank in ranks)
+        source.counters()
+        return ranks
+
+    def samples(rank):
+        print(file=rank.stdin, flush=True)
+        return int(rank.stdout.readline())
+
+    source = mount(numbered(root, 40))
+    *ranks, last = launch(9)
+    assert [samples(rank) for rank in ranks] == [40] * 8
+    assert source.counters()["listings"] == (folders := 1 + len(os.listdir(root)))
+    write(root, {"c00/new": b""})
+    assert samples(last) == 41 and source.counters()["listings"] == 1
+    assert samples(last) == 41 and source.counters()["listings"] == folders
+    later = launch(2)
+    assert samples(later[0]) == 41 and source.counters()["listings"] == folders
+    for rank in (*ranks, last, *later):
+        finish(rank)
+
+
+def test_a_refresh_forgets_what_the_backends_learned(root):
+    with Cache() as cache:
+        write(root, {"x.zip": zip_bytes({"a": b"old"})})
+        assert cache.read(url := f"zip://a::file://{root}/x.zip") == b"old"
+        write(root, {"x.zip": zip_bytes({"b": b"moves the rest", "a": b"newer"})})
+        cache.refresh()
+        assert cache.read(url) == b"newer"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ssdcache._base import container, scratch
+from ssdcache._base.mounts import file_system
 
 _LEFT_FREE = 0.1
 # The kubelet evicts pods once under 15% of the disk that holds the containers is free.
@@ -19,7 +20,7 @@ class Allowance:
 
     @classmethod
     def of(cls, directory: str, wanted: int | float | None) -> "Allowance":
-        kind = scratch.file_system(directory)
+        kind = file_system(directory)
         left_free = _LEFT_FREE if wanted is None else 0.0
         if scratch.is_ram(kind):
             share = _OF_MEMORY_BY_DEFAULT if wanted is None else _OF_MEMORY_AT_MOST

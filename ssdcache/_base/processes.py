@@ -25,6 +25,14 @@ def is_working(pid: int) -> bool:
     return _status(pid) not in (*_ENDED, psutil.STATUS_STOPPED)
 
 
+def started_at() -> int:
+    """Return when this process started, in ns since 1970. psutil's figure can be a second off."""
+    with open("/proc/self/stat", "rb") as file:
+        ticks = int(file.read().rpartition(b")")[2].split()[19])
+    since_boot = ticks * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.time_ns() - max(0, time.clock_gettime_ns(time.CLOCK_BOOTTIME) - since_boot)
+
+
 def exit_with(pid: int) -> None:
     """End this process when another ends, however that happens."""
 

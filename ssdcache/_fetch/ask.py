@@ -5,6 +5,7 @@ import time
 from xxhash import xxh3_64_intdigest
 
 from ssdcache._fetch.health import SourceHealth
+from ssdcache._fetch.listings import SharedListing
 from ssdcache._fetch.members import MemberAsker, TableRequest
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import RETRIES, Counters
@@ -42,7 +43,7 @@ class Asker:
             return stat.size <= LARGEST_PACKED and kind is Kind.FILE
 
         def once() -> tuple[Stat, bytes | None]:
-            nonlocal failure
+            nonlocal failure, asked
             if failure:
                 first, failure = failure, None
                 raise first
@@ -51,6 +52,13 @@ class Asker:
             if isinstance(request, TableRequest):
                 return self._archives.table(request, wanted, known.version)
             backend = self._backends.backend(ref.location)
+            if isinstance(request, SharedListing):
+                version = self._backends.posix.folder_version(ref.location)
+                if request.accepts(known, version):
+                    asked = known.checked  # the files' own versions are no newer than that
+                    return Stat(known.length, version), None
+                data = backend.list(ref.location).encode()
+                return Stat(len(data), version), data
             if kind is Kind.LISTING:
                 data = backend.list(ref.location).encode()
             elif kind is Kind.FOLDER:

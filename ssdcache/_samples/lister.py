@@ -28,7 +28,7 @@ from ssdcache._samples.samples import Samples
 from ssdcache._samples.shards import Shards, indexes_of, shard_chunks, shard_locations
 from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules, Subpath, matcher
-from ssdcache._samples.walk import refuse_cache_inside, walk
+from ssdcache._samples.walk import launch_time, refuse_cache_inside, walk
 from ssdcache._source.archives.members import clean
 from ssdcache._source.base import Listing
 from ssdcache._source.source import Backends
@@ -123,7 +123,8 @@ class Lister:
     def _walk(self) -> Iterator[tuple[Subpath, bytes]]:
         refuse_cache_inside(self.root, self._store.settings.directory)
         self._store.runs.protect(public_name(self.root))
-        return walk(self._reader, self.root, self._recipe.rules)
+        launched = 0 if self._resolver.is_refreshed else launch_time(self.root, self._listed)
+        return walk(self._reader, self.root, self._recipe.rules, launched)
 
     def _from_tree(self, tree: dict[Subpath, bytes]) -> Samples:
         rules, digest = self._recipe.rules, xxhash.xxh3_128()

@@ -35,6 +35,10 @@ class Resolver:
         return since
 
     @property
+    def is_refreshed(self) -> bool:
+        return self._state.since > self._state.started
+
+    @property
     def archives(self) -> Archives:
         self.follow_run()
         if (archives := self._archives) is None:

@@ -3,11 +3,17 @@
 import os
 from collections.abc import Iterator
 
+from ssdcache._base.launcher import ranks_or_alone
 from ssdcache._base.location import as_folder, is_url, show
+from ssdcache._base.processes import started_at
+from ssdcache._fetch.listings import SharedListing
 from ssdcache._fetch.reader import Reader
-from ssdcache._fetch.request import Kind
+from ssdcache._fetch.request import Kind, Request
 from ssdcache._samples.trees import Rules, Subpath
 from ssdcache._source.base import Listing
+
+_OLDEST_SHARED = 300 * 10**9  # ns before a run began
+_listed: set[bytes] = set()  # the roots that this process has walked
 
 
 def refuse_cache_inside(root: bytes, directory: str) -> None:
@@ -18,9 +24,28 @@ def refuse_cache_inside(root: bytes, directory: str) -> None:
         )
 
 
-def walk(reader: Reader, root: bytes, rules: Rules) -> Iterator[tuple[Subpath, bytes]]:
+def launch_time(root: bytes, since: int) -> int:
+    """Return from when the listings of a job's other ranks count for this one, or 0 if none do.
+
+    They only count the first time: whoever lists a tree again wants to see what has changed.
+    """
+    is_first = root not in _listed
+    _listed.add(root)
+    if is_first and not is_url(root) and ranks_or_alone().local_size > 1:
+        return max(started_at(), since - _OLDEST_SHARED)
+    return 0
+
+
+def walk(
+    reader: Reader, root: bytes, rules: Rules, launched: int = 0
+) -> Iterator[tuple[Subpath, bytes]]:
     """Yield each folder that the rules enter with its encoded listing, in no fixed order."""
-    fetcher, top = reader.fetcher(), reader.about(Kind.LISTING, root)
+
+    def listing_of(folder: bytes) -> Request:
+        own = reader.about(Kind.LISTING, folder)
+        return SharedListing(own.ref, own.key, own.kind, launched=launched) if launched else own
+
+    fetcher, top = reader.fetcher(), listing_of(root)
     # For each open request: its folder, and where that and the folders above it really are.
     pending: dict[object, tuple[Subpath, tuple[bytes, ...]]] = {top: ((), (root,))}
     for request in reader.fetched([top], fetcher):
@@ -32,7 +57,7 @@ def walk(reader: Reader, root: bytes, rules: Rules) -> Iterator[tuple[Subpath, b
             real = as_folder(target or real_paths[-1] + name)
             loops = target and any(above.startswith(real) for above in real_paths)
             if rules.enters((*folder, name)) and not (loops and rules.depth is None):
-                below = reader.about(Kind.LISTING, request.ref.location + name + b"/")
+                below = listing_of(request.ref.location + name + b"/")
                 pending[below] = ((*folder, name), (*real_paths, real))
                 fetcher.todo.append(below)
         yield folder, encoded

@@ -20,6 +20,8 @@ from ssdcache._source.revalidate import Revalidator
 from ssdcache._source.statx import Attributes, cached_attributes, fetch_attributes
 
 SIMULATED_LATENCY = "_simulated_latency"  #: the storage option that selects `Delayed`
+_CLOCK_TICK = 50_000_000  # ns; two changes this close together may get one mtime
+_OBJECT_STORE = re.compile(r"^fuse.*(s3|gcs|blob|rclone|goofys|geese)")  # folders have no mtime
 _ONE_REQUEST = 128 << 10
 _CLOSE_RENEWS_ATIME = tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (5, 14)
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # so that a FIFO is an error, not a hang
@@ -180,6 +182,17 @@ class Posix:
             return archive
 
         return self.archives.get(location, stat, open_it)
+
+    def folder_version(self, folder: bytes) -> int:
+        """Return a number that changes with a folder's entries, or 0 if none can be relied on."""
+        self._revalidator.folder(folder)
+        fetch_attributes(folder)
+        status = os.stat(folder)
+        mtime, mount = status.st_mtime_ns, mounts.mount_of(status)
+        is_new = is_unsettled(mtime) or abs(time.time_ns() - mtime) < _CLOCK_TICK
+        if is_new or _OBJECT_STORE.search(f"{mount.kind} {mount.device}"):
+            return 0
+        return version_of(status.st_ino, (mtime, status.st_ctime_ns))
 
     def list(self, folder: bytes) -> Listing:
         self._revalidator.folder(folder)
