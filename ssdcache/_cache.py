@@ -10,9 +10,8 @@ from typing import Any, BinaryIO
 
 from ssdcache._base.location import AnyPath, location_of, show
 from ssdcache._base.settings import StrPath, resolve_settings
-from ssdcache._fetch.files import file_of, in_memory
+from ssdcache._fetch.files import file_of, in_memory, open_request
 from ssdcache._fetch.ref import Ref
-from ssdcache._fetch.request import Goal
 from ssdcache._run.counters import Tally
 from ssdcache._run.state import Run
 from ssdcache._runtime import Handle, Runtime
@@ -60,7 +59,7 @@ class Cache:
         if (data := reader.read_if_hit(ref)) is not None:
             return in_memory(data)
         with reader.timed(Tally()):
-            reader.fetch([request := reader.request(ref, Goal.OPEN)])
+            reader.fetch([request := open_request(reader, ref)])
         reader.count([request])
         runtime.store.runs.pin(request.entry.pack)
         return file_of(request, lambda: runtime_of(self).reader)

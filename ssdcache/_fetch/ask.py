@@ -1,18 +1,20 @@
 """Putting one request to the source. This runs in the threads of the pool."""
 
 import time
+from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.listings import SharedListing
 from ssdcache._fetch.members import MemberAsker, TableRequest
+from ssdcache._fetch.parts import completed
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat
 from ssdcache._source.posix import real_folder
 from ssdcache._source.source import Backends, is_silence, retrying
-from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
+from ssdcache._store.entry import NOTHING, Entry
 from ssdcache._store.store import Store
 
 
@@ -40,7 +42,7 @@ class Asker:
             if known.is_stored:
                 request.outdated, known = known, NOTHING
                 health.answered(ref.location)
-            return stat.size <= LARGEST_PACKED and kind is Kind.FILE
+            return stat.size <= request.whole_up_to and kind is Kind.FILE
 
         def once() -> tuple[Stat, bytes | None]:
             nonlocal failure, asked
@@ -67,6 +69,8 @@ class Asker:
                 return backend.read(ref.location, wanted, bool(known.version) or kind is Kind.SIZE)
             else:
                 stat, file = Stat(ref.length, ref.version), Stat(ref.size, ref.version)
+                if request.pieces:
+                    return stat, completed(request, partial(backend.read_range, ref.location, file))
                 if kind is Kind.PART or wanted(stat):
                     return stat, backend.read_range(ref.location, file, ref.offset, ref.length)
                 return stat, None

@@ -4,10 +4,21 @@ import errno
 from collections.abc import Callable, Sequence
 
 from ssdcache._base.location import holds_secret
-from ssdcache._fetch.request import Goal, Kind, Reply
+from ssdcache._fetch.request import Goal, Kind, Reply, Request
 from ssdcache._run.counters import BYTES_FETCHED, CHECKS, FETCHES, REPLACED, Counters
+from ssdcache._store import layout
 from ssdcache._store.appender import Address
-from ssdcache._store.entry import ABSENT, NOTHING, OVERFLOWED, PACKED, PART, STANDALONE, Entry
+from ssdcache._store.entry import (
+    ABSENT,
+    NOTHING,
+    OVERFLOWED,
+    PACKED,
+    PART,
+    PART_SIZE,
+    SPARSE,
+    STANDALONE,
+    Entry,
+)
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
 
@@ -35,7 +46,7 @@ class Committer:
                     if address:
                         entries[number] = entries[number].stored_at(*address, kind, unread)
                 loose = [one for one, address in zip(loose, addresses) if not address]
-                if any(replies[number].request.kind is Kind.FILE for number, _ in loose):
+                if any(replies[n].request.kind in (Kind.FILE, Kind.PART) for n, _ in loose):
                     self._store.warn_full()
         return entries
 
@@ -66,26 +77,41 @@ class Committer:
             self._counters.add_latency(seconds)
             row[CHECKS if data is None else FETCHES] += 1
             row[BYTES_FETCHED] += len(data or b"")
+            for piece in request.pieces:
+                row[BYTES_FETCHED] -= len(piece.data)
         is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
         if is_same and known.is_stored:
             return known.confirmed(stat.version, asked)
         if data is None:
-            if not (pack := store.create_standalone(request.key, request.name, stat.size)):
-                store.warn_full()
-            return Entry(
-                pack, stat.size, 0, stat.version, asked, kind=STANDALONE if pack else ABSENT
-            )
+            return self._settle_large(request, Entry(0, stat.size, 0, stat.version, asked))
         if request.screened and holds_secret(data):
             return NOTHING
-        if request.file:
-            whole = request.file.entry
-            if store.write_part(whole, request.name, request.number, data):
-                return Entry(whole.pack, len(data), checksum, offset=request.number, kind=PART)
+        if blocks := request.blocks:
+            whole, number = blocks.whole, request.start // PART_SIZE
+            if not whole.is_standalone:
+                is_part = blocks.size_at(request.start, request.start + len(data)) == PART_SIZE
+                return None if is_part else blocks.write(store, request.start, data)
+            if store.write_part(whole, request.name, number, data):
+                return Entry(whole.pack, len(data), checksum, offset=number, kind=PART)
             return NOTHING
         if request.goal is Goal.LOCAL:
             entry = Entry(version=stat.version, checked=asked)
             return store.write_standalone(File(request.key, request.name, data), entry) or entry
         return None
+
+    def _settle_large(self, request: Request, entry: Entry) -> Entry:
+        """Find a place for a file of which only the size and version are known."""
+        store = self._store
+        if request.goal is not Goal.OPEN:
+            if pack := store.create_standalone(request.key, request.name, entry.length):
+                return entry.stored_at(pack, 0, STANDALONE, False)
+            store.warn_full()
+        if not entry.version:  # nothing says that the blocks of an earlier copy are this one's
+            entry = entry._replace(checksum=layout.new_id())
+        if request.goal in (Goal.KEEP, Goal.LOCAL):
+            return entry
+        (address,) = store.kept.append([File(request.key, request.name, b"")])
+        return entry.stored_at(*address, SPARSE, False) if address else entry
 
     def _merged(self, reply: Reply, entry: Entry, now: Entry) -> Entry:
         """Reconcile a reply with what others have made of its row while it was on its way."""

@@ -10,7 +10,7 @@ from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.request import Reply, Request
 from ssdcache._run.counters import UNCHECKED
 from ssdcache._source.source import is_silence
-from ssdcache._store.entry import Entry
+from ssdcache._store.entry import SPARSE, Entry
 
 _DOUBT_AFTER = 1.0  # seconds without progress, before the source's health is in question
 
@@ -33,10 +33,6 @@ class DemandFetcher(Fetcher):
         finally:
             self.close()
 
-    def add_parts(self, file: Request, numbers: range) -> None:
-        """Queue some parts of a file whose entry is known. The file finishes with their bytes."""
-        self._parts.split(file, numbers)
-
     def step(self, most: int = UNLIMITED) -> list[Request]:
         began, is_waiting = time.monotonic_ns(), bool(self.asked or self._awaited)
         if self._stall.seconds > _DOUBT_AFTER:
@@ -53,7 +49,7 @@ class DemandFetcher(Fetcher):
         return finished
 
     def _load(self, request: Request, entry: Entry, slot: int) -> bool:
-        if entry.is_standalone:  # its parts are checked one by one
+        if entry.is_standalone or entry.kind == SPARSE:  # its parts are checked one by one
             return self._store.packs.exists(entry, request.name)
         request.data = self._store.packs.read(entry, request.name)
         if request.data is not None and entry.unread:

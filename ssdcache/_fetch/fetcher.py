@@ -58,7 +58,7 @@ class Fetcher(ABC):
         self.todo: deque[Request] = deque()
         self.asked: dict[Request, Entry] = {}  #: with the copy that the cache had
         self._awaited: deque[Request] = deque()  # claimed by others
-        self._parts = Parts(self.todo, self._give_up, self._store.runs.pin)
+        self._parts = Parts(self.todo, self._give_up, self._store)
         self._repeated: set[Request] = set()
         self._inbox = self._downloads.inbox()
         self._finished: list[Request] = []
@@ -189,6 +189,8 @@ class Fetcher(ABC):
                 continue
             elif entry.claimant and self._is_honoured(request, entry):
                 self._on_claimed(request)
+            elif request.file and self._parts.recall(request):
+                self._finish(request, NOTHING)
             else:
                 if is_usable and not is_fresh and not self._store.packs.exists(entry, request.name):
                     self._note_damage(request, entry)

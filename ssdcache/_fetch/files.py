@@ -3,41 +3,60 @@
 import errno
 import io
 import os
+from collections import deque
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ssdcache._base.location import show
+from ssdcache._fetch.parts import blocks_of, gaps, range_request
 from ssdcache._fetch.reader import Reader
-from ssdcache._fetch.request import Request
-from ssdcache._store.entry import PART_SIZE
+from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.request import Goal, Request
+from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Piece
+from ssdcache._store.entry import PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
 
-_MOST_READ_AHEAD = 16  # parts
-_PARTS_HELD = 2  # from earlier reads, for formats that jump between an index and their data
+_ALWAYS_WHOLE = 128 << 10  # as much as a mount reads ahead by itself
+_MOST_AT_ONCE = 16 * PART_SIZE
+# Reading ahead may be in vain, so it takes a share of what has been read in a row: one that is
+# within a tenth if nothing can be kept. With room it starts by doubling, for longer at a file's
+# start, where every pass reads the same.
+_AHEAD_SHARE, _AHEAD_SHARE_IF_FULL = 8, 16
+_DOUBLE_UP_TO, _DOUBLE_AT_START_UP_TO = 128 << 10, PART_SIZE
+# What is held of earlier reads, for formats that jump between an index and their data.
+_PIECES_HELD, _BYTES_HELD = 32, 2 * PART_SIZE
 
 
 def in_memory(data: bytes | Bytes) -> BinaryIO:
     return io.BufferedReader(io.BytesIO(bytes(data)))  # type: ignore[type-var,unused-ignore]
 
 
+def open_request(reader: Reader, ref: Ref) -> Request:
+    """Return the request that opens a file. A small one comes whole, if it can be kept."""
+    request, entry, kept = reader.request(ref, Goal.OPEN), reader.entry(ref), reader.store.kept
+    if not (entry.is_kept or entry.has_parts):  # the row may have its length from an earlier read
+        is_tight = entry.kind == SPARSE or kept.is_full
+        if is_tight or not kept.has_room_for(max(entry.length, _ALWAYS_WHOLE)):
+            request.whole_up_to = _ALWAYS_WHOLE
+    return request
+
+
 def file_of(opened: Request, reader: Callable[[], Reader]) -> BinaryIO:
     """Return a file on a request whose goal was OPEN. It may be read after a fork."""
-    return (
-        io.BufferedReader(LargeFile(opened, reader))
-        if opened.data is None
-        else in_memory(opened.data)
-    )
+    return _Buffered(LargeFile(opened, reader)) if opened.data is None else in_memory(opened.data)
 
 
 class LargeFile(io.RawIOBase):
-    """One version of a file, fetched a part at a time as it is read."""
+    """One version of a file, of which only what is read is fetched."""
 
     def __init__(self, opened: Request, reader: Callable[[], Reader]) -> None:
         self._opened, self._reader, self._size = opened, reader, opened.entry.length
+        self._blocks = blocks_of(opened)
         self.name = show(opened.ref.location)
+        self.needed_until = 0  #: where the caller's read ends, if it comes through a buffer
         self._position = 0
-        self._held: dict[int, memoryview] = {}
-        self._next_part, self._read_ahead = -1, 0
+        self._held: deque[tuple[int, int, memoryview]] = deque(maxlen=_PIECES_HELD)  # newest first
+        self._run_start = self._run_stop = 0  # of the latest reads that followed each other
 
     def readable(self) -> bool:
         return True
@@ -57,27 +76,91 @@ class LargeFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
-        start = self._position
-        end = max(start, min(start + len(target), self._size))
-        while self._position < end:
-            number, skip = divmod(self._position, PART_SIZE)
-            if number not in self._held:
-                self._load(number, (end - 1) // PART_SIZE + 1)
-            piece = self._held[number][skip : skip + end - self._position]
-            target[self._position - start :][: len(piece)] = piece
-            self._position += len(piece)
-        return end - start
+        start = position = self._position
+        end = min(start + len(target), self._size)
+        needed = min(self.needed_until, self._size) if self.needed_until > start else end
+        if start != self._run_stop:
+            self._run_start = start
+        while position < end:
+            if (data := self._held_from(position)) is not None:
+                data = data[: end - position]
+                target[position - start :][: len(data)] = data
+                position += len(data)
+            elif position < needed:
+                self._load(position, needed)
+            else:  # the rest would only fill the buffer
+                break
+        self._position = self._run_stop = position
+        return position - start
 
-    def _load(self, first: int, stop: int) -> None:
-        opened, reader = self._opened, self._reader()
-        self._read_ahead = 2 * self._read_ahead + 1 if first == self._next_part else 0
-        stop = max(stop, first + 1 + self._read_ahead)
-        stop = min(stop, first + _MOST_READ_AHEAD, opened.entry.part_count)
-        self._held = dict(list(self._held.items())[-_PARTS_HELD:])
-        some = Request(opened.ref, opened.key, screened=opened.screened, entry=opened.entry)
-        (fetcher := reader.fetcher()).add_parts(some, range(first, stop))
-        reader.fetch([], fetcher)
-        data = memoryview(some.data)  # type: ignore[arg-type]
-        for number in range(first, stop):
-            self._held[number] = data[(number - first) * PART_SIZE :][:PART_SIZE]
-        self._next_part, self._read_ahead = stop, min(self._read_ahead, _MOST_READ_AHEAD)
+    def close(self) -> None:
+        self._held.clear()
+        super().close()
+
+    def _held_from(self, position: int) -> memoryview | None:
+        for start, stop, data in self._held:
+            if start <= position < stop:
+                return data[position - start :]
+        return None
+
+    def _load(self, position: int, needed: int) -> None:
+        """Hold the bytes from a position on. All that are missing are asked for at once."""
+        reader, blocks = self._reader(), self._blocks
+        store, is_screened = reader.store, self._opened.screened  # a cut could hide credentials
+        unit = PART_SIZE if blocks.whole.is_standalone or is_screened else PAGE
+        start = position - position % PAGE
+        is_full = store.kept.is_full or self._opened.whole_up_to == _ALWAYS_WHOLE
+        stop = self._with_read_ahead(position, needed, is_full)
+        stop = min(stop, start - start % PART_SIZE + _MOST_AT_ONCE, self._size)
+        store.refresh()
+        pieces = list(blocks.find(store, start, stop))
+        missing = gaps(pieces, start, stop)
+        if missing and missing[0][0] < needed:
+            requests = {}
+            for first, last in missing:
+                first, last = first - first % unit, min(last + -last % unit, self._size)
+                requests[first] = range_request(self._opened, first, last)
+            reader.fetch(requests.values())
+            pieces += [Piece(at, one.data) for at, one in requests.items() if one.data is not None]
+        self._hold(sorted(pieces, key=lambda piece: piece.start))
+
+    def _with_read_ahead(self, position: int, needed: int, is_full: bool) -> int:
+        run = position - self._run_start
+        if is_full:
+            ahead = run // _AHEAD_SHARE_IF_FULL
+        else:
+            doubled = min(run, _DOUBLE_UP_TO if self._run_start else _DOUBLE_AT_START_UP_TO)
+            ahead = max(run // _AHEAD_SHARE, doubled)
+        unit = next((size for size in BLOCK_SIZES if size <= ahead), PAGE)  # for few, large blocks
+        return max(needed + -needed % PAGE, (needed + ahead) // unit * unit)
+
+    def _hold(self, pieces: list[Piece]) -> None:
+        """Hold as many as follow each other. One falls short if another process was storing it."""
+        count = 1
+        while count < len(pieces) and pieces[count].start == pieces[count - 1].stop:
+            count += 1
+        views = [memoryview(piece.data) for piece in pieces[:count]]  # type: ignore[arg-type]
+        data = memoryview(b"".join(views)) if count > 1 else views[0]
+        while sum(len(held) for _, _, held in self._held) > _BYTES_HELD:
+            self._held.pop()
+        self._held.appendleft((pieces[0].start, pieces[0].start + len(data), data))
+
+
+class _Buffered(io.BufferedReader):
+    """Tells its file how much a read needs, which the buffer would round and split."""
+
+    raw: LargeFile
+
+    def read(self, size: int | None = -1) -> bytes:
+        self.raw.needed_until = self.tell() + size if size and size > 0 else 0
+        try:
+            return super().read(size)
+        finally:
+            self.raw.needed_until = 0
+
+    def readinto(self, buffer: Any) -> int:
+        self.raw.needed_until = self.tell() + memoryview(buffer).nbytes
+        try:
+            return super().readinto(buffer)
+        finally:
+            self.raw.needed_until = 0

@@ -7,7 +7,7 @@ changes on the way, they are dropped and it starts again.
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,26 +15,61 @@ import numpy as np
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Kind, Request
 from ssdcache._source.base import ChangedError
-from ssdcache._store.entry import ABSENT, PART_SIZE, part_key
+from ssdcache._store.blocks import Blocks, Piece
+from ssdcache._store.entry import ABSENT, PART_SIZE, Entry
 from ssdcache._store.packs import Bytes
+from ssdcache._store.store import Store
 
 _MOST_RESTARTS = 4
+_MOST_GAPS = 16  # in a part, each of which costs a round trip; with more, all of it is fetched
+
+
+def blocks_of(file: Request) -> Blocks:
+    return Blocks(file.key, file.name, file.entry)
+
+
+def range_request(file: Request, start: int, stop: int) -> Request:
+    """Return a request for whole pages within one part. It goes by its first block's key."""
+    ref, blocks = file.ref, blocks_of(file)
+    size = file.entry.length if ref.is_whole else ref.size
+    span = Ref(ref.location, ref.offset + start, stop - start, file.entry.version, size)
+    request = Request(span, blocks.key_at(start, blocks.size_at(start, stop)), Kind.PART)
+    request.blocks, request.start, request.screened = blocks, start, file.screened
+    return request
+
+
+def gaps(pieces: Iterable[Piece], start: int, stop: int) -> list[tuple[int, int]]:
+    """Return the ranges that some pieces, in order, leave open. None goes beyond its part."""
+    found = []
+    for piece in (*pieces, Piece(stop, b"")):
+        while start < min(piece.start, stop):
+            found.append((start, min(piece.start, stop, start - start % PART_SIZE + PART_SIZE)))
+            start = found[-1][1]
+        start = max(start, piece.stop)
+    return found
+
+
+def completed(part: Request, read: Callable[[int, int], bytes]) -> bytes:
+    """Return a part's bytes. `read` gets, by offset and length, what its `pieces` lack."""
+    shift, pieces = part.ref.offset - part.start, list(part.pieces)
+    for start, stop in gaps(part.pieces, part.start, part.start + part.ref.length):
+        pieces.append(Piece(start, read(shift + start, stop - start)))
+    pieces.sort(key=lambda piece: piece.start)
+    return b"".join([piece.data for piece in pieces])  # type: ignore[misc,unused-ignore]
 
 
 @dataclass(slots=True)
 class _Progress:
     unfinished: set[Request]
-    first: int  #: the number of the part with which `data` starts
     data: Bytes | None
-    can_restart: bool
     is_stored: bool = True
 
 
 class Parts:
     def __init__(
-        self, todo: deque[Request], give_up: Callable[[Request], None], pin: Callable[[int], None]
+        self, todo: deque[Request], give_up: Callable[[Request], None], store: Store
     ) -> None:
-        self._todo, self._give_up, self._pin = todo, give_up, pin
+        self._todo, self._give_up, self._store = todo, give_up, store
         self._files: dict[Request, _Progress] = {}
         self._restarts: dict[Request, int] = {}
 
@@ -42,27 +77,40 @@ class Parts:
         """Take a request that has its outcome. Return the one that this finishes, if any."""
         if request.file:
             return self._add_part(request, request.file)
+        if request.error or request.kind is not Kind.FILE or request.goal is Goal.OPEN:
+            return request
+        entry = request.entry
         if request.goal is Goal.READ:
-            has_parts = request.data is None and request.kind is Kind.FILE
-        else:
-            has_parts = request.goal is not Goal.OPEN and request.entry.is_standalone
-        return self.split(request) if has_parts and not request.error else request
+            has_parts = request.data is None
+        else:  # Without a version, nobody could find parts that are not in a standalone file.
+            is_streamed = request.goal is Goal.AHEAD and entry.has_parts and entry.version != 0
+            has_parts = entry.is_standalone or is_streamed
+        return self._split(request) if has_parts else request
 
-    def split(self, file: Request, numbers: range | None = None) -> Request | None:
-        """Queue a file's parts. With `numbers`, queue only those, and never start again."""
-        whole, ref, can_restart = file.entry, file.ref, numbers is None and file.ref.is_whole
-        numbers = range(whole.part_count) if numbers is None else numbers
-        self._pin(whole.pack)
-        size, parts = whole.length if ref.is_whole else ref.size, []
-        for number in numbers:
-            length = min(PART_SIZE, whole.length - number * PART_SIZE)
-            part = Ref(ref.location, ref.offset + number * PART_SIZE, length, whole.version, size)
-            key = part_key(file.key, whole, number)
-            parts.append(Request(part, key, Kind.PART, file=file, number=number))
-            parts[-1].screened, parts[-1].wanted_at = file.screened, file.wanted_at
-        total = sum(part.ref.length for part in parts)
-        data = np.empty(total, np.uint8) if file.goal is Goal.READ else None
-        self._files[file] = _Progress(set(parts), numbers.start, data, can_restart)
+    def recall(self, part: Request) -> bool:
+        """Give a part what was kept of it when its file was open. Tell whether that will do."""
+        if not (part.file and part.blocks and (whole := part.blocks.whole).version):
+            return False
+        blocks = part.blocks._replace(whole=Entry(length=whole.length, version=whole.version))
+        if part.file.goal is Goal.AHEAD and not whole.is_standalone:
+            return blocks.is_marked(self._store, part.start)  # its readers pick what they need
+        stop = part.start + part.ref.length
+        pieces = list(blocks.find(self._store, part.start, stop))
+        missing = gaps(pieces, part.start, stop)
+        part.pieces = pieces if len(missing) <= _MOST_GAPS else []
+        if missing or whole.is_standalone:
+            return False
+        part.data = completed(part, lambda *_: b"")
+        return True
+
+    def _split(self, file: Request) -> Request | None:
+        length, parts = file.entry.length, []
+        self._store.runs.pin(file.entry.pack)
+        for start in range(0, length, PART_SIZE):
+            parts.append(part := range_request(file, start, min(start + PART_SIZE, length)))
+            part.file, part.wanted_at = file, file.wanted_at
+        data = np.empty(length, np.uint8) if file.goal is Goal.READ else None
+        self._files[file] = _Progress(set(parts), data)
         self._todo.extendleft(reversed(parts))
         return None if parts else self._complete(file)
 
@@ -76,9 +124,8 @@ class Parts:
         file.missed |= part.missed
         progress.is_stored &= part.entry.is_stored
         if progress.data is not None and part.data is not None:
-            start = (part.number - progress.first) * PART_SIZE
-            progress.data[start : start + len(part.data)] = np.frombuffer(part.data, np.uint8)
-        part.data = None
+            progress.data[part.start :][: len(part.data)] = np.frombuffer(part.data, np.uint8)
+        part.data, part.pieces = None, ()
         return None if progress.unfinished else self._complete(file)
 
     def _complete(self, file: Request) -> Request:
@@ -95,7 +142,7 @@ class Parts:
         for part in progress.unfinished:
             self._give_up(part)
         restarts = self._restarts[file] = self._restarts.get(file, 0) + 1
-        if isinstance(error, ChangedError) and progress.can_restart and restarts <= _MOST_RESTARTS:
+        if isinstance(error, ChangedError) and file.ref.is_whole and restarts <= _MOST_RESTARTS:
             file.ref, file.outdated = file.ref._replace(version=0), file.entry
             file.since, file.missed, file.done = time.time_ns(), True, False
             self._todo.appendleft(file)

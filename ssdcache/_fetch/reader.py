@@ -32,7 +32,7 @@ class Reader:
     ) -> None:
         self._context, self._backends, self._health = context, backends, health
         self._store, _, self._state, self._counters = context
-        self._notices = notices
+        self._notices, self.store = notices, self._store
         self.staged = Staged(self._store, backends)
 
     def read(

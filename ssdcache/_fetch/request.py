@@ -4,6 +4,7 @@ Listings and resolved folders are cached like files. So they too are fetched in 
 node and run, and are there when the source is not.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -11,7 +12,8 @@ from typing import NamedTuple
 from ssdcache._base.location import show
 from ssdcache._fetch.ref import Ref
 from ssdcache._source.base import Stat
-from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.blocks import Blocks, Piece
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, SPARSE, Entry
 from ssdcache._store.packs import Bytes
 
 
@@ -29,7 +31,8 @@ class Goal(Enum):
     """What becomes of a large file. A small one is always fetched whole."""
 
     READ = "all its bytes are loaded"
-    KEEP = "all its parts are stored, if there is room"
+    KEEP = "all its parts are stored in a standalone file, if that has room"
+    AHEAD = "as for KEEP, or else its parts go into packs and overflow packs"
     LOCAL = "as for KEEP, and a small file is stored standalone too"
     OPEN = "only its size and version are found"
 
@@ -43,10 +46,13 @@ class Request:
     since: int = 0  #: a check from before this time does not count, whatever the run allows
     wanted_at: int = 0  #: when a reader asked for it to be prefetched
     screened: bool = False  #: not to be stored if it holds credentials
+    whole_up_to: int = LARGEST_PACKED  #: a larger file counts as large
 
-    # Of a part.
-    file: "Request | None" = None
-    number: int = 0
+    # Of a part, or of some pages of one.
+    file: "Request | None" = None  #: the request that finishes with it
+    blocks: Blocks | None = None
+    start: int = 0
+    pieces: Sequence[Piece] = ()  #: what the store has of it already
 
     # While it is under way.
     damaged: Entry = NOTHING  #: a copy whose bytes turned out to be gone
@@ -64,12 +70,16 @@ class Request:
     @property
     def name(self) -> bytes:
         """What it is called in the cache folder. A listing ends in "/" and a folder in "/."."""
-        if self.file:
-            return self.file.ref.name
+        if self.blocks:
+            return self.blocks.name
         return self.ref.name + b"." if self.kind is Kind.FOLDER else self.ref.name
 
     def can_use(self, entry: Entry) -> bool:
         """Tell whether an entry points at a copy that has not failed this request."""
+        if entry.kind == SPARSE and self.goal is not Goal.OPEN:
+            wants_one_file = self.goal in (Goal.KEEP, Goal.LOCAL)
+            if wants_one_file or not entry.has_parts:
+                return False
         return entry.is_stored and not (self.damaged.is_stored and entry.same_copy(self.damaged))
 
     def is_outdated(self, entry: Entry) -> bool:

@@ -98,6 +98,6 @@ class Helper:
         for ref in wish.refs[self._own]:
             if ref.member and self._reader.staged.holds(ref):
                 continue
-            request = self._reader.request(ref, Goal.KEEP)
+            request = self._reader.request(ref, Goal.AHEAD)
             request.wanted_at = wish.wanted_at
             self._fetcher.todo.append(request)

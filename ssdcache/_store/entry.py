@@ -14,6 +14,7 @@ PACKED = 1  #: in a pack, at `offset`
 OVERFLOWED = 2  #: in an overflow pack, at `offset`
 STANDALONE = 3  #: in a file of their own, whose parts each have a row
 PART = 4  #: part number `offset` of such a file
+SPARSE = 5  #: in blocks, as far as they were read. `pack` only lists its name, to evict it by
 
 LARGEST_PACKED = 8 << 20  #: a larger file is fetched in parts
 PART_SIZE = 4 << 20
@@ -52,6 +53,10 @@ class Entry(NamedTuple):
     def is_kept(self) -> bool:
         """It is a whole file, and stays until it is evicted."""
         return self.kind in (PACKED, STANDALONE)
+
+    @property
+    def has_parts(self) -> bool:
+        return self.length > LARGEST_PACKED
 
     @property
     def part_count(self) -> int:
@@ -96,7 +101,8 @@ NOTHING = Entry()
 
 def part_key(key: bytes, whole: Entry, number: int) -> bytes:
     """A part's key names its file's copy and version, so its row can never be out of date."""
-    return xxh3_128_digest(b"%s %d %d %d" % (key, whole.pack, whole.version, number))
+    copy = whole.pack if whole.is_standalone else whole.checksum
+    return xxh3_128_digest(b"%s %d %d %d" % (key, copy, whole.version, number))
 
 
 def encode(key: bytes, entry: Entry) -> bytes:

@@ -30,6 +30,7 @@ from ssdcache._store.entry import (
     NOTHING,
     ROW,
     ROW_SIZE,
+    SPARSE,
     UNREAD_AT,
     USED_AT,
     Entry,
@@ -228,7 +229,8 @@ class Index:
         for rows in self._scan(self._table):
             fields = rows.view(_FIELDS)
             packs, which = np.unique(fields["pack"], return_inverse=True)
-            sizes = np.bincount(which, np.maximum(fields["length"], 1), len(packs))
+            lengths = fields["length"] * (fields["kind"] != SPARSE)
+            sizes = np.bincount(which, np.maximum(lengths, 1), len(packs))
             for pack, size in zip(packs.tolist(), sizes.tolist()):
                 totals[pack] = totals.get(pack, 0) + int(size)
         return totals

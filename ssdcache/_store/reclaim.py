@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 
 from ssdcache._store import layout
 from ssdcache._store.appender import Appender
-from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.entry import NOTHING, SPARSE, Entry
 from ssdcache._store.folder import CacheFolder
 from ssdcache._store.index import Index
 from ssdcache._store.locks import Locks
-from ssdcache._store.packs import Packs
+from ssdcache._store.packs import Packs, checksum
 from ssdcache._store.runs import Runs
 from ssdcache._store.space import Space, Use, on_disk
 from ssdcache._store.writer import File, parse_names, read_names, seal
@@ -170,6 +170,8 @@ class Reclaimer:
             entry = self._index.get(key)
             if entry.pack == pack and entry.is_kept:
                 yield key, name, entry
+            elif entry.pack == pack and entry.kind == SPARSE:  # the pack holds none of its bytes
+                yield key, name, entry._replace(length=0, checksum=checksum(b""))
 
     def _compact(self, waste: float) -> None:
         packs = self.inventory()  # before the index is read, so that their rows are all there

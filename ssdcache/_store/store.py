@@ -18,6 +18,7 @@ from ssdcache._store.locks import locks_of
 from ssdcache._store.packs import Bytes, Packs, checksum
 from ssdcache._store.reclaim import Reclaimer
 from ssdcache._store.runs import Runs
+from ssdcache._store.slices import Slices
 from ssdcache._store.space import BLOCK, Space, Use
 from ssdcache._store.writer import File, name_record, write_all
 
@@ -33,6 +34,7 @@ class Store:
         self.index = Index(self.folder, self.locks, self.space, settings)
         self.runs = Runs(self.folder, self.locks, run)
         self.packs = Packs(self.folder, settings.mmap, self.runs.pin)
+        self.slices = Slices(self.folder, self.packs)
         self._mutex = threading.RLock()  # for appending and reclaiming, which call each other
         self.kept, self.overflow, self._spare = map(
             self._appender, (Use.KEEP, Use.OVERFLOW, Use.SPARE)

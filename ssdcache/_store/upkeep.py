@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ssdcache._store import catalog, layout
+from ssdcache._store.blocks import BLOCK_ENDING
 from ssdcache._store.entry import PACKED, PART
 from ssdcache._store.store import Store
 
@@ -28,8 +29,8 @@ class Evicted:
 
 
 def is_file(name: bytes) -> bool:
-    """Tell a file from a listing or a resolved folder, by the name that it is stored under."""
-    return not name.endswith((b"/", b"/."))
+    """Tell a file from a listing, a resolved folder or a block, by the name that it has here."""
+    return not name.endswith((b"/", b"/.", BLOCK_ENDING))
 
 
 def verify(store: Store) -> Verified:

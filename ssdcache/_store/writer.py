@@ -8,7 +8,7 @@ import contextlib
 import errno
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ Length = TypeVar("Length", int, NDArray[np.int64])
 class File(NamedTuple):
     key: bytes
     name: bytes
-    data: bytes | Bytes
+    data: Any  #: bytes, or a view of some
 
 
 def padded(length: Length) -> Length:

@@ -1,0 +1,115 @@
+"""The ranges that have been read of a file, kept as blocks in the packs.
+
+A block has one of a few sizes and starts at a multiple of it, so a lookup need try only a few keys.
+A range is stored as the fewest blocks that cover it. The largest block is a part. A part that has
+smaller blocks also has a marker, which spares the search for them in all the others.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_128_digest
+
+from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key
+from ssdcache._store.packs import Bytes, checksum
+from ssdcache._store.store import Store
+from ssdcache._store.writer import File
+
+PAGE = 4 << 10  #: the least that a mount sends, and so the least that we ask for
+BLOCK_SIZES = (PART_SIZE, 256 << 10, 32 << 10, PAGE)
+BLOCK_ENDING = b"/.."  #: what a block's name adds to its file's
+_MARKER = 0  # the size in a marker's key
+
+
+class Piece(NamedTuple):
+    start: int
+    data: bytes | Bytes
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.data)
+
+
+class Blocks(NamedTuple):
+    """One version of one file. A standalone file has no other blocks than its parts."""
+
+    key: bytes
+    file_name: bytes
+    whole: Entry
+
+    @property
+    def name(self) -> bytes:
+        return self.file_name if self.whole.is_standalone else self.file_name + BLOCK_ENDING
+
+    def key_at(self, start: int, size: int) -> bytes:
+        key = part_key(self.key, self.whole, start // PART_SIZE)
+        return key if size == PART_SIZE else xxh3_128_digest(b"%s %d+%d" % (key, start, size))
+
+    def size_at(self, start: int, stop: int) -> int:
+        """Return the size of the first block of a range. A file's last block may fall short."""
+        return next(
+            size
+            for size in BLOCK_SIZES
+            if not start % size and min(start + size, self.whole.length) <= stop
+        )
+
+    def is_marked(self, store: Store, start: int) -> bool:
+        """Tell whether the part around a position has smaller blocks."""
+        if self.whole.is_standalone:
+            return False
+        return store.index.get(self.key_at(start - start % PART_SIZE, _MARKER)).is_stored
+
+    def find(self, store: Store, start: int, stop: int) -> Iterator[Piece]:
+        """Yield in order the sound pieces that the store has of a range. They may jut out."""
+        position, missing = start - start % PAGE, dict.fromkeys(BLOCK_SIZES, -1)
+        while position < stop:
+            for size in BLOCK_SIZES:
+                if (first := position - position % size) == missing[size]:
+                    continue
+                if piece := self._load(store, first, size, position, stop):
+                    yield piece
+                    break
+                missing[size] = first
+                if size == PART_SIZE and not self.is_marked(store, first):
+                    break
+            position = first + size
+
+    def write(self, store: Store, start: int, data: bytes) -> Entry:
+        """Keep what fits of a range within one part. The caller indexes its first block."""
+        files, view, at = [], memoryview(data), 0
+        while at < len(data):
+            size = self.size_at(start + at, start + len(data))
+            files.append(File(self.key_at(start + at, size), self.name, view[at : at + size]))
+            at += size
+        if not self.is_marked(store, start):
+            files.append(File(self.key_at(start - start % PART_SIZE, _MARKER), self.name, b""))
+        entries = [
+            Entry(0, len(file.data), checksum(file.data)).stored_at(*address, PACKED, False)
+            if address
+            else NOTHING
+            for file, address in zip(files, store.kept.append(files))
+        ]
+        if any(entry.is_stored for entry in entries[1:]):
+            with store.index.writing():
+                for file, entry in zip(files[1:], entries[1:]):
+                    if entry.is_stored:
+                        store.index.put(file.key, entry)
+        if NOTHING in entries:
+            store.warn_full()
+        return entries[0]
+
+    def _load(self, store: Store, first: int, size: int, start: int, stop: int) -> Piece | None:
+        entry, slot = store.index.find(key := self.key_at(first, size))
+        if not entry.is_stored or entry.length != min(size, self.whole.length - first):
+            return None
+        skipped, data = 0, None
+        if size == PART_SIZE and (start > first or stop < first + entry.length):
+            skipped, data = store.slices.read(entry, self.name, start - first, stop - first)
+        else:
+            data = store.packs.read(entry, self.name)
+        if data is None:
+            return None
+        piece = Piece(first + skipped, data)
+        if entry.unread and piece.stop == first + entry.length:  # a prefetched part may now go
+            store.index.mark_read({key: slot})
+        return piece
