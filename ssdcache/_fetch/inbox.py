@@ -14,7 +14,7 @@ from ssdcache._fetch.ref import WHOLE
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._source.base import ChangedError, Stat
 from ssdcache._source.posix import Posix, settled_version
-from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
+from ssdcache._store.entry import NOTHING, Entry
 
 Asking = tuple[Request, Entry]  #: a request, with the copy that the cache has
 
@@ -70,7 +70,9 @@ class NativeInbox(Inbox):
             is_whole = request.kind is Kind.FILE and length == WHOLE
             is_plain = is_whole and path[0] == _SLASH and not request.screened
             if is_plain and (known.version or known is NOTHING) and plan.allows(path):
-                files.append((ticket, path, LARGEST_PACKED if known is NOTHING else _LOOK_ONLY))
+                files.append(
+                    (ticket, path, request.whole_up_to if known is NOTHING else _LOOK_ONLY)
+                )
                 sent[ticket] = asking
             else:
                 others.append(asking)

@@ -256,7 +256,8 @@ class Index:
         packs = np.array(sorted({layout.id_of(name) for name in names} - {0}), np.uint64)
         old = self._table
         count = sum(len(_live(rows, packs)) for rows in self._scan(old))
-        buckets = max(least, old.pieces, 1 << (count // _ROWS_AFTER_REBUILD).bit_length())
+        suiting = 1 << (count // _ROWS_AFTER_REBUILD).bit_length()
+        buckets = max(least, old.pieces, min(suiting, 2 * old.buckets))  # the cap has room for two
         number = layout.new_id()
         name = layout.draft(number)
         self._locks.hold(number)
