@@ -12,6 +12,7 @@ from ssdcache._store.entry import PART_SIZE
 
 _LATENCY_MEMORY, _SIZE_MEMORY = 8, 16  # replies, over which each mean moves
 _SMALLEST_SIZE = 1024  # a request itself takes memory
+_ONE_TRIP = 128 << 10  # a longer reply's latency is taken for each this many bytes
 
 
 class Downloads:
@@ -27,15 +28,24 @@ class Downloads:
         return Inbox(self._asker, self.pool)
 
     def learn(self, replies: Collection[Reply]) -> None:
-        seconds = [reply.seconds for reply in replies if not reply.error]
-        self.latency = _moved(self.latency, seconds, _LATENCY_MEMORY)
-        sizes = [
-            len(reply.data or b"")
-            for reply in replies
-            if reply.request.kind is Kind.FILE and not reply.error
-        ]
-        size = _moved(self.typical_size, sizes, _SIZE_MEMORY if self._is_sized else 1)
-        self.typical_size = max(int(size), _SMALLEST_SIZE)
+        if not replies:
+            return
+        latencies, sizes, samples = [], [], []
+        for request, _, asked, seconds, _, data, _, error in replies:
+            if not error:
+                size, kind = len(data) if data else 0, request.kind
+                latencies.append(seconds)
+                if kind is Kind.FILE:
+                    sizes.append(size)
+                is_long = size > _ONE_TRIP
+                sort = (id(kind), request.ref.location[0], data is None, is_long)
+                samples.append(
+                    (asked / 1e9, seconds * _ONE_TRIP / size if is_long else seconds, sort)
+                )
+        self.pool.learn(samples)
+        self.latency = _moved(self.latency, latencies, _LATENCY_MEMORY)
+        size = int(_moved(self.typical_size, sizes, _SIZE_MEMORY if self._is_sized else 1))
+        self.typical_size = max(size, _SMALLEST_SIZE)
         self._is_sized |= bool(sizes)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 from ssdcache import _native
 from ssdcache._base import limits
+from ssdcache._fetch.limit import Limit, Sample
 from ssdcache._fetch.throttle import Throttle
 
 _MOST_THREADS = 128  # in Python; more lose time over the GIL
@@ -32,7 +33,7 @@ Task = tuple[Callable[..., Any], tuple[Any, ...], Deliver]
 
 class Pool:
     def __init__(self, throttle: Throttle) -> None:
-        self._throttle = throttle
+        self._throttle, self._limit = throttle, Limit(throttle.ceiling)
         self._most_stacks = max(1, limits.address_space() // _STACK)
         self._idle = _IDLE_SECONDS if limits.tasks() >= _FEW_TASKS else _IDLE_SECONDS_IF_SCARCE
         self._tasks: deque[Task] = deque()
@@ -40,12 +41,16 @@ class Pool:
         self._mutex = threading.Lock()
         self._awake = self._parked = self._busy = self._python_width = 0
         self._renew_at, self._is_rationed = 0.0, False
-        self.width = 0  #: how many requests the throttle allows now
+        self.width = 0  #: how many requests the limit and the throttle allow now
         self.crew = _native.loops.Crew(self._idle) if _native.IS_USED else None
 
     def submit(self, function: Callable[..., Any], arguments: tuple[Any, ...], to: Deliver) -> None:
         """Queue a call, which must not raise, and whose result goes to `to`. Call `adjust` next."""
         self._tasks.append((function, arguments, to))
+
+    def learn(self, samples: list[Sample]) -> None:
+        with self._mutex:
+            self._limit.learn(samples, time.time())
 
     def adjust(self, settle: bool = False) -> None:
         """Keep the lease alive and as many threads at work as it allows."""
@@ -54,6 +59,8 @@ class Pool:
             for_crew, in_crew = self.crew.load() if self.crew else (0, 0)
             for_python = min(queued + self._busy, _MOST_THREADS)
             wanted = min(for_python + for_crew + in_crew, self._most_stacks)
+            if (allowed := self._limit.allow(wanted, time.time())) < wanted:
+                wanted, self.width = allowed, min(self.width, allowed)
             self._lease(wanted, in_crew + (self._awake if queued else self._busy), settle)
             share = -(-self.width * for_python // max(1, for_python + for_crew + in_crew))
             self._python_width = min(max(share, self.width - for_crew), self.width - in_crew)

@@ -33,7 +33,7 @@ _MOST_LEASES = 255
 class Throttle:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._limit = max(1, min(store.settings.max_in_flight, limits.tasks()))
+        self.ceiling = max(1, min(store.settings.max_in_flight, limits.tasks()))
         self._job, self._holder = xxh3_64_intdigest(job_name().encode()), layout.new_id()
         self._file = Held()
         self._cores = sorted(os.sched_getaffinity(0))
@@ -45,7 +45,7 @@ class Throttle:
             try:
                 return self._renew(wanted, open_now)
             except OSError:
-                return min(wanted, max(1, self._limit // (2 * ranks_or_alone().local_size)))
+                return min(wanted, max(1, self.ceiling // (2 * ranks_or_alone().local_size)))
 
     def _renew(self, wanted: int, open_now: int) -> int:
         if libc.linked_size(self._file.descriptor) < 0:
@@ -62,8 +62,8 @@ class Throttle:
             if abs(now - lease.renewed) < _LAPSE and lease.holder != self._holder
         ][: _MOST_LEASES - 1]
         peers = [lease for lease in leases if lease.job == self._job]
-        share = _fair_share(self._limit, [peer.wanted for peer in peers])
-        granted = max(0, min(wanted, share, self._limit - sum(peer.held for peer in peers)))
+        share = _fair_share(self.ceiling, [peer.wanted for peer in peers])
+        granted = max(0, min(wanted, share, self.ceiling - sum(peer.held for peer in peers)))
         taken = [lease.core for lease in leases]
         if self.core in taken:
             self.core = min((self.core, *self._cores), key=taken.count)
