@@ -9,6 +9,7 @@ import time
 import weakref
 
 from ssdcache._base import scratch
+from ssdcache._base.prolog import prolog_check
 from ssdcache._base.settings import Settings
 from ssdcache._fetch.ask import Asker
 from ssdcache._fetch.downloads import Downloads
@@ -39,7 +40,8 @@ class Runtime:
     def __init__(self, run: Run, memory: RunMemory, is_trainer: bool = False) -> None:
         settings = run.settings
         self.run, self.memory, self.pid = run, memory, os.getpid()
-        self.state, self.counters = RunState(memory), Counters(memory)
+        self.state = RunState(memory, prolog_check(settings.directory))
+        self.counters = Counters(memory)
         self.notices, self.epochs = Notices(memory, is_trainer), OpenEpochs(memory)
         self.store = Store(settings, self.notices.warn, run.id)
         self.backends = Backends(settings.storage_options, settings.max_in_flight)

@@ -9,6 +9,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from ssdcache._native import SWITCH
 from ssdcache._runtime import close_all
 from tests.support.processes import started_here
 from tests.support.slowfs import slow_mount
@@ -17,11 +18,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    if count := sum("needs root" in str(report.longrepr) for report in skipped):
+        terminalreporter.write_line(f"{count} tests need root. `sudo scripts/test` runs them too.")
+
+
 @pytest.fixture(autouse=True)
 def cache_dir(tmp_path, monkeypatch):
     """Give each test its own cache, no launcher, and no way to a real cloud account."""
     for name in list(os.environ):
-        if name.startswith(("SSDCACHE_", "SLURM_", "OMPI_", "PMI", "AWS_")):
+        if name.startswith(("SSDCACHE_", "SLURM_", "OMPI_", "PMI", "AWS_")) and name != SWITCH:
             monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))

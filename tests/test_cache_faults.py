@@ -18,7 +18,14 @@ import pytest
 
 from ssdcache import Cache, Dataset
 from ssdcache._store import locks
-from tests.support.files import contents_of, disk_use, flip_byte, largest_pack, numbered, write
+from tests.support.files import (
+    contents_of,
+    disk_use,
+    flip_byte,
+    largest_pack,
+    numbered,
+    write,
+)
 from tests.support.processes import (
     CLI,
     READER,
@@ -33,6 +40,7 @@ from tests.support.processes import (
     started_here,
     wait_until,
 )
+from tests.support.root import need_root
 
 
 def read_all(data, size=1000, indices=None):
@@ -307,6 +315,7 @@ def as_user(uid, scratch, expression):
 
 
 def test_two_users_share_a_scratch_path_but_no_data(public):
+    need_root("another user")
     (scratch := public / "scratch").mkdir()
     scratch.chmod(0o1777)
     write(public, {"secret": b"mine", "scratch/notes.txt": b"not ours"})
@@ -325,6 +334,7 @@ def test_two_users_share_a_scratch_path_but_no_data(public):
 
 
 def test_an_unreadable_folder_is_an_error(public):
+    need_root("another user")
     (scratch := public / "scratch").mkdir()
     os.chown(scratch, 60001, 60001)
     (numbered(public / "data", 8) / "c02").chmod(0o700)

@@ -11,8 +11,16 @@ import time
 import pytest
 
 from ssdcache import Cache, Dataset, Schedule
-from tests.support.files import contents_of, disk_use, flip_byte, largest_pack, numbered, write
+from tests.support.files import (
+    contents_of,
+    disk_use,
+    flip_byte,
+    largest_pack,
+    numbered,
+    write,
+)
 from tests.support.processes import CLI, cli, cli_json, finish, spawn, started_here, wait_until
+from tests.support.root import need_root
 from tests.support.slowfs import slow_mount
 
 
@@ -247,6 +255,7 @@ def test_doctor_measures_the_source(root, mount):
 
 
 def test_the_demo_runs_as_any_user_without_torch(public):
+    need_root("another user")
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     command = [*nobody, CLI[0], "-I", "-Ximporttime", *CLI[1:], "demo", "--latency-ms=0.2"]
     out, imports = finish(spawn(command, cwd=public))

@@ -11,6 +11,7 @@ from ssdcache import Cache
 from ssdcache._base import cgroup, scratch
 from tests.support.files import numbered, write
 from tests.support.processes import cli_json, result, small_disk, spawn
+from tests.support.root import need_root
 
 USER = 60001
 AS_USER = ["setpriv", f"--reuid={USER}", f"--regid={USER}", "--clear-groups"]
@@ -25,6 +26,7 @@ def warm(before, home):
 
 @pytest.fixture
 def home(public):
+    need_root("other users")
     numbered(public / "data", 10)
     (public / "ssd").mkdir()
     (public / "ssd").chmod(0o1777)

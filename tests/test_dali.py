@@ -14,6 +14,7 @@ import ssdcache
 from ssdcache.dali import readers
 from tests.support.files import contents_of, images, number_in, numbered, shared, write
 from tests.support.processes import finish, run, start, started_here, wait_until
+from tests.support.root import need_root
 
 BOTH = (fn.readers.file, readers.file)
 
@@ -369,6 +370,7 @@ def test_a_clean_exit_is_silent(root):
 
 
 def test_a_small_dev_shm_is_warned_of(root):
+    need_root("a small /dev/shm")
     numbered(root, 64, size=200_000)
     small = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=20m x /dev/shm; exec "$@"', "sh"]
     _, errors = start(TRAINER, root, "fork", 0, before=small).communicate(timeout=100)

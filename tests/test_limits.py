@@ -8,11 +8,13 @@ from pathlib import Path
 from ssdcache import Cache
 from tests.support.files import largest_pack, numbered
 from tests.support.processes import READER, finish, result, run, start, wait_until
+from tests.support.root import need_root
 
 
 @contextlib.contextmanager
 def most_tasks(count):
     """Yield a command prefix that runs in a new cgroup with this pids.max."""
+    need_root("a cgroup")
     top = Path("/sys/fs/cgroup")
     (group := (top / "pids" if (top / "pids").exists() else top) / uuid.uuid4().hex).mkdir()
     try:

@@ -11,11 +11,13 @@ import pytest
 from ssdcache._source.posix import Posix
 from tests.support import nfs_checks, nfsvm
 from tests.support.files import REPOSITORY, write
+from tests.support.root import need_root
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("version", ["3", "4.2"])
 def test_on_real_nfs(version):
+    need_root("NFS")
     machine = [sys.executable, nfsvm.__file__, "--vers", version]
     checks = ["env", f"NFS_VERSION={version}", sys.executable, "-m", nfs_checks.__name__]
     run = subprocess.run(machine + checks, cwd=REPOSITORY, capture_output=True, text=True)

@@ -12,6 +12,7 @@ import pytest
 from ssdcache._site import install
 from tests.support.files import REPOSITORY, numbered
 from tests.support.processes import CLI, finish, result, spawn
+from tests.support.root import need_root
 from tests.support.site import running_site
 
 
@@ -95,6 +96,7 @@ def test_every_users_bytes_are_seen_and_freed_by_age_with_their_rights(public, s
 
 
 def test_one_unreadable_cache_does_not_hide_the_others(public):
+    need_root("other users")
     for uid in (60001, 60002):
         (public / str(uid)).mkdir()
         os.chown(public / str(uid), uid, uid)

@@ -13,11 +13,13 @@ from unittest import mock
 import psutil
 import pytest
 
+from ssdcache import Cache
 from ssdcache._base.prolog import leave_note, note_path, prolog_check
 from ssdcache._slurm import comment
 from ssdcache._slurm.hostlist import expand
 from tests.support.files import numbered, write
 from tests.support.processes import small_disk, wait_until
+from tests.support.root import need_root
 from tests.support.site import NOBODY, running_site
 
 
@@ -194,7 +196,34 @@ def test_only_the_prologs_own_job_sees_its_check(public):
         assert not list(site.folder("node1").glob("prolog-*"))
 
 
+def test_the_prologs_check_counts_for_its_job_until_a_refresh(public, mount):
+    source = mount(numbered(public / "data", 40))
+    train = (
+        f"import ssdcache; data = ssdcache.Dataset('{source.path}'); list(data);"
+        "print(data.cache.stats()['checks']); data.cache.refresh(); list(data)"
+    )
+    with running_site(public, SITE_WAIT=60) as site:
+        job = ["srun", "-wnode1", f"--comment=ssdcache:{source.path}"]
+        assert site.run(*job, sys.executable, "-c", train) == "0\n"
+        assert source.counters()["opens"] == 2 * 40
+        assert site.run("srun", "-wnode1", sys.executable, "-c", train) == "40\n"
+
+
+def test_the_prologs_check_covers_only_what_it_checked(root, cache_dir, monkeypatch):
+    write(root, {"warmed/old": b"1", "warmed/checked": b"1", "other/file": b"1"})
+    paths = [root / name for name in ("warmed/old", "warmed/checked", "other/file")]
+    Cache().read(paths[0])
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    leave_note(str(cache_dir), time.time_ns(), [bytes(root / "warmed") + b"/"])
+    list(map(Cache().read, paths[1:]))
+    for path in paths:
+        path.write_bytes(b"22")
+    write(root, {"warmed/new": b"3"})
+    assert [bytes(Cache().read(path)) for path in paths] == [b"22", b"1", b"22"]
+
+
 def test_a_note_counts_for_one_attempt_of_one_users_job(tmp_path, monkeypatch):
+    need_root("another user's file")
     directory = str(tmp_path)
     assert prolog_check(directory) is None
     monkeypatch.setenv("SLURM_JOB_ID", "7")

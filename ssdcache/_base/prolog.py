@@ -3,6 +3,8 @@
 import json
 import os
 
+PrologCheck = tuple[int, tuple[bytes, ...]]
+
 
 def note_path(directory: str, job: str) -> str:
     return os.path.join(directory, f"prolog-{job}.json")
@@ -24,7 +26,7 @@ def leave_note(directory: str, since: int, folders: list[bytes]) -> None:
     os.rename(f"{path}.new", path)
 
 
-def prolog_check(directory: str) -> tuple[int, tuple[bytes, ...]] | None:
+def prolog_check(directory: str) -> PrologCheck | None:
     """Return when this job's warm-up began, as `time.time_ns()`, and the real folders it warms.
 
     Each folder ends in "/". The warm-up may be unfinished, so this says nothing of any one file.

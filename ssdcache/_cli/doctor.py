@@ -14,6 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from ssdcache import _native
 from ssdcache._base.launcher import ranks
 from ssdcache._base.location import as_folder, location_of, show
 from ssdcache._base.mounts import file_system
@@ -31,6 +32,12 @@ from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
 
+_LOOPS = {
+    "c": "the C extension",
+    "python, by choice": f"Python, because {_native.SWITCH}=0",
+    "python": "Python, which takes more CPU. For the C extension, install ssdcache again with "
+    "a C compiler and Python's headers at hand",
+}
 _LEVELS = (1, 4, 16, 64, 128)
 _SECONDS_A_LEVEL, _SECONDS_LISTING, _SECONDS_SILENT = 1.0, 3.0, 8.0
 
@@ -51,6 +58,8 @@ def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool
     facts["limits"] = {"shm_free_bytes": shutil.disk_usage("/dev/shm").free}
     facts["limits"] |= {"descriptors": soft, "descriptors_hard": hard}
     facts["ranks"] = ranks()._asdict()
+    python = "python, by choice" if _native.IS_BUILT else "python"
+    facts["read_loop"] = "c" if _native.IS_USED else python
     facts |= _advice(facts)
     output.emit(as_json, facts, _lines(facts))
 
@@ -202,6 +211,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     descriptors = f"{node['descriptors']:,} open file descriptors (ulimit -n)"
     yield f"Limits: {size(node['shm_free_bytes'])} of /dev/shm, {descriptors}"
     yield "Ranks: {rank} of {world_size}, local {local_rank} (launcher: {launcher})".format(**place)
+    yield f"Read loop: {_LOOPS[facts['read_loop']]}"
     yield from facts["notes"]
     yield f"Expected time to warm: {least}{facts['expected_warm_seconds']:,.0f} s"
     yield "Use: " + " ".join(f"{k}={shlex.quote(str(v))}" for k, v in facts["settings"].items())

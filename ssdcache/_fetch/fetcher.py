@@ -19,7 +19,7 @@ from ssdcache._fetch.downloads import Downloads
 from ssdcache._fetch.parts import Parts
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import REPAIRS, REPLACED, Counters
-from ssdcache._run.state import RunState
+from ssdcache._run.state import Freshness, RunState
 from ssdcache._store.entry import NOTHING, OVERFLOWED, PART_SIZE, Entry
 from ssdcache._store.store import Store
 
@@ -45,6 +45,13 @@ class FetchContext(NamedTuple):
     downloads: Downloads
     state: RunState
     counters: Counters
+
+
+def _is_fresh(request: Request, entry: Entry, freshness: Freshness) -> bool:
+    if request.kind is Kind.PART:  # its key names its version
+        return True
+    file = request.ref.location if request.kind is Kind.FILE else b""
+    return freshness.holds(entry, request.ref.version, file) and entry.checked >= request.since
 
 
 class Fetcher(ABC):
@@ -179,10 +186,7 @@ class Fetcher(ABC):
             if request.done:  # it was given up
                 continue
             is_usable = entry is not NOTHING and request.can_use(entry)
-            is_fresh = is_usable and (
-                request.kind is Kind.PART  # its key names its version
-                or (freshness.holds(entry, request.ref.version) and entry.checked >= request.since)
-            )
+            is_fresh = is_usable and _is_fresh(request, entry, freshness)
             if is_fresh and self._take(request, entry, slot):
                 loaded += 0 if request.data is None else entry.length
             elif not self._is_needed(request, entry):

@@ -34,7 +34,8 @@ def read_hits(
     batch.claimed, batch.unclaimed = [], []
     entries, slots = store.index.find_all([keys[number] for number in numbers], os.pread)
     for number, entry, slot in zip(numbers, entries, slots):
-        if PACKED <= entry.kind <= OVERFLOWED and is_fresh(entry, refs[number].version):
+        ref = refs[number]
+        if PACKED <= entry.kind <= OVERFLOWED and is_fresh(entry, ref.version, ref.location):
             found[number] = load(packs, entry)
         if found[number] is None:
             (batch.claimed if entry.claimant else batch.unclaimed).append(number)

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -48,7 +48,7 @@ class Pool:
         """Queue a call, which must not raise, and whose result goes to `to`. Call `adjust` next."""
         self._tasks.append((function, arguments, to))
 
-    def learn(self, samples: list[Sample]) -> None:
+    def learn(self, samples: Iterable[Sample]) -> None:
         with self._mutex:
             self._limit.learn(samples, time.time())
 

@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from ssdcache._base.prolog import PrologCheck
 from ssdcache._base.settings import Settings
 from ssdcache._run.memory import RunMemory
 from ssdcache._store.entry import Entry
@@ -24,10 +25,19 @@ class Freshness(NamedTuple):
 
     since: int
     until: int
+    prolog: PrologCheck | None = None
 
-    def holds(self, entry: Entry, version: int = 0) -> bool:
-        """`version` is what a listing of this run gave for the file, if any did."""
-        return self.since <= entry.checked <= self.until or 0 < version == entry.version
+    def holds(self, entry: Entry, version: int = 0, file: bytes = b"") -> bool:
+        """`version` is what a listing of this run gave for the file, if any did.
+
+        Without one, a check by the job's prolog counts too. That takes the `file`'s location.
+        """
+        if self.since <= entry.checked <= self.until or 0 < version == entry.version:
+            return True
+        if version or not self.prolog:
+            return False
+        since, folders = self.prolog
+        return since <= entry.checked <= self.until and file.startswith(folders)
 
 
 class _Word:
@@ -50,11 +60,15 @@ class RunState:
     helper = _Word(3)  #: its pid
     late = _Word(4)  #: roughly how many files were not ready when a reader needed them
 
-    def __init__(self, memory: RunMemory) -> None:
-        self.words = memory.regions["state"].cast("q")
+    def __init__(self, memory: RunMemory, prolog: PrologCheck | None = None) -> None:
+        self.words, self._prolog = memory.regions["state"].cast("q"), prolog
 
     def freshness(self) -> Freshness:
-        return Freshness(self.since, time.time_ns() + _CLOCK_SLACK)
+        since = self.since
+        was_refreshed = since > self.started
+        return Freshness(
+            since, time.time_ns() + _CLOCK_SLACK, None if was_refreshed else self._prolog
+        )
 
     def is_first_use(self, entry: Entry) -> bool:
         """Tell whether this run prefetched an entry that nobody has read yet, which is a miss."""

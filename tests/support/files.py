@@ -13,12 +13,6 @@ from PIL import Image
 REPOSITORY = Path(__file__).parents[2]
 
 
-def need_root(what):
-    """Skip a test that cannot run without root. CI runs as root."""
-    if os.geteuid():
-        pytest.skip(f"needs root, for {what}")
-
-
 def shared(name):
     path = REPOSITORY.parent / "shared" / "data" / name
     if not path.exists():

@@ -22,6 +22,8 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
 
+from tests.support.root import need_root
+
 _PATH = "/usr/sbin:/usr/bin:/sbin:/bin"
 _CLIENTS = ("sbatch", "srun", "salloc", "sinfo", "squeue", "scancel", "scontrol")
 _CONF = """ClusterName=mini SlurmctldHost=login(127.0.0.2) SlurmUser=root MailProg=/bin/true
@@ -67,6 +69,7 @@ def slurm_cluster(
     extra_conf: Sequence[str] = (),
 ) -> Iterator[Cluster]:
     """Run ``node1`` .. ``nodeN`` (4 CPUs each); ``extra_conf`` adds slurm.conf lines."""
+    need_root("Slurm")
     with ExitStack() as stack:
         # Not under /tmp, which job_container/tmpfs hides from the job.
         root = Path(stack.enter_context(TemporaryDirectory(prefix="slurm-", dir="/var/tmp")))

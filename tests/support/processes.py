@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.files import REPOSITORY
+from tests.support.root import need_root
 
 CLI = [sys.executable, "-m", "ssdcache"]
 
@@ -109,6 +110,7 @@ def free_port():
 
 @contextlib.contextmanager
 def small_disk(folder, size):
+    need_root("a small disk")
     Path(folder).mkdir(exist_ok=True)
     subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
     try:

@@ -10,6 +10,7 @@ import sys
 from tests.support.files import REPOSITORY, write
 from tests.support.minislurm import slurm_cluster
 from tests.support.processes import wait_until
+from tests.support.root import need_root
 
 NOBODY = 65534
 TRAIN = b"""
@@ -61,6 +62,7 @@ class Site:
 
 @contextlib.contextmanager
 def running_site(home, hooks=("prolog", "epilog"), **settings):
+    need_root("Slurm")
     folder = shutil.copytree(REPOSITORY / "deploy/slurm", home / "hooks")
     (write(home, {"train.py": TRAIN}) / "out").mkdir()
     os.chown(home / "out", NOBODY, NOBODY)

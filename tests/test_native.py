@@ -1,0 +1,138 @@
+"""The C extension against the Python that it stands in for."""
+
+import errno
+import os
+import random
+import threading
+import time
+
+import pytest
+
+from ssdcache import Cache, Dataset, _native
+from ssdcache._cache import runtime_of
+from ssdcache._store.entry import NOTHING, Entry
+from tests.support.files import contents_of, numbered, write
+from tests.support.processes import finish, start
+
+loops = _native.loops
+
+
+def test_it_was_built():
+    assert _native.IS_BUILT, "run scripts/build-native"
+
+
+def random_entry(generator):
+    bits = (64, 64, 64, 64, 64, 32, 32, 32, 2, 32, 1)
+    return Entry(*map(generator.getrandbits, bits))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_are_written_and_found_alike_even_when_damaged(cache_dir, monkeypatch, seed):
+    monkeypatch.setattr(_native, "IS_USED", True)
+    generator, cache = random.Random(seed), Cache()
+    index = runtime_of(cache).store.index
+    index.grow_for(600)
+    keys = [generator.randbytes(16) for _ in range(600)]
+    entries = [random_entry(generator) for _ in range(400)]
+    with index.writing():
+        slots = index.claim_new(keys[:300], 7, 8)
+        assert {index.get(key)._replace(crc=0) for key in keys[:300]} == {NOTHING.claimed_by(7, 8)}
+        assert index.claim_new(keys[:300], 9, 10) == [-1] * 300
+        assert index.put_at(keys[:200], entries[:200], slots[:200]) == slots[:200]
+        assert index.put_at(keys[:2], entries[:2], [-1, slots[1] + (1 << 48)]) == [-1, -1]
+        for key, entry in zip(keys[200:], entries[200:]):
+            index.put(key, entry)
+    assert [index.get(key)._replace(crc=0) for key in keys[:400]] == [
+        entry._replace(crc=0) for entry in entries
+    ]
+    [path] = cache_dir.rglob("index")
+    with open(path, "r+b", buffering=0) as file:
+        for _ in range(4):
+            assert list(zip(*index.find_all(keys))) == list(map(index.find, keys))
+            for _ in range(50):
+                file.seek(generator.randrange(path.stat().st_size))
+                file.write(generator.randbytes(1))
+        file.truncate(path.stat().st_size // 2)
+    assert index.find_all(keys)[0] == list(map(index.get, keys))
+
+
+def taken(port, count):
+    results, give_up = {}, time.monotonic() + 60
+    while len(results) < count and time.monotonic() < give_up:
+        results |= {ticket: rest for ticket, *rest in port.take(1)}
+    return results
+
+
+def test_each_kind_of_file_has_its_outcome(root):
+    write(root, {"empty": b"", "small": b"abc", "long": contents_of(1, 300_000), "d/f": b""})
+    os.mkfifo(root / "fifo")
+    (root / "link").symlink_to("small")
+    names = ["empty", "small", "long", "gone", "small/below", "d", "fifo", "link"]
+    port = (crew := loops.Crew(0.01)).port()
+    for recheck in range(3):
+        files = [(n, bytes(root / name), 300_000) for n, name in enumerate(names)]
+        port.submit([*files, (8, bytes(root / "long"), 10)], {root.stat().st_dev: recheck}, False)
+        crew.set_width(3)
+        results = taken(port, 9)
+        outcomes = [results[n][0] for n in range(9)]
+        assert outcomes == [0, 0, 0, errno.ENOENT, errno.ENOTDIR, -2, -2, -2, 0]
+        for n, name in enumerate(names[:3]):
+            path = root / name
+            assert results[n][3:] == [
+                path.stat().st_size,
+                path.stat().st_mtime_ns,
+                path.read_bytes(),
+            ]
+        assert (results[8][3], results[8][5]) == (300_000, None)
+    with pytest.raises(ValueError, match="null"):
+        port.submit([(0, b"/a", 1), (1, b"/a\0b", 1)], {}, True)
+    assert crew.load() == (0, 0)
+
+
+def test_threads_share_a_crew_and_abandon_their_ports(root):
+    paths = [bytes(path) for path in sorted(numbered(root, 100).glob("*/*"))]
+    crew, wrong = loops.Crew(0.001), []
+
+    def work(seed):
+        generator = random.Random(seed)
+        for _ in range(60):
+            port, numbers = crew.port(), generator.sample(range(100), 20)
+            port.submit([(n, paths[n], 1000) for n in numbers], {}, True)
+            crew.set_width(generator.randint(1, 12))
+            port.cancel(numbers.pop())
+            port.running(), port.wake()
+            if generator.random() < 0.7:
+                got = {n: bytes(result[5]) for n, result in taken(port, 19).items()}
+                wrong.extend([seed] * (got != {n: contents_of(n, 1000) for n in numbers}))
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert not wrong and not crew.load()[0]
+
+
+def test_a_child_leaves_its_parents_crew_alone(root, mount):
+    path = bytes(mount(write(root, {"a": b"abc"}), 100).path / "a")
+    port = (crew := loops.Crew(0.01)).port()
+    port.submit([(1, path, 10)], {}, True)
+    crew.set_width(1)
+    if not (child := os.fork()):
+        is_idle = (port.take(0.5), crew.load()) == ([], (0, 0))
+        del port, crew
+        os._exit(not is_idle)
+    assert os.waitpid(child, 0)[1] == 0
+    assert taken(port, 1)[1][5] == b"abc"
+
+
+@pytest.mark.parametrize("writer", ["0", "1"])
+def test_a_cache_from_one_path_serves_the_other(root, mount, monkeypatch, writer):
+    source = mount(numbered(root, 50))
+    script = "import sys, ssdcache; list(ssdcache.Dataset(sys.argv[1]))"
+    finish(start(script, source.path, env={_native.SWITCH: writer}))
+    assert source.counters()["bytes"] == 50_000
+    monkeypatch.setattr(_native, "IS_USED", writer == "0")
+    samples = Dataset(source.path).__getitems__(range(50))
+    assert [bytes(sample) for sample, _ in samples] == [contents_of(n, 1000) for n in range(50)]
+    assert source.counters()["bytes"] == 0
