@@ -168,6 +168,18 @@ def test_leaving_puts_everything_back_and_prints_a_line(root, tmp_path, capsys):
     assert re.fullmatch(line + r" for the source\.\n", capsys.readouterr().err)
 
 
+def test_an_archive_is_no_folder_to_the_script(root, monkeypatch):
+    with zipfile.ZipFile(write(root, {"folder.zip/file": b"1"}) / "real.zip", "w") as archive:
+        archive.writestr("file", b"2")
+    monkeypatch.setattr("ssdcache._enable.state.loading", [None])
+    with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache):
+        assert outcome((root / "real.zip/file").read_bytes)[0] is NotADirectoryError
+        assert (root / "folder.zip/file").read_bytes() == b"1"
+        with zipfile.ZipFile(root / "real.zip") as archive:
+            assert archive.read("file") == b"2"
+        assert cache.stats()["misses"] == 2
+
+
 def test_a_cache_inside_the_root_is_left_alone(root):
     with ssdcache.Cache(root / "cache") as cache:
         numbered(root / "files", 3)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import random
 
 import numpy as np
@@ -126,8 +127,32 @@ def test_names_drawn_at_random_cost_no_sample_and_are_reported(root, source):
 def test_a_dataset_that_writes_does_so_once_a_sample(source, tmp_path):
     (dataset := Logging(source.path)).log = tmp_path / "log"
     with ssdcache.enable(source.path):
-        seen = epoch(dataset, said("which may not write"))
+        seen = epoch(dataset, lambda: wait_until(lambda: source.peek("opens") == COUNT))
     assert list(map(int, dataset.log.read_text().split())) == seen
+
+
+def test_a_dataset_that_needs_a_lock_file_is_reported(source, tmp_path):
+    class Locking(Files):
+        def __getitem__(self, index):
+            os.close(os.open(tmp_path / "lock", os.O_CREAT))
+            return super().__getitem__(index)
+
+    with ssdcache.enable(source.path):
+        seen = epoch(Locking(source.path), said("which may not write, raised OSError"))
+    assert sorted(seen) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("kind", [data.DataLoader, ssdcache.torch.DataLoader])
+def test_a_dataset_that_its_worker_sets_up_is_fetched_ahead(source, kind):
+    def set_up(number):
+        own = data.get_worker_info().dataset
+        own.paths = [own.folder / json.loads(note.read_text()) for note in own.paths]
+
+    (dataset := Files(source.path)).paths = [source.path / f"notes/{i}.json" for i in range(20)]
+    with ssdcache.enable(source.path):
+        batches = iter(kind(dataset, num_workers=1, worker_init_fn=set_up))
+        wait_until(lambda: source.peek("opens") == 40)
+        assert torch.cat(list(batches)).tolist() == list(range(39, 19, -1))
 
 
 def test_data_outside_the_roots_is_pointed_out(root, tmp_path, capsys):

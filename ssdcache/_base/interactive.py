@@ -11,8 +11,6 @@ import functools
 import os
 import re
 
-import psutil
-
 _SHELL = re.compile(r"-?(ba|da|z|k|c|tc|fi|a)?sh")
 _PYTHON = re.compile(r"python[0-9.]*")
 _TAKES_A_VALUE = ("--rcfile", "--init-file", "-o", "-O")
@@ -28,6 +26,8 @@ def prompt_environment() -> dict[str, str] | None:
 
 @functools.cache
 def _find_prompt(task: int) -> dict[str, str] | None:
+    import psutil  # here, since it would add a fifth to the start of `ssdcache run`
+
     # The shell is the task itself, or lies between it and us, as under `apptainer shell`.
     own = psutil.Process()
     line = [own.pid, *(parent.pid for parent in own.parents())]

@@ -42,7 +42,8 @@ def _patch_pathlib(pathlib: Any) -> None:
 
 
 def _is_the_caches_own() -> bool:
-    return str(sys._getframe(2).f_globals.get("__name__")).startswith("ssdcache.")
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    return caller.startswith("ssdcache.") and not state.spy  # a sandbox wraps `open` once more
 
 
 def _open(real: Any) -> Any:

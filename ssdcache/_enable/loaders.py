@@ -62,7 +62,11 @@ def _next_index(real: Any) -> Any:
         if drawn is not self._sampler_iter:  # a new pass
             batches = _batches(self)
             self._ssdcache_pass = self._sampler_iter, batches
-        return real(self) if batches is None else next(batches)
+        state.this_thread.drawing = self
+        try:
+            return real(self) if batches is None else next(batches)
+        finally:
+            state.this_thread.drawing = None
 
     return _next_index
 

@@ -4,6 +4,8 @@ A few samples run whole, which shows how many files there are. The others are st
 their last. Their earlier files are replaced by the cheapest stand-ins that led to the same names.
 """
 
+import contextlib
+import functools
 import io
 import os
 import pickle
@@ -43,13 +45,16 @@ class _Trace(NamedTuple):
     error: Exception | None
 
 
-def serve(datasets: list[Any], connection: Connection) -> None:
+def serve(datasets: list[Any], start: Callable[[], None], connection: Connection) -> None:
     state.loading.append(None)
     learners = [_Learner(dataset, connection) for dataset in datasets]
+    request = connection.recv_bytes()  # first, since files are lent only while one is open
+    learners[0].run(start)
     while True:
-        number, indices = pickle.loads(connection.recv_bytes())
+        number, indices = pickle.loads(request)
         learners[number].announce(indices)
         connection.send((DONE, None))
+        request = connection.recv_bytes()
 
 
 class _Learner:
@@ -62,6 +67,12 @@ class _Learner:
         self._tiny: dict[str, str] = {}
         self._supply: Supply | None = None
         self._places: list[int] = []  # of the files whose names can be foreseen
+
+    def run(self, start: Callable[[], None]) -> None:
+        """Run code that is no sample. If it fails, the samples will show whether that matters."""
+        state.spy = functools.partial(self._keep, 0)
+        with contextlib.suppress(Exception):
+            start()
 
     def announce(self, indices: list[Any]) -> None:
         untried = list(indices)

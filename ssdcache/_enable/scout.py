@@ -13,6 +13,8 @@ import threading
 import weakref
 from typing import Any
 
+from torch.utils.data._utils import worker
+
 from ssdcache._enable import copies, probe, state
 from ssdcache.torch import _ahead
 from ssdcache.torch._sandbox import Sandbox
@@ -50,13 +52,23 @@ class Scout(_ahead.Audience):
         if self._work is None:
             self._work = queue.SimpleQueue()
             weakref.finalize(self, self._work.put, None)
-            sandbox = Sandbox(functools.partial(probe.serve, self._parts))
+            set_up = functools.partial(_start_as_a_worker, state.this_thread.drawing)
+            sandbox = Sandbox(functools.partial(probe.serve, self._parts, set_up))
             courier = _Courier(sandbox, self._parts, self._state)
             options: dict[str, Any] = {"name": "ssdcache-scout", "daemon": True}
             threading.Thread(target=courier.run, args=[self._work], **options).start()
         number = list(map(id, self._parts)).index(id(part))
         for start in range(0, len(indices), _AT_ONCE):
             self._work.put((number, indices[start : start + _AT_ONCE]))
+
+
+def _start_as_a_worker(iterator: Any) -> None:
+    """Many datasets work only after the loader's `worker_init_fn`, or ask which worker they are."""
+    if count := getattr(iterator, "_num_workers", 0):
+        seed, dataset = iterator._base_seed, iterator._dataset
+        worker._worker_info = worker.WorkerInfo(id=0, num_workers=count, seed=seed, dataset=dataset)
+        if iterator._worker_init_fn:
+            iterator._worker_init_fn(0)
 
 
 def _explain(current: state.State, part: Any, what: str) -> None:

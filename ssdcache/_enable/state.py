@@ -1,12 +1,13 @@
 """What is enabled in this process, and the decision whether a read goes through the cache."""
 
 import contextlib
+import functools
 import json
 import os
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ssdcache._enable.job import Job, Plan
@@ -29,9 +30,10 @@ loading: list[None] = []
 
 class _Thread(threading.local):
     is_ours = False
+    drawing: Any = None  #: the iterator of the torch loader that is asking its sampler for indices
 
 
-_thread = _Thread()
+this_thread = _Thread()
 _making = threading.RLock()
 
 
@@ -43,19 +45,19 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
-@contextlib.contextmanager
-def unpatched() -> Iterator[None]:
-    """Let this thread's opens through untouched."""
-    before, _thread.is_ours = _thread.is_ours, True
-    try:
-        yield
-    finally:
-        _thread.is_ours = before
+class unpatched:
+    """Let this thread's opens through untouched. It is a class since each sample passes here."""
+
+    def __enter__(self) -> None:
+        self._before, this_thread.is_ours = this_thread.is_ours, True
+
+    def __exit__(self, *error: object) -> None:
+        this_thread.is_ours = self._before
 
 
 def locate(file: Any) -> str | None:
     """Return the absolute name of a path that the script gives, if it is under a root."""
-    if current is None or _thread.is_ours or not isinstance(file, str | bytes | os.PathLike):
+    if current is None or this_thread.is_ours or not isinstance(file, (str, bytes, os.PathLike)):
         return None
     try:
         path = os.fsdecode(file)
@@ -77,6 +79,14 @@ def locate(file: Any) -> str | None:
 def note_written(file: Any) -> None:
     if current and current.job.is_usable and not spy and (path := locate(file)):
         current.note_written(path)
+
+
+@functools.lru_cache(_MOST_OUTSIDE)
+def _is_in_an_archive(folder: str) -> bool:
+    """The cache takes an archive for a folder, but the script expects the system's error."""
+    from ssdcache._source.archives.paths import may_enter_archive
+
+    return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
 def _is_cached_version(cache: "Cache", path: str, status: os.stat_result) -> bool:
@@ -124,7 +134,7 @@ class State:
             return None
         with unpatched():
             try:
-                if self._is_written(path):
+                if self._is_written(path) or _is_in_an_archive(path.rpartition("/")[0]):
                     return None
                 if is_sample or loading or self._is_immutable:
                     return cache.open(path)

@@ -4,10 +4,12 @@ A fork keeps changes to memory, random generators included, to itself. What it w
 is cut off here: file offsets, sockets, shared memory, signal handlers and writing to files.
 """
 
+import builtins
 import contextlib
 import ctypes
 import errno
 import gc
+import io
 import mmap
 import os
 import random
@@ -19,6 +21,7 @@ import weakref
 from collections.abc import Callable
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
+from typing import Any
 
 import torch
 
@@ -91,6 +94,7 @@ def _isolate(kept: int) -> None:
     torch.set_num_threads(1)  # OpenMP's threads did not come along
     _unshare_memory()
     _unshare_descriptors(kept)
+    _discard_output()
     _forbid_writing()
 
 
@@ -136,6 +140,18 @@ def _unshare_descriptors(kept: int) -> None:
         os.dup2(own, number)
         if own != nothing:
             os.close(own)
+
+
+def _discard_output() -> None:
+    """Let code that opens a log, say, carry on. The filter would make its `open` fail."""
+    real, nothing = builtins.open, os.open(os.devnull, os.O_RDWR)
+
+    def open(file: Any, mode: str = "r", *arguments: Any, **options: Any) -> Any:
+        if not set(mode).isdisjoint("wax") and len(arguments) < 6:
+            options["opener"] = lambda name, flags: os.dup(nothing)
+        return real(file, mode, *arguments, **options)
+
+    builtins.open = io.open = open
 
 
 def _forbid_writing() -> None:
