@@ -12,6 +12,7 @@ import ssdcache
 from benchmarks import loaders
 from benchmarks.harness import drop_from_page_cache, names_in, seconds
 from benchmarks.loaders import BATCH, native, ours, shuffled
+from ssdcache._cache import runtime_of
 from ssdcache._store.packs import Packs
 from tests.support.slowfs import slow_mount
 
@@ -163,7 +164,8 @@ def watching(bench):
                     stack.enter_context(patch)
                 for step in range(COUNT // BATCH):
                     batch = source._batch(epoch, step)
-                    times[epoch % 2].append(seconds(source._read, batch, Packs.view))
+                    refs = data._samples.refs(batch.indices, runtime_of(data.cache).resolver)
+                    times[epoch % 2].append(seconds(source._read, batch, refs, Packs.view))
         batch = np.median(times[0]) - np.median(times[1])
         tick = np.median(
             [seconds(data.cache.__ssdcache__.runtime.monitor._save, True) for _ in range(99)]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -13,8 +14,9 @@ def pipeline(reader, checkpoint=None, **order):
     from nvidia.dali import Pipeline, fn
 
     with (pipe := Pipeline(4, 1, None, seed=3, enable_checkpointing=True, checkpoint=checkpoint)):
+        parallel = {"parallel": True} if "placement" in order else {}
         order |= {"random_shuffle": True, "shard_id": 1, "num_shards": 2}
-        x, _ = reader(file_root=str(ROOT / "x"), seed=1, name="Reader", **order)
+        x, _ = reader(file_root=str(ROOT / "x"), seed=1, name="Reader", **order, **parallel)
         y, _ = reader(file_root=str(ROOT / "y"), seed=1, **order)
         z, _ = reader(file_root=str(ROOT / "y"), **order)
         pipe.set_outputs(x, y, z, fn.random.uniform())
@@ -45,6 +47,17 @@ def coco(reader, **order):
     return steps(pipe, 20)
 
 
+def webdataset(reader, **order):
+    from nvidia.dali import Pipeline
+
+    with tarfile.open(ROOT / "x.tar", "w", format=tarfile.GNU_FORMAT) as tar:
+        tar.add(ROOT / "x", "x")
+    with (pipe := Pipeline(4, 1, None, seed=1)):
+        pipe.set_outputs(reader(paths=str(ROOT / "x.tar"), ext="jpg", random_shuffle=True, **order))
+    kept = [pipe.run()[0] for _ in range(30)]  # this DALI hands on the very memory that it is fed
+    return [(one.as_array().tobytes(), one[0].source_info()) for one in kept]
+
+
 def main():
     from nvidia.dali import __version__, fn
 
@@ -68,6 +81,8 @@ def main():
     assert found + rest == steps(native, 45)
     assert kept.reader_meta("Reader") == native.reader_meta("Reader")
     assert coco(ssdcache.dali.readers.coco, placement="native") == coco(fn.readers.coco)
+    ours = webdataset(ssdcache.dali.readers.webdataset, placement="native")
+    assert ours == webdataset(fn.readers.webdataset)
     print(f"The drop-ins work on DALI {__version__}.")
 
 

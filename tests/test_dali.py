@@ -3,6 +3,7 @@ import itertools
 import os
 import random
 import signal
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from nvidia.dali import Pipeline, backend, fn, ops, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
 
 import ssdcache
-from ssdcache.dali import readers
+from ssdcache.dali import _tensors, readers
 from tests.support.files import contents_of, images, number_in, numbered, shared, write
 from tests.support.processes import finish, run, start, started_here, wait_until
 from tests.support.root import need_root
@@ -76,12 +77,18 @@ def test_generated_trees_read_as_the_native_reader_reads_them(root, seed):
     )
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_batches_of_any_size_cross_from_the_workers_whole(root, method):
+@pytest.mark.parametrize("method", ["fork", "spawn", None])
+def test_batches_of_any_size_arrive_whole(root, method):
     pick = random.Random(0)
     sizes = [pick.choice([0, 1, 63, pick.randrange(3000 * (i + 1))]) for i in range(240)]
     files = {f"a/{i:03}.jpg": pick.randbytes(size) for i, size in enumerate(sizes)}
-    pipe = pipeline(readers.file, 12, {"py_start_method": method}, file_root=write(root, files))
+    pipe = pipeline(
+        readers.file,
+        12,
+        {"py_start_method": method or "fork"},
+        file_root=write(root, files),
+        parallel=bool(method),
+    )
     found = [sample[0] for batch in batches(pipe, 4 * 20) for sample in batch]
     assert found == 4 * list(files.values())
 
@@ -109,8 +116,6 @@ def test_a_reader_without_a_drop_in_names_the_alternatives():
     native = {*dir(fn.readers), *dir(ops.readers), *dir(fn.experimental.readers)}
     for name in {name for name in native if name[0] != "_"} - {
         "hidden",
-        "webdataset",
-        "Webdataset",
         *dir(readers),
     }:
         with pytest.raises(AttributeError, match=f"no drop-in for {name}, only for coco.*Instead"):
@@ -136,7 +141,7 @@ def test_flowers_decode_the_same_and_only_the_first_epoch_reaches_the_source(
     assert source.counters()["opens"] == 100
     assert batches(ours, 10) == expected
     assert not any(source.counters().values())
-    pids = [os.getpid(), *ours._py_pool.pids(), *(one.pid for one in started_here())]
+    pids = [os.getpid(), *(one.pid for one in started_here())]
     maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids).splitlines()
     assert any(str(cache_dir) in line and ".pack" in line for line in maps) != dont_use_mmap
     assert not any(str(source.path) in line for line in maps)
@@ -202,6 +207,8 @@ def test_5000_files_exactly_once_whatever_the_workers(root, shards, workers):
     [
         ({}, True, True),
         ({}, False, False),
+        ({}, None, False),
+        ({"py_num_workers": 2}, None, True),
         ({"py_start_method": "spawn"}, True, True),
         ({"exec_async": False, "exec_pipelined": False}, True, False),
         ({"exec_async": False, "prefetch_queue_depth": 1}, True, False),
@@ -213,6 +220,39 @@ def test_executors_and_start_methods(root, settings, parallel, has_workers):
     pipe = pipeline(readers.file, 4, settings, file_root=numbered(root, 12), parallel=parallel)
     assert numbers(pipe, 6) == list(range(12)) * 2
     assert bool(pipe._py_pool) == has_workers
+
+
+def test_eight_pipelines_start_one_process(root, monkeypatch):
+    monkeypatch.setattr("ssdcache._prefetch.client.spare_cores", lambda: 2)
+    place = {"file_root": numbered(root, 64), "num_shards": 8, "shuffle_after_epoch": True}
+    pipes = [pipeline(readers.file, shard_id=shard, **place) for shard in range(8)]
+    assert sorted(number for pipe in pipes for number in numbers(pipe, 2)) == list(range(64))
+    assert len(wait_until(started_here)) == 1
+
+
+def test_large_batches_get_workers_while_the_process_has_cores_for_them(root, monkeypatch):
+    monkeypatch.setattr("ssdcache.dali._staffing.spare_cores", lambda: 12)
+    monkeypatch.setattr("ssdcache.dali._staffing._started", weakref.WeakKeyDictionary())
+    numbered(root, 4, size=3 << 20)
+
+    def workers(batch):
+        (pipe := pipeline(readers.file, batch, file_root=root)).build()
+        kept.append(pipe)
+        return len(pipe._py_pool.pids()) if pipe._py_pool else 0
+
+    kept = []
+    assert [workers(batch) for batch in (12, 4, 12, 12)] == [4, 0, 2, 0]
+    assert numbers(kept[0], 1) == [0, 1, 2, 3] * 3
+    del kept[0]
+    assert workers(12) == 4
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_batches_are_the_same_without_dalis_function_for_a_whole_one(root, monkeypatch, parallel):
+    assert _tensors._batch_functions()
+    monkeypatch.setattr(_tensors, "_batch_functions", lambda: None)
+    pipe = pipeline(readers.file, file_root=numbered(root, 8), parallel=parallel)
+    assert batches(pipe, 8) == batches(pipeline(fn.readers.file, file_root=str(root)), 8)
 
 
 @pytest.mark.parametrize("parallel", [True, False])
@@ -227,7 +267,9 @@ def test_outputs_that_are_kept_stay_right(root, parallel, batch):
 
 
 def test_a_pipeline_built_after_cuda_has_started_reads_in_process(root, monkeypatch):
-    train, validation = (pipeline(readers.file, file_root=numbered(root, 8)) for _ in range(2))
+    train, validation = (
+        pipeline(readers.file, file_root=numbered(root, 8), parallel=True) for _ in range(2)
+    )
     train.build()
     monkeypatch.setattr("nvidia.dali.backend.IsDriverInitialized", lambda: True)
     assert numbers(validation, 2) == numbers(train, 2) == list(range(8))
@@ -320,10 +362,11 @@ def test_errors_name_the_path_also_from_a_worker(root):
         pipeline(readers.file, file_root=write(root, {"flat.jpg": b"x"}))
     with pytest.raises(ValueError, match=f"more shards .* in {root}"):
         pipeline(readers.file, file_root=numbered(root, 4), num_shards=5)
-    pipe = pipeline(readers.file, file_root=root)
+    pipes = [pipeline(readers.file, file_root=root, parallel=one) for one in (True, None)]
     (root / "c02/000002.jpg").unlink()
-    with pytest.raises(Exception, match=f"No such file or directory: '{root}/c02/000002.jpg'"):
-        pipe.run()
+    for pipe in pipes:
+        with pytest.raises(Exception, match=f"No such file or directory: '{root}/c02/000002.jpg'"):
+            pipe.run()
 
 
 @pytest.mark.parametrize("iterator", [False, True])

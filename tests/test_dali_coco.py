@@ -13,6 +13,7 @@ from pycocotools import mask
 
 import ssdcache
 from ssdcache.dali import readers
+from tests.support.archives import pack
 from tests.support.files import contents_of, number_in, write
 from tests.test_dali_native import built, examples, jobs
 
@@ -198,3 +199,10 @@ def test_mistakes_are_named(coco, root):
     for arguments, message in mistakes:
         with pytest.raises((OSError, ValueError), match=message), Pipeline(1, 1, None):
             readers.coco(**coco | arguments)
+
+
+def test_images_and_annotations_inside_a_zip(coco, root, tmp_path):
+    archive = pack(root, tmp_path / "coco.zip")
+    inside = {"file_root": archive, "annotations_file": archive / "all.json"}
+    expected = samples(built(lambda: fn.readers.coco(**coco)), 10)
+    assert samples(built(lambda: readers.coco(**inside)), 10) == expected

@@ -20,7 +20,7 @@ PREAMBLE = """
 
     def pipeline(method="fork"):
         with (pipe := Pipeline(4, 1, None, py_start_method=method)):
-            pipe.set_outputs(*ssdcache.dali.readers.file(file_root=sys.argv[1]))
+            pipe.set_outputs(*ssdcache.dali.readers.file(file_root=sys.argv[1], parallel=True))
         pipe.build()
         return pipe
 
@@ -77,7 +77,7 @@ def test_signals_to_the_whole_job_are_for_the_trainer_to_handle(root, method):
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("worker", [0, 1])
 def test_a_worker_that_is_killed_in_its_sleep_is_an_error_and_not_a_hang(root, worker):
-    pipe = built(lambda: readers.file(file_root=numbered(root, 8)))
+    pipe = built(lambda: readers.file(file_root=numbered(root, 8), parallel=True))
     pipe.run()
     workers = list(map(psutil.Process, pipe._py_pool.pids()))
     wait_until(lambda: all(one.status() == psutil.STATUS_SLEEPING for one in workers))
@@ -148,7 +148,9 @@ def test_a_dali_with_other_internals_is_refused(root, monkeypatch, name, changed
 
 @pytest.mark.parametrize("placement", [None, "native"])
 def test_a_pipeline_that_is_dropped_ends_its_workers_at_once(root, placement):
-    pipe = built(lambda: readers.file(file_root=numbered(root, 8), placement=placement))
+    pipe = built(
+        lambda: readers.file(file_root=numbered(root, 8), placement=placement, parallel=True)
+    )
     pipe.run()
     workers = pipe._py_pool.pids()
     del pipe

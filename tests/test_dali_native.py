@@ -177,7 +177,7 @@ def test_native_order_runs_on_when_another_source_ends_its_epoch(cases, method):
             pipe.reset()
         return seen
 
-    assert history(readers, placement="native") == history(fn.readers)
+    assert history(readers, placement="native", parallel=True) == history(fn.readers)
 
 
 @pytest.mark.parametrize("conditionals", [False, True])
@@ -288,7 +288,7 @@ def test_source_info_outlasts_decoding(root):
 
 
 def test_source_info_is_refused_where_it_cannot_be_set(root, monkeypatch):
-    monkeypatch.setattr("ssdcache.dali._source_info._setter", lambda: None)
+    monkeypatch.setattr("ssdcache.dali._tensors._setter", lambda: None)
     with pytest.raises(RuntimeError, match="batch_names"):
         names_given(readers.file, file_root=numbered(root, 6))
     assert steps(built(lambda: readers.file(file_root=root)), 1)[0][1] == [0, 0, 1, 2]

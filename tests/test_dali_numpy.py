@@ -24,7 +24,9 @@ def arrays(reader, count, **arguments):
 
 
 def same_as_native(count, **arguments):
-    assert arrays(readers.numpy, count, **arguments) == arrays(fn.readers.numpy, count, **arguments)
+    expected = arrays(fn.readers.numpy, count, **arguments)
+    for parallel in (True, False):
+        assert arrays(readers.numpy, count, parallel=parallel, **arguments) == expected
 
 
 def test_real_recordings():

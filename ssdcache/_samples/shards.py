@@ -176,7 +176,8 @@ def shard_chunks(
         found["extension"] = np.array(known, np.uint32)[kinds]
         joined = table.joined
         names = [joined[start:end] for start, end in zip(keys[0].tolist(), keys[1].tolist())]
-        yield Chunk(names, np.full(len(names), -1), None, found, counts)
+        # A sample may have no chosen member left to tell its shard by, so its label does.
+        yield Chunk(names, np.full(len(names), number if choice else -1), None, found, counts)
     packing.extensions.extend(numbers)
 
 

@@ -22,7 +22,8 @@ from ssdcache._base import libc
 from ssdcache._base.location import AnyPath, as_folder, join, location_of, show
 from ssdcache._cache import Cache
 from ssdcache._order.permutation import Indices
-from ssdcache.dali._transport import Annotation, owning
+from ssdcache.dali._tensors import owning
+from ssdcache.dali._transport import Annotation
 
 _LENGTH = struct.Struct("<I")
 _RLE_HEADER = struct.Struct("<QQQ")  # a run-length mask's height, width and number of runs

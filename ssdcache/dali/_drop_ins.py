@@ -5,15 +5,21 @@ import json
 import logging
 import re
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ssdcache._dataset import Dataset
+from ssdcache._dataset import Indexed
 from ssdcache._order.schedule import identity_of, require_same, warn_if_out_of_step
 from ssdcache._prefetch.window import steps_ahead
-from ssdcache.dali._native import NativeOrder, is_native_reader, seed_placeholder, seeds_drawn
-from ssdcache.dali._source import Batch, Reader
+from ssdcache.dali._native import (
+    Define,
+    NativeOrder,
+    is_native_reader,
+    seed_placeholder,
+    seeds_drawn,
+)
+from ssdcache.dali._source import Batch, Reader, root_of
 from ssdcache.dali._transport import Annotation
 
 log = logging.getLogger("ssdcache")
@@ -27,10 +33,10 @@ class DropIn:
 
     reader: Reader
     name: str | None
-    parallel: bool
+    parallel: bool | None  #: as the user gave it
     placement: str | None  #: as the user gave it
     is_repeatable: bool  #: the native reader's shuffle would be the same in another pipeline
-    native_indices: Callable[..., Any]  #: defines the native reader's indices, from its arguments
+    native_indices: Define
     native_arguments: dict[str, Any]
     saved: dict[str, Any] | None  #: its part of the checkpoint that the pipeline resumes from
     annotations: Sequence[Annotation]  #: the outputs that follow those which `reader` reads
@@ -85,7 +91,7 @@ class DropIns:
     def named(self) -> dict[str, DropIn]:
         return {one.name: one for one in self.added if one.name is not None}
 
-    def partner_of(self, data: Dataset) -> Dataset:
+    def partner_of(self, data: Indexed) -> Indexed:
         """Return the dataset whose homes a new shuffled reader takes: the first of its length.
 
         Native readers of equal length stay in step whatever their files are called.
@@ -100,7 +106,7 @@ class DropIns:
             raise ValueError(f"Two readers in the pipeline are both named {drop_in.name!r}.")
         drop_in.nodes = fn.external_source(
             drop_in.reader,
-            num_outputs=1 + len(drop_in.annotations),
+            num_outputs=len(drop_in.reader.contents.types) + len(drop_in.annotations),
             batch=True,
             batch_info=True,
             parallel=True,
@@ -212,7 +218,7 @@ def _warn_of_own_order(drop_in: DropIn, native_is_near: bool) -> None:
             "The reader of %s was given a placement or a start_epoch, so it is not in step with "
             "the reader in its pipeline that has DALI's own order. If their samples go together, "
             "as images and their masks do, leave those arguments out.",
-            drop_in.reader.data.root,
+            root_of(drop_in.reader.data),
         )
     elif drop_in.is_repeatable:
         remedy = 'put both readers in one pipeline, or give both placement="native"'

@@ -1,13 +1,16 @@
 """DALI's own order, which we get by asking DALI.
 
 Its shuffles depend on its version and its C++ library, so they are not rebuilt here. A *twin*
-pipeline runs the native reader on empty stand-ins for the files, and gives each sample's index. A
-drop-in for another reader needs only its own function in place of `file_indices`.
+pipeline runs the native reader on empty stand-ins for the files, and gives each sample's index.
 """
 
+import contextlib
 import re
+import tempfile
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +20,44 @@ from ssdcache._order.permutation import Indices
 _TWIN_READER = "Twin"
 
 
-def file_indices(count: int, **arguments: Any) -> Any:
-    """Define the indices that `fn.readers.file` or `fn.readers.numpy` reads among `count` files."""
+#: Takes a native reader's arguments and `name`, and gives a node of indices. Its stand-ins last
+#: while it is entered.
+Define = Callable[..., AbstractContextManager[Any]]
+
+
+@contextlib.contextmanager
+def file_indices(count: int, **arguments: Any) -> Iterator[Any]:
+    """Define the indices that the file, numpy or COCO reader reads among `count` files."""
     from nvidia.dali import fn
 
     stand_ins = {"file_root": "/dev", "files": ["null"] * count, "dont_use_mmap": True}
-    _, positions = fn.readers.file(**stand_ins, tensor_init_bytes=1, **arguments)
-    return positions
+    yield fn.readers.file(**stand_ins, tensor_init_bytes=1, **arguments)[1]
+
+
+@contextlib.contextmanager
+def shard_indices(counts: list[int], **arguments: Any) -> Iterator[Any]:
+    """Define the indices that `fn.readers.webdataset` reads from shards with so many samples.
+
+    A stand-in sample is named by its index, and is known by its `source_info`, which ends in that.
+    """
+    from nvidia.dali import fn
+
+    with tempfile.TemporaryDirectory(prefix="ssdcache-order-") as folder:
+        (tar := Path(folder, "tar")).write_bytes(b"x")
+        indexes, first = [f"{folder}/{number}" for number in range(len(counts))], 0
+        for index, count in zip(indexes, counts):
+            lines = "".join(map("x 0 1 {}\n".format, range(first, first := first + count)))
+            # No index may be empty, so each ends with a sample that is skipped.
+            Path(index).write_text(f"v1.2 {count + 1}\n{lines}y 0 1 y\n")
+        stand_ins = {"paths": [str(tar)] * len(counts), "index_paths": indexes, "ext": "x"}
+        arguments |= {"missing_component_behavior": "skip", "tensor_init_bytes": 1}
+        yield fn.readers.webdataset(**stand_ins, **arguments)
+
+
+def _indices_in(batch: Any) -> Indices:
+    if not batch[0].source_info():
+        return np.asarray(batch.as_array(), np.int64).ravel()
+    return np.array([int(one.source_info().rpartition(":")[2]) for one in batch], np.int64)
 
 
 def is_native_reader(operator: Any) -> bool:
@@ -56,14 +90,14 @@ class NativeOrder:
 
     def __init__(
         self,
-        define: Callable[..., Any],
+        define: Define,
         pipeline: Any,
         seeds_before: int,
         *,
         reach: int,
         prefetch: Callable[[Indices], None],
     ) -> None:
-        """`define` takes a `name`, and returns the node of indices. `reach` counts steps."""
+        """`define` needs only a `name`. `reach` counts steps."""
         self._define, self._seeds_before = define, seeds_before
         self._settings = {"batch_size": pipeline.max_batch_size, "seed": pipeline.seed}
         # This changes the order of shuffle_after_epoch.
@@ -78,11 +112,13 @@ class NativeOrder:
         from nvidia.dali import Pipeline
 
         resume = {"enable_checkpointing": self._has_checkpoints, "checkpoint": state}
-        with (twin := Pipeline(num_threads=1, device_id=None, **self._settings, **resume)):
-            twin.set_outputs(self._define(name=_TWIN_READER))
-        twin.start_py_workers()  # there are none, but this collects the operators
-        twin._ops[:0] = map(seed_placeholder, range(self._seeds_before))
-        twin.build()
+        twin = Pipeline(num_threads=1, device_id=None, **self._settings, **resume)
+        with contextlib.ExitStack() as stand_ins:
+            with twin:
+                twin.set_outputs(stand_ins.enter_context(self._define(name=_TWIN_READER)))
+            twin.start_py_workers()  # there are none, but this collects the operators
+            twin._ops[:0] = map(seed_placeholder, range(self._seeds_before))
+            twin.build()
         for _ in range(0 if state else position):
             twin.run()
         self._twin, self._first = twin, position
@@ -95,7 +131,7 @@ class NativeOrder:
         new = []
         while self._first + len(self._steps) <= position + self._reach:
             state = self._twin.checkpoint() if self._has_checkpoints else b""
-            new.append(self._twin.run()[0].as_array().astype(np.int64).ravel())
+            new.append(_indices_in(self._twin.run()[0]))
             self._steps.append(_Step(new[-1], state))
         if new:
             self._prefetch(np.concatenate(new))

@@ -7,13 +7,13 @@ from typing import Any
 from ssdcache._base import parse
 from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache, handle_of
-from ssdcache._dataset import Dataset, make_dataset
+from ssdcache._dataset import Dataset, Indexed, make_dataset
 from ssdcache._order.schedule import TentativeSchedule, require_same
+from ssdcache.dali._contents import Contents
 from ssdcache.dali._drop_ins import DropIn, DropIns, identity
-from ssdcache.dali._native import file_indices
+from ssdcache.dali._native import Define, file_indices
 from ssdcache.dali._pipeline import current_pipeline
 from ssdcache.dali._source import Reader
-from ssdcache.dali._source_info import Spelling
 from ssdcache.dali._transport import Annotation
 
 _PLACEMENTS = ("nearby", "fixed", "none", "native")
@@ -26,6 +26,8 @@ def given(arguments: dict[str, Any]) -> dict[str, Any]:
 
 class Options:
     """The arguments that every reader takes. Those that only tune native I/O have no effect."""
+
+    _shuffles_combine = False
 
     def __init__(
         self,
@@ -43,7 +45,7 @@ class Options:
         name: str | None = None,
         device: str = "cpu",
         cache: Cache | None = None,
-        parallel: bool = True,
+        parallel: bool | None = None,
         placement: str | None = None,
         start_epoch: int = 0,
         initial_fill: int = 1024,
@@ -58,7 +60,7 @@ class Options:
         own_shuffle = parse.switch(random_shuffle, "random_shuffle")
         global_shuffle = parse.switch(shuffle_after_epoch, "shuffle_after_epoch")
         sticks = parse.switch(stick_to_shard, "stick_to_shard")
-        if global_shuffle and (own_shuffle or sticks):
+        if global_shuffle and (sticks or (own_shuffle and not self._shuffles_combine)):
             raise ValueError("shuffle_after_epoch cannot go with random_shuffle or stick_to_shard.")
         if device != "cpu":
             raise ValueError(f"device is {device!r}; read on the CPU, and call .gpu() on the data.")
@@ -76,7 +78,8 @@ class Options:
         shard = {"shard_id": shard_id, "num_shards": num_shards}
         self._native_order = shard | given(
             {"random_shuffle": own_shuffle, "initial_fill": initial_fill, "seed": seed}
-            | {"shuffle_after_epoch": global_shuffle, "stick_to_shard": sticks}
+            # DALI 1.53's webdataset reader refuses even False.
+            | {"shuffle_after_epoch": global_shuffle or None, "stick_to_shard": sticks}
             | {"shuffle_after_epoch_seed": shuffle_after_epoch_seed, "pad_last_batch": self._pad}
         )
         self._placement = placement or None
@@ -85,7 +88,7 @@ class Options:
         if seed is None or seed < 0:
             seed = self._pipeline.seed
         self._is_repeatable = global_shuffle or seed is not None
-        if not (own_shuffle and placement == "fixed"):
+        if not (own_shuffle and not global_shuffle and placement == "fixed"):
             # Every rank must draw the same order, but scripts seed each one differently.
             seed = shuffle_after_epoch_seed
         self._order: dict[str, Any] = {**shard, "placement": placement}
@@ -93,7 +96,8 @@ class Options:
         self._seed, self._start_epoch = seed or 0, start_epoch
         self._mmap = not parse.switch(dont_use_mmap, "dont_use_mmap")
         self._depth = parse.count(prefetch_queue_depth, "prefetch_queue_depth")
-        self._name, self._parallel, self._cache = name, parse.switch(parallel, "parallel"), cache
+        self._name, self._cache = name, cache
+        self._parallel = None if parallel is None else parse.switch(parallel, "parallel")
         self.threads: int = max(1, self._pipeline.num_threads or 1)
 
     @property
@@ -107,10 +111,10 @@ class Options:
 
     def add(
         self,
-        kind: type[Reader],
-        data: Dataset,
-        spelling: Spelling,
+        data: Indexed,
+        contents: Contents,
         annotations: Sequence[Annotation] = (),
+        native_indices: Define | None = None,
     ) -> DropIn:
         if not self._mmap:
             handle_of(data.cache).stop_mapping()
@@ -125,7 +129,7 @@ class Options:
             seed=seed,
             **self._order,
         )
-        reader = kind(data, schedule, start_epoch, self._pad, spelling)
+        reader = Reader(data, schedule, start_epoch, self._pad, contents)
         if saved:
             require_same(saved["identity"], identity(reader))
         drop_in = DropIn(
@@ -134,10 +138,16 @@ class Options:
             parallel=self._parallel,
             placement=self._placement,
             is_repeatable=self._is_repeatable,
-            native_indices=functools.partial(file_indices, len(data)),
+            native_indices=native_indices or functools.partial(file_indices, len(data)),
             native_arguments=self._native_order,
             saved=saved,
             annotations=annotations,
         )
         drop_ins.add(drop_in, self._depth)
         return drop_in
+
+
+class ShardOptions(Options):
+    """For shards, `shuffle_after_epoch` only reorders them, and may go with `random_shuffle`."""
+
+    _shuffles_combine = True

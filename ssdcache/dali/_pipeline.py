@@ -8,13 +8,13 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ssdcache._base.launcher import spare_cores
 from ssdcache._cache import handle_of
-from ssdcache.dali import _workers
+from ssdcache._dataset import samples_of
+from ssdcache.dali import _staffing, _workers
 from ssdcache.dali._drop_ins import DropIn, DropIns
 from ssdcache.dali._internals import require_known_internals
 from ssdcache.dali._source import Reader
-from ssdcache.dali._source_info import can_set_source_info
+from ssdcache.dali._tensors import can_set_source_info
 from ssdcache.dali._transport import feed
 
 if TYPE_CHECKING:
@@ -23,8 +23,6 @@ else:
     _Base = object
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_MOST_WORKERS = 4
 
 
 def unconverted(function: F) -> F:
@@ -116,27 +114,23 @@ class _Overrides(_Base):  # type: ignore[misc]
 
     def _setup_input_callbacks(self) -> None:
         """Choose the orders, and between workers and this process, now that the graph is whole."""
-        from nvidia.dali import backend
-
         _refuse_empty_source_info(self._ops)
         self._ssdcache.choose_orders(self)
         groups = {op._group for op in self._ops if getattr(op, "_group", None)}
         drop_ins = {id(one.reader): one for one in self._ssdcache.added}
         ours = [group for group in groups if id(group.callback) in drop_ins]
-        workers: int = self.py_num_workers
-        cannot_fork = self._py_start_method == "fork" and backend.IsDriverInitialized()
-        suits = self._exec_async and not self._exec_separated  # else DALI crashes
-        possible = workers > 0 and suits and not cannot_fork
-        if workers == 1 and not any(group.parallel for group in groups.difference(ours)):
-            self._py_num_workers = workers = max(2, min(_MOST_WORKERS, spare_cores() // 2))
-        for group in ours:
-            drop_in = drop_ins[id(group.callback)]
-            group.parallel = bool(possible and drop_in.parallel)
+        others_need_workers = any(group.parallel for group in groups.difference(ours))
+        parallel = _staffing.choose(
+            self, [drop_ins[id(one.callback)] for one in ours], others_need_workers
+        )
+        for group, is_parallel in zip(ours, parallel):
+            drop_in, group.parallel = drop_ins[id(group.callback)], is_parallel
             # A worker reads a whole batch, and should find the next one waiting when it is done.
-            group.prefetch_queue_depth = max(group.prefetch_queue_depth, min(workers, 8) + 2)
-            queued = max(self._cpu_queue_size, self._gpu_queue_size)
-            group.callback.is_parallel = group.parallel
-            group.callback.queued = queued + group.prefetch_queue_depth * group.parallel
+            depth = group.prefetch_queue_depth = max(
+                group.prefetch_queue_depth, min(self.py_num_workers, 8) + 2
+            )
+            queued = max(self._cpu_queue_size, self._gpu_queue_size) + depth * is_parallel
+            drop_in.reader.place(is_parallel, queued)
             group.feed = functools.partial(feed, weakref.proxy(group), drop_in.annotations)
         super()._setup_input_callbacks()
 
@@ -233,7 +227,9 @@ def batch_names(pipeline: Any, name: str | None = None) -> list[str]:
     source = drop_in.reader
     if drop_in.native:
         pipeline.build()
-        return list(map(source.data.name, drop_in.native.last_before(_consumed(pipeline))))
+        return list(
+            map(samples_of(source.data).name, drop_in.native.last_before(_consumed(pipeline)))
+        )
     return source.names(
         *source.epoch_and_step(pipeline._epoch_idx, max(pipeline._consumer_iter - 1, 0))
     )

@@ -7,24 +7,25 @@ import resource
 import secrets
 import shutil
 import time
-from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache._base.location import show_folder
 from ssdcache._base.notices import Notice
 from ssdcache._base.processes import exit_with
 from ssdcache._cache import runtime_of
-from ssdcache._dataset import Dataset, read_bytes, samples_of
+from ssdcache._dataset import Dataset, Indexed, samples_of
+from ssdcache._fetch.ref import Ref
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
 from ssdcache._prefetch.window import Plan
 from ssdcache._run.counters import Tally
 from ssdcache._store.packs import Bytes, Load, Packs
-from ssdcache.dali._npy import view_of
-from ssdcache.dali._source_info import Spelling
-from ssdcache.dali._transport import BatchBuffer
+from ssdcache.dali._contents import Contents
+from ssdcache.dali._transport import NOTHING, Block, Lender
 
 
 class Batch(NamedTuple):
@@ -45,8 +46,8 @@ class Source:
         require_size(schedule, len(data))
         if not len(schedule):
             raise ValueError(
-                f"With last_batch='drop' there is no step: {data.root} has {len(data)} samples, "
-                "which is less than one batch for each shard."
+                f"With last_batch='drop' there is no step: {root_of(data)} has {len(data)} "
+                "samples, which is less than one batch for each shard."
             )
         self.data, self.schedule = data, schedule
         self._plan = pickle.dumps(Plan(samples_of(data), plain_copy(schedule)))
@@ -54,7 +55,7 @@ class Source:
         self._blocks_read, self._has_begun = 0, False
         self._called_in = os.getpid()
         if monitor := runtime_of(data.cache).monitor:
-            monitor.readers[self._id] = data.root
+            monitor.readers[self._id] = root_of(data)
 
     def __call__(self, info: Any) -> Any:
         if not hasattr(info, "epoch_idx") or hasattr(info, "idx_in_batch"):
@@ -62,11 +63,12 @@ class Source:
         if info.iteration >= len(self.schedule):
             raise StopIteration
         batch = self._batch(info.epoch_idx, info.iteration)
-        return self._read(batch, Packs.view), list(labels_of(self.data, batch.indices))
+        refs = samples_of(self.data).refs(batch.indices, runtime_of(self.data.cache).resolver)
+        return self._read(batch, refs, Packs.view), list(labels_of(self.data, batch.indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""
-        return [self.data.name(index) for index in self._indices(epoch, step)]
+        return list(map(samples_of(self.data).name, self._indices(epoch, step)))
 
     def _batch(self, epoch: int, step: int) -> Batch:
         return Batch(epoch, step, self._indices(epoch, step))
@@ -74,8 +76,8 @@ class Source:
     def _indices(self, epoch: int, step: int) -> Indices:
         return self.schedule.batch(epoch, step)
 
-    def _read(self, batch: Batch, load: Load) -> list[Bytes]:
-        epoch, step, indices, is_planned = batch
+    def _read(self, batch: Batch, refs: Sequence[Ref], load: Load) -> list[Bytes]:
+        epoch, step, _, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
         runtime, steps = runtime_of(self.data.cache), len(self.schedule)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
@@ -88,7 +90,7 @@ class Source:
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
             self._enter_worker()
-        samples = read_bytes(self.data, indices, load, tally)
+        samples = runtime.reader.read(refs, load, tally)
         if is_planned and is_deferred:
             runtime.helper.send(news)
         runtime.epochs.add_batch(self._id, epoch, steps, began, tally)
@@ -99,6 +101,10 @@ class Source:
         parent = multiprocessing.parent_process()
         if parent and parent.pid and _is_dali_worker():
             exit_with(parent.pid)
+
+
+def root_of(data: Indexed) -> str:
+    return show_folder(samples_of(data).root)
 
 
 def labels_of(data: Dataset, indices: Indices) -> NDArray[np.int32]:
@@ -114,16 +120,18 @@ class Reader(Source):
     """Stands in for a native reader: it never ends, and every batch is full."""
 
     def __init__(
-        self, data: Dataset, schedule: Schedule, start_epoch: int, pad: bool, spelling: Spelling
+        self, data: Indexed, schedule: Schedule, start_epoch: int, pad: bool, contents: Contents
     ) -> None:
-        super().__init__(data, schedule)
-        self.start_epoch, self.pad = start_epoch, pad
-        self.queued = 2  #: how many batches DALI holds at once
-        self.is_parallel = False
+        super().__init__(cast(Dataset, data), schedule)  # only a plain source needs labels
+        self.start_epoch, self.pad, self.contents = start_epoch, pad, contents
         self.is_native = False  #: DALI chooses the samples, and each call is given its `Batch`
-        self._spelling = spelling
-        self._lent: deque[Any] = deque()
+        self.place(in_workers=False, queued=2)
         self._checked_memory = False
+
+    def place(self, in_workers: bool, queued: int) -> None:
+        """Say where it will be called, and how many of its batches DALI holds at once."""
+        self.is_parallel, self._queued = in_workers, queued
+        self._lender = Lender(queued, self.contents.is_plain)
 
     def __call__(self, info: Any) -> Any:
         """Return what `_transport.feed` turns into the outputs."""
@@ -132,20 +140,25 @@ class Reader(Source):
             if self.is_native
             else self._batch(*self.epoch_and_step(info.epoch_idx, info.iteration))
         )
-        indices = batch.indices
-        names = self._spelling.joined(indices, samples_of(self.data).manifest.names(indices))
-        if not self.is_parallel:
-            samples = self._read(batch, Packs.view)
-            self._lent.append((self._arrays(indices, samples), names, indices))
-            if len(self._lent) > self.queued + 2:  # DALI reads these in place, some steps from now
-                self._lent.popleft()
-            return self._lent[-1]
-        buffer = BatchBuffer.for_this_task(len(indices), names.nbytes)
-        samples = self._read(batch, buffer.read)
-        if not self._checked_memory:
-            self._checked_memory = True
-            self._check_shared_memory(sum(map(len, samples)))
-        return *buffer.pack(self._arrays(indices, samples)), names, indices
+        refs, names = self.contents.pieces(batch.indices, runtime_of(self.data.cache).resolver)
+
+        def read(load: Load) -> list[NDArray[Any]]:
+            pieces = self._read(batch, present := list(filter(None, refs)), load)
+            if len(present) < len(refs):
+                found = iter(pieces)
+                pieces = [next(found) if ref else NOTHING for ref in refs]
+            return self.contents.arrays(batch.indices, pieces)
+
+        if self.is_parallel:
+            block = Block.for_this_task(len(refs), len(names), self.contents.is_plain)
+            arrays = read(block.read)
+            if not self._checked_memory:
+                self._checked_memory = True
+                self._check_shared_memory(sum(array.nbytes for array in arrays))
+            packed = block.pack(arrays)
+        else:
+            packed = self._lender.read(read)
+        return *packed, np.frombuffer(names, np.uint8), batch.indices
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -171,34 +184,13 @@ class Reader(Source):
         following = unpadded_batch(schedule, epoch + 1, 0, schedule.shard_id)
         return np.concatenate([real, np.resize(following, schedule.batch_size - len(real))])
 
-    def _arrays(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
-        return samples
-
     def _check_shared_memory(self, batch_bytes: int) -> None:
-        need, free = self.queued * batch_bytes * 5 // 4, shutil.disk_usage("/dev/shm").free
+        need, free = self._queued * batch_bytes * 5 // 4, shutil.disk_usage("/dev/shm").free
         if need > free:
             runtime_of(self.data.cache).notices.warn(
                 Notice.SHARED_MEMORY,
-                f"/dev/shm has {free >> 20} MiB free, but DALI's queues for {self.data.root} need "
-                f"about {need >> 20} MiB, and its workers die when it is full. Enlarge it (docker "
-                "run --shm-size), or pass parallel=False to the reader.",
+                f"/dev/shm has {free >> 20} MiB free, but DALI's queues for {root_of(self.data)} "
+                f"need about {need >> 20} MiB, and its workers die when it is full. Enlarge it "
+                "(docker run --shm-size), or pass parallel=False to the reader.",
                 urgent=True,
             )
-
-
-class ArrayReader(Reader):
-    def _arrays(self, indices: Indices, samples: list[Bytes]) -> list[NDArray[Any]]:
-        arrays: list[NDArray[Any]] = []
-        try:
-            for sample in samples:
-                array = view_of(sample)
-                if arrays and (array.dtype != arrays[0].dtype or array.ndim != arrays[0].ndim):
-                    raise ValueError(
-                        f"it is {array.ndim}-D {array.dtype}, but {self.data.name(indices[0])} "
-                        f"in the same batch is {arrays[0].ndim}-D {arrays[0].dtype}"
-                    )
-                arrays.append(array)
-        except ValueError as error:
-            path = samples_of(self.data).path(indices[len(arrays)])
-            raise ValueError(f"Cannot read {path}: {error}.") from None
-        return arrays

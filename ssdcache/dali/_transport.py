@@ -1,11 +1,15 @@
-"""Getting a batch from a worker into the pipeline with one copy, by way of DALI's internals.
+"""Getting a batch into the pipeline with at most one copy, by way of DALI's internals.
 
-DALI gives each task a chunk of shared memory, and copies the callback's arrays there at some 30 µs
-each. So a batch goes as one array, which is read straight into the place that DALI will copy it
-to: the start of the chunk. NumPy skips a copy of an array onto itself.
+DALI spends more on each array of a batch than a small file costs to read. So a batch is read into
+one block of memory, and goes as one array.
+
+A worker's block is the start of the chunk of shared memory that DALI gives each task. DALI will
+copy the block to that very place, and NumPy skips a copy of an array onto itself.
 """
 
 import functools
+import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from operator import is_
 from typing import Any
@@ -15,16 +19,22 @@ from numpy.typing import NDArray
 
 from ssdcache._order.permutation import Indices
 from ssdcache._store.entry import Entry
-from ssdcache._store.packs import Bytes, Packs
-from ssdcache._store.writer import padded
-from ssdcache.dali._source_info import set_source_info
-
-_KNOWN_LAYOUT = ("1.53.", "2.4.")  # with other versions of DALI, a batch is copied twice more
-# What follows the batch must fit as well, or DALI would move the chunk before it copies.
-_SPARE, _SPARE_PER_SAMPLE = 64 << 10, 528
+from ssdcache._store.packs import Bytes, Load, Packs
+from ssdcache.dali._tensors import Texts, named_batch, named_tensors
 
 #: Gives an output that needs no file, from a batch's indices, as a list that owns its memory.
 Annotation = Callable[[Indices], Any]
+#: One array that holds a batch's pieces, and a row of each one's start, size and shape; or just
+#: the pieces.
+Packed = tuple[NDArray[Any], Indices] | tuple[list[NDArray[Any]], None]
+
+NOTHING: Bytes = np.empty(0, np.uint8)
+
+_KNOWN_LAYOUT = ("1.53.", "2.4.")  # with other versions of DALI, a batch is copied twice more
+# What follows the batch must fit as well, or DALI would move the chunk before it copies.
+_SPARE, _SPARE_PER_PIECE = 64 << 10, 528
+_ALIGNMENT = 64
+_WORTH_COPYING = 24_000  # bytes in the mean piece; above that, a view of each is cheaper
 
 _chunk: Any = None
 
@@ -47,42 +57,52 @@ def _follow_tasks() -> None:
         WorkerContext.get_task = noting
 
 
-class BatchBuffer:
-    """The memory in which a worker lays out one batch."""
+class Block:
+    """The memory in which one batch is laid out."""
 
-    def __init__(self, memory: Bytes) -> None:
-        self._memory, self._used = memory, 0
+    def __init__(self, memory: Bytes, alignment: int = 1) -> None:
+        self._memory, self._alignment, self._used = memory, alignment, 0
         self._pieces: list[Bytes] = []
 
     @classmethod
-    def for_this_task(cls, batch_size: int, names_size: int) -> "BatchBuffer":
+    def for_this_task(cls, pieces: int, names_size: int, is_plain: bool) -> "Block":
         _follow_tasks()
         memory = np.frombuffer(_chunk.buf if _chunk else bytearray(), np.uint8)
-        return cls(memory[: -_SPARE - _SPARE_PER_SAMPLE * batch_size - names_size])
+        usable = memory[: -_SPARE - _SPARE_PER_PIECE * pieces - names_size]
+        return cls(usable, 1 if is_plain else _ALIGNMENT)
 
     def read(self, packs: Packs, entry: Entry) -> Bytes | None:
         return packs.read(entry, b"", self._take(entry.length))
 
-    def pack(self, arrays: Sequence[NDArray[Any]]) -> tuple[NDArray[Any], Indices]:
-        """Return one array that holds them all, and a row of each one's start, size and shape."""
-        if len(arrays) == len(self._pieces) and all(map(is_, arrays, self._pieces)):
-            sizes = np.fromiter(map(len, arrays), np.int64)  # as in every warm batch
-            spans = padded(sizes)
-            return self._memory[: self._used], np.stack([spans.cumsum() - spans, sizes, sizes], 1)
+    def end_to_end(self, arrays: Sequence[NDArray[Any]]) -> Packed | None:
+        """Describe the arrays if they were all read here, in order, as in every warm batch."""
+        read = [array for array in arrays if array is not NOTHING]
+        if len(read) != len(self._pieces) or not all(map(is_, read, self._pieces)):
+            return None
+        rows = np.empty((len(arrays), 3), np.int64)
+        rows[:, 1] = rows[:, 2] = sizes = np.fromiter(map(len, arrays), np.int64, len(arrays))
+        rows[:, 0] = sizes.cumsum() - sizes
+        return self._memory[: self._used], rows
+
+    def pack(self, arrays: Sequence[NDArray[Any]]) -> Packed:
+        """Describe the arrays, after copying in those that lie elsewhere."""
+        if self._alignment == 1 and (packed := self.end_to_end(arrays)):
+            return packed
         rows, base = [], self._memory.ctypes.data
         for array in arrays:
             start = array.ctypes.data - base
             if not 0 <= start < len(self._memory):  # it came from the source, or was converted
                 start = self._used
                 if (place := self._take(array.nbytes)) is None:  # DALI will enlarge the chunk
-                    size = sum(padded(array.nbytes) for array in arrays)
-                    return BatchBuffer(np.empty(size, np.uint8)).pack(arrays)
+                    size = sum(array.nbytes + self._alignment for array in arrays)
+                    return Block(np.empty(size, np.uint8), self._alignment).pack(arrays)
                 place.view(array.dtype)[:] = array.ravel()
             rows.append((start // array.itemsize, array.size, *array.shape))
         return self._memory[: self._used].view(arrays[0].dtype), np.array(rows, np.int64)
 
     def _take(self, length: int) -> Bytes | None:
-        start, end = self._used, self._used + padded(length)
+        start = self._used
+        end = start + length + -length % self._alignment
         if end > len(self._memory):
             return None
         self._used = end
@@ -90,35 +110,78 @@ class BatchBuffer:
         return piece
 
 
-def _unpacked(joined: NDArray[Any], rows: Indices) -> list[NDArray[Any]]:
-    arrays = [joined[start : start + size] for start, size in rows[:, :2].tolist()]
-    if rows.shape[1] == 3:
-        return arrays
-    return [array.reshape(shape) for array, shape in zip(arrays, rows[:, 2:].tolist())]
+class Lender:
+    """The trainer's own batches. DALI reads them in place, some steps after they are fed."""
 
+    def __init__(self, queued: int, is_plain: bool) -> None:
+        self._queued, self._is_plain = queued, is_plain
+        self._lent: deque[Any] = deque()
+        self._size = 0  # of the next block, or 0 for views
 
-def owning(arrays: NDArray[Any] | Sequence[NDArray[Any]]) -> Any:
-    """Return a copy of a batch in memory of DALI's, which lasts as long as DALI needs it."""
-    from nvidia.dali.tensors import TensorCPU, TensorListCPU
+    def read(self, read: Callable[[Load], list[NDArray[Any]]]) -> Packed:
+        memory = self._memory()
+        block = Block(memory)
+        arrays = read(block.read if self._size else Packs.view)
+        packed = block.end_to_end(arrays) if self._size else None
+        self._lent.append((memory, None if packed else arrays))
+        if self._is_plain:
+            size = len(packed[0]) if packed else sum(map(len, arrays))
+            self._size = size + size // 4 if size < _WORTH_COPYING * len(arrays) else 0
+        return packed or (arrays, None)
 
-    if isinstance(arrays, np.ndarray):
-        return TensorListCPU(arrays)._make_copy()
-    return TensorListCPU(list(map(TensorCPU, arrays)))
+    def _memory(self) -> Bytes:
+        """Reuse the oldest block, unless a view of it is alive: DALI 1.53 hands one to the user."""
+        memory = self._lent.popleft()[0] if len(self._lent) > self._queued + 1 else NOTHING
+        unshared = object()
+        is_free = sys.getrefcount(memory) == sys.getrefcount(unshared)
+        if is_free and self._size <= len(memory) <= 4 * self._size:
+            return memory
+        return np.empty(self._size + self._size // 4, np.uint8)
 
 
 def feed(
     group: Any, annotations: Sequence[Annotation], pipeline: Any, sent: Any, batch_size: int
 ) -> None:
     """Hand a batch to the backend, without the checks of each sample that DALI would make."""
-    from nvidia.dali.tensors import TensorCPU
-
-    *contents, names, indices = sent
-    arrays = _unpacked(*contents) if group.parallel else contents[0]
+    pieces, rows, names, indices = sent
+    types, count = group.callback.contents.types, len(indices)
+    texts = [names]
+    if len(types) > 1:
+        texts = np.split(names, np.flatnonzero(names == 0)[count - 1 : -1 : count] + 1)
     for operator in group.utilized_instances:
-        if operator._output_index:
-            batch = annotations[operator._output_index - 1](indices)
-            pipeline._pipe.SetExternalTLInput(operator._name, batch, None, False)
+        if (output := operator._output_index) >= len(types):
+            batch = annotations[output - len(types)](indices)
         else:
-            tensors = list(map(TensorCPU, arrays))
-            set_source_info(tensors, names)
-            pipeline._pipe.SetExternalTensorInput(operator._name, tensors, None, False)
+            own = slice(output * count, (output + 1) * count)
+            if rows is None:
+                batch = _from_arrays(pieces[own], types[output], texts[output])
+            else:
+                batch = _from_block(pieces, rows[own], types[output], texts[output])
+        if isinstance(batch, list):
+            pipeline._pipe.SetExternalTensorInput(operator._name, batch, None, False)
+        else:
+            pipeline._pipe.SetExternalTLInput(operator._name, batch, None, False)
+
+
+def _from_block(joined: NDArray[Any], rows: Indices, kind: Any, names: Texts) -> Any:
+    starts, sizes, is_flat = rows[:, 0], rows[:, 1], rows.shape[1] == 3
+    ends = starts + sizes
+    if is_flat and (starts[1:] == ends[:-1]).all():
+        whole = _as(kind, joined[starts[0] : ends[-1]])
+        counts = sizes * joined.itemsize // whole.itemsize
+        if (batch := named_batch(whole, counts, names)) is not None:
+            return batch
+    arrays = [joined[start:end] for start, end in zip(starts.tolist(), ends.tolist())]
+    if not is_flat:
+        arrays = [array.reshape(shape) for array, shape in zip(arrays, rows[:, 2:].tolist())]
+    return _from_arrays(arrays, kind, names)
+
+
+def _from_arrays(arrays: list[NDArray[Any]], kind: Any, names: Texts) -> list[Any]:
+    is_ready = kind is None or kind == np.uint8
+    return named_tensors(arrays if is_ready else [_as(kind, array) for array in arrays], names)
+
+
+def _as(kind: Any, array: NDArray[Any]) -> NDArray[Any]:
+    array = array if kind is None else array.view(kind)
+    return array if array.flags.aligned else array.copy()

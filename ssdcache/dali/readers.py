@@ -3,13 +3,15 @@
 Beyond the native arguments, each takes:
 
     cache: the `Cache` to read through. By default, one set up by the environment.
-    parallel: False reads in the trainer rather than in DALI's workers. It is still fetched ahead.
+    parallel: True reads in DALI's workers, and False in the trainer. It is fetched ahead either
+        way. By default, workers read if batches are large or `py_num_workers` is above 1.
     placement: "nearby", "fixed" or "none", as for `Schedule`, or "native" for exactly DALI's own
         order. By default it is "native" beside a reader that has that order, and otherwise follows
         from the native arguments. Without a shuffle, "none" deals the samples round-robin.
     start_epoch: the epoch whose order comes first.
 """
 
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -19,15 +21,20 @@ from ssdcache._base.location import AnyPath
 from ssdcache._dataset import Dataset
 from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules, patterns
+from ssdcache._webdataset import make_webdataset
 from ssdcache.dali._coco import Annotations
+from ssdcache.dali._contents import Arrays, Files
+from ssdcache.dali._native import shard_indices
 from ssdcache.dali._npy import view_of
-from ssdcache.dali._options import Options, given
+from ssdcache.dali._options import Options, ShardOptions, given
 from ssdcache.dali._pipeline import unconverted
-from ssdcache.dali._source import ArrayReader, Reader, labels_of
+from ssdcache.dali._source import labels_of
 from ssdcache.dali._source_info import Spelling
-from ssdcache.dali._transport import Annotation, owning
+from ssdcache.dali._tensors import owning
+from ssdcache.dali._transport import Annotation
+from ssdcache.dali._webdataset import Components, Outputs, counts_by_shard, numpy_types
 
-__all__ = ["COCO", "File", "Numpy", "coco", "file", "numpy"]
+__all__ = ["COCO", "File", "Numpy", "Webdataset", "coco", "file", "numpy", "webdataset"]
 
 _EXTENSIONS = "jpg jpeg png bmp tif tiff pnm ppm pgm pbm jp2 webp flac ogg wav"
 _FILE_FILTERS = tuple(f"*.{extension}" for extension in _EXTENSIONS.split())
@@ -75,7 +82,7 @@ def file(
     form = Format(name_column, label_column)
     data = shared.dataset(file_root, file_list, files, labels, rules, form)
     spelling, numbering = Spelling.of(data, file_list, files, form), _numbering(data)
-    contents, numbers = shared.add(Reader, data, spelling, [numbering]).nodes
+    contents, numbers = shared.add(data, Files(data, spelling), [numbering]).nodes
     # A checkpoint fits only a graph with the same operators, and stored ones have this copy.
     return contents, fn.copy(numbers, preserve=True)
 
@@ -119,7 +126,7 @@ def numpy(
     data = shared.dataset(file_root, file_list, files, None, rules, form)
     is_listed = files is not None or file_list
     spelling = Spelling.of(data, file_list, files, form) if is_listed else Spelling(in_root=b"./")
-    drop_in = shared.add(ArrayReader, data, spelling)
+    drop_in = shared.add(data, Arrays(data, spelling))
     (arrays,) = drop_in.nodes
     region = given(
         {"start": roi_start, "rel_start": rel_roi_start, "end": roi_end}
@@ -185,7 +192,38 @@ def coco(
     files: list[AnyPath] = list(map(os.fsdecode, found.names))
     data = shared.dataset(file_root, None, files, range(len(files)), Rules(), Format())
     outputs = found.outputs(shared.threads, counts_coordinates=bool(masks))
-    return list(shared.add(Reader, data, Spelling.of(data, None, files, Format()), outputs).nodes)
+    contents = Files(data, Spelling.of(data, None, files, Format()))
+    return list(shared.add(data, contents, outputs).nodes)
+
+
+@unconverted
+def webdataset(
+    *,
+    paths: AnyPath | Iterable[AnyPath],
+    ext: str | Sequence[str],
+    index_paths: AnyPath | Iterable[AnyPath] | None = None,
+    dtypes: Any = None,
+    missing_component_behavior: str | None = "",
+    case_sensitive_extensions: bool | None = True,
+    **options: Any,
+) -> Any:
+    """Return the members that `fn.readers.webdataset` would, through the cache."""
+    shared, missing = ShardOptions(**given(options)), (missing_component_behavior or "").lower()
+    if missing not in ("", "empty", "skip", "error"):
+        raise ValueError(
+            f"missing_component_behavior is {missing_component_behavior!r}; "
+            "use one of 'empty', 'skip', 'error'."
+        )
+    is_exact = case_sensitive_extensions is None or bool(case_sensitive_extensions)
+    outputs = Outputs.of(_listed(ext), is_exact, skips=missing == "skip")
+    types = numpy_types(None if dtypes is None else _listed(dtypes), len(outputs.extensions))
+    paths, indexes = _listed(paths), None if index_paths is None else _listed(index_paths)
+    data = make_webdataset(paths, indexes or None, shared.cache, outputs)
+    contents = Components(data, outputs, types, paths)
+    contents.check(must_be_full=missing == "error")
+    order = functools.partial(shard_indices, counts_by_shard(data))
+    nodes = shared.add(data, contents, native_indices=order).nodes
+    return list(nodes) if len(nodes) > 1 else nodes[0]
 
 
 class File:
@@ -213,6 +251,12 @@ class COCO(File):
     _function = staticmethod(coco)
 
 
+class Webdataset(File):
+    """The `ops.readers.Webdataset` spelling of `webdataset`."""
+
+    _function = staticmethod(webdataset)
+
+
 def _missing(name: str) -> NoReturn:
     message = f"module {__name__!r} has no attribute {name!r}"
     if remedy := _ALTERNATIVES.get(name.lower().replace("_", "")):
@@ -224,8 +268,10 @@ def _missing(name: str) -> NoReturn:
 globals()["__getattr__"] = _missing  # hidden from type checkers, which would then allow any name
 
 
-def _listed(files: Any) -> list[AnyPath]:
-    return list(files) if isinstance(files, Iterable) and not isinstance(files, str) else [files]
+def _listed(some: Any) -> list[Any]:
+    return (
+        list(some) if isinstance(some, Iterable) and not isinstance(some, str | bytes) else [some]
+    )
 
 
 def _show_shared_arguments(function: Any) -> None:
@@ -237,3 +283,4 @@ def _show_shared_arguments(function: Any) -> None:
 _show_shared_arguments(file)
 _show_shared_arguments(numpy)
 _show_shared_arguments(coco)
+_show_shared_arguments(webdataset)
