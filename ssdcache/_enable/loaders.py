@@ -18,6 +18,7 @@ def _patch_processes(module: Any) -> None:
 
 
 def _patch_iterators(module: Any) -> None:
+    patches.wrap(module._BaseDataLoaderIter, "__init__", _begin)
     patches.wrap(module._BaseDataLoaderIter, "_next_index", _next_index)
 
 
@@ -54,6 +55,17 @@ def _start(real: Any) -> Any:
         real(self)
 
     return start
+
+
+def _begin(real: Any) -> Any:
+    def __init__(self: Any, *arguments: Any, **options: Any) -> None:
+        from ssdcache._cache import runtime_of
+
+        real(self, *arguments, **options)
+        if state.current and self._num_workers and not state.spy and (cache := state.current.cache):
+            runtime_of(cache).helper.start()  # it gets ready while the workers are being forked
+
+    return __init__
 
 
 def _next_index(real: Any) -> Any:
