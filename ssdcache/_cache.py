@@ -12,6 +12,7 @@ from ssdcache._base.location import AnyPath, location_of, show
 from ssdcache._base.settings import StrPath, resolve_settings
 from ssdcache._fetch.files import file_of, in_memory, open_request
 from ssdcache._fetch.ref import Ref
+from ssdcache._prefetch.passes import announce
 from ssdcache._run.counters import Tally
 from ssdcache._run.state import Run
 from ssdcache._runtime import Handle, Runtime
@@ -76,7 +77,7 @@ class Cache:
     def prefetch(self, paths: Iterable[AnyPath]) -> None:
         """Start fetching files, in this order, and return at once. Errors show on reading."""
         if locations := list(map(location_of, _several(paths))):
-            runtime_of(self).helper.send((b"", locations))
+            announce(runtime_of(self).helper.send, b"", locations)
 
     def refresh(self) -> None:
         """Start a new run: each file is checked against the source again when next used."""

@@ -22,6 +22,7 @@ from ssdcache._cache import Cache, runtime_of
 from ssdcache._fetch.request import Kind
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, require_size, unpadded_batch
+from ssdcache._prefetch.passes import announce
 from ssdcache._run.counters import Tally
 from ssdcache._samples.lister import Recipe
 from ssdcache._samples.manifest import MOST_SAMPLES, Manifest
@@ -51,7 +52,7 @@ class Indexed:
     def prefetch(self, indices: Iterable[int]) -> None:
         """Start fetching samples, in this order, and return at once."""
         if len(checked := checked_indices(indices, len(self._manifest))):
-            runtime_of(self.cache).helper.send((self._subject, checked))
+            announce(runtime_of(self.cache).helper.send, self._subject, checked)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_subject"}

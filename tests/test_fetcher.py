@@ -10,7 +10,9 @@ from ssdcache import Cache
 from ssdcache._cache import runtime_of
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal
+from ssdcache._prefetch.feeds import Clock, Prefetches, Surroundings, Wish
 from ssdcache._prefetch.fetcher import AheadFetcher
+from ssdcache._prefetch.overflow import Overflow
 from ssdcache._source.base import ChangedError
 from ssdcache._store.entry import NOTHING, PART_SIZE
 from tests.support.files import contents_of, write
@@ -34,9 +36,11 @@ def ref(source, name):
 
 
 def ahead(runtime, requests):
-    fetcher, finished = AheadFetcher(runtime.context, 64 << 20, runtime.store.overflow.append), []
-    fetcher.todo.extend(requests)
-    while fetcher:
+    fetcher = AheadFetcher(runtime.context, 64 << 20, Overflow(runtime.store, runtime.state, 1))
+    around = Surroundings(runtime.resolver, runtime.reader, runtime.counters, Clock(), 0, 1)
+    feed, finished = Prefetches(around), []
+    fetcher.todo.extend(Wish(one.ref, one.key, goal=one.goal, feed=feed) for one in requests)
+    while fetcher.can_go_on() or fetcher:
         finished += fetcher.step()
     return finished
 

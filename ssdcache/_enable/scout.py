@@ -16,6 +16,7 @@ from typing import Any
 from torch.utils.data._utils import worker
 
 from ssdcache._enable import copies, probe, state
+from ssdcache._prefetch.passes import current_span, entered
 from ssdcache.torch import _ahead
 from ssdcache.torch._sandbox import Sandbox
 
@@ -57,9 +58,10 @@ class Scout(_ahead.Audience):
             courier = _Courier(sandbox, self._parts, self._state)
             options: dict[str, Any] = {"name": "ssdcache-scout", "daemon": True}
             threading.Thread(target=courier.run, args=[self._work], **options).start()
-        number = list(map(id, self._parts)).index(id(part))
+        number, span = list(map(id, self._parts)).index(id(part)), current_span.get()
         for start in range(0, len(indices), _AT_ONCE):
-            self._work.put((number, indices[start : start + _AT_ONCE]))
+            steps = span and span.cut(start, start + _AT_ONCE, len(indices))
+            self._work.put((number, indices[start : start + _AT_ONCE], steps))
 
 
 def _start_as_a_worker(iterator: Any) -> None:
@@ -83,8 +85,9 @@ class _Courier:
     def run(self, work: "queue.SimpleQueue[Any]") -> None:
         with self._kept:
             try:
-                for number, indices in iter(work.get, None):
-                    self._ask(number, indices)
+                for number, indices, span in iter(work.get, None):
+                    with entered(span):
+                        self._ask(number, indices)
             except (OSError, EOFError, pickle.PickleError, AttributeError):
                 self._fail(number, "the dataset does not run in a forked copy of the process")
             finally:

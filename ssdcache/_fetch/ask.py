@@ -42,7 +42,9 @@ class Asker:
             if known.is_stored:
                 request.outdated, known = known, NOTHING
                 health.answered(ref.location)
-            return stat.size <= request.whole_up_to and kind is Kind.FILE
+            is_wanted = stat.size <= request.whole_up_to and kind is Kind.FILE
+            request.size = stat.size * is_wanted
+            return is_wanted
 
         def once() -> tuple[Stat, bytes | None]:
             nonlocal failure, asked

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ssdcache._fetch.ask import Asker
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.inbox import Inbox, NativeInbox
+from ssdcache._fetch.patience import Link
 from ssdcache._fetch.pool import Pool
 from ssdcache._fetch.request import Kind, Reply
 from ssdcache._source.posix import Posix
@@ -18,7 +19,7 @@ _ONE_TRIP = 128 << 10  # a longer reply's latency is taken for each this many by
 class Downloads:
     def __init__(self, asker: Asker, pool: Pool, posix: Posix, health: SourceHealth) -> None:
         self._asker, self.pool, self._posix, self._health = asker, pool, posix, health
-        self.latency = 0.0
+        self.latency, self.link = 0.0, Link()
         self.typical_size = PART_SIZE  # cautious until some replies are in
         self._is_sized = False
 

@@ -14,6 +14,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ssdcache._base.processes import is_working
+from ssdcache._fetch import patience
 from ssdcache._fetch.commit import Append, Committer
 from ssdcache._fetch.downloads import Downloads
 from ssdcache._fetch.parts import Parts
@@ -25,11 +26,8 @@ from ssdcache._store.store import Store
 
 UNLIMITED = 1 << 40
 
-# Seconds before a request is made a second time, by us or by whoever waits for our claim.
-_PATIENCE = {Kind.LISTING: 600.0, Kind.PART: 12.0}
-_USUAL_PATIENCE, _PATIENCE_IN_LATENCIES = 3.0, 6
 _MOST_STRAGGLERS = 16  # if more are late, the source is slow, and repeating them would not help
-_REVIEW_EVERY = 0.25
+_REVIEW_EVERY, _RENEW_EVERY = 0.25, 1.0
 # A step costs as much as several replies, so with many under way they are let pile up.
 _GATHER_FOR, _GATHER_FROM = 0.003, 32
 _POLL, _POLL_IF_STARVED = 0.02, 0.002  # the second, while we wait for claims or for threads
@@ -71,6 +69,7 @@ class Fetcher(ABC):
         self._finished: list[Request] = []
         self._working: dict[int, bool] = {}  # by claimant, until the next review
         self._review_at = time.monotonic() + _REVIEW_EVERY
+        self._renew_at = time.monotonic() + _RENEW_EVERY
         self._pid = os.getpid()
 
     def __len__(self) -> int:
@@ -127,6 +126,10 @@ class Fetcher(ABC):
     def _on_asking(self, request: Request, is_claimed: bool) -> bool:
         """Tell whether to ask the source, given whether the index had room for our claim."""
 
+    def _reserve_room(self, request: Request, entry: Entry) -> bool:
+        """Tell whether the source may be asked now. If not, the request and all after it wait."""
+        return True
+
     def _room(self) -> int:
         """Return how many more requests to queue: a second round for each thread, if it fits."""
         size = self.next_size()
@@ -145,6 +148,7 @@ class Fetcher(ABC):
             if reply.request in self.asked:  # else it is the slower of two, or was given up
                 replies.setdefault(reply.request, reply)
         self._downloads.learn(replies.values())
+        self._downloads.link.learn(replies.values(), len(self.asked))
         return list(replies.values())
 
     def _review(self) -> None:
@@ -156,15 +160,31 @@ class Fetcher(ABC):
             self._forget_outdated()
             self.todo.extendleft(reversed(self._awaited))
             self._awaited.clear()
-            for request, known in self.asked.items() if len(self.asked) <= _MOST_STRAGGLERS else ():
-                is_late = 0 < request.began < now - self._patience(request)
-                if is_late and request not in self._repeated:
-                    self._repeated.add(request)
-                    self._inbox.start([(request, known)])
+            self._see_to_the_slow(now)
         arrived = []
         while self._awaited and not self._store.index.get(self._awaited[0].key).claimant:
             arrived.append(self._awaited.popleft())
         self.todo.extendleft(reversed(arrived))
+
+    def _see_to_the_slow(self, now: float) -> None:
+        """Repeat what seems to hang, and renew the claims on what the link holds up."""
+        link, crowd, held_up = self._downloads.link, len(self.asked), []
+        are_few = crowd <= _MOST_STRAGGLERS
+        for request, known in self.asked.items():
+            request.crowd = max(request.crowd, crowd)
+            taken = now - request.began if request.began else 0
+            if 0 < taken < link.transfer_time(request):
+                held_up.append(request)
+            elif are_few and taken > self._patience(request) and request not in self._repeated:
+                self._repeated.add(request)
+                self._inbox.start([(request, known)])
+        if now > self._renew_at and any(now - one.began > _RENEW_EVERY for one in held_up):
+            self._renew_at, index = now + _RENEW_EVERY, self._store.index
+            with index.writing():
+                for request in (*held_up, *(one for one in self.asked if not one.began)):
+                    entry, slot = index.reserve(request.key)
+                    if entry.claimant == self._pid:
+                        index.put(request.key, entry._replace(claimed=int(time.time())), slot)
 
     def _forget_outdated(self) -> None:
         """Drop the copies whose successors are slow to come, or an outage could bring them back."""
@@ -195,6 +215,9 @@ class Fetcher(ABC):
                 self._on_claimed(request)
             elif request.file and self._parts.recall(request):
                 self._finish(request, NOTHING)
+            elif not self._reserve_room(request, entry):
+                self.todo.appendleft(request)
+                break
             else:
                 if is_usable and not is_fresh and not self._store.packs.exists(entry, request.name):
                     self._note_damage(request, entry)
@@ -282,8 +305,7 @@ class Fetcher(ABC):
                     self._store.index.put(request.key, entry.unclaimed(), slot)
 
     def _patience(self, request: Request) -> float:
-        usual = _PATIENCE.get(request.kind, _USUAL_PATIENCE)
-        return max(usual, _PATIENCE_IN_LATENCIES * self._downloads.latency)
+        return patience.usual(request, self._downloads.latency)
 
     def _is_honoured(self, request: Request, entry: Entry) -> bool:
         """Tell whether to leave a request to its claimant, whose time is in whole seconds."""

@@ -106,8 +106,9 @@ class NativeInbox(Inbox):
             if request.done:
                 self._port.cancel(ticket)
                 del self._sent[ticket]
-        for ticket, began in self._port.running():
-            self._sent[ticket][0].began = began
+        for ticket, began, size in self._port.running():
+            request = self._sent[ticket][0]
+            request.began, request.size = began, size
 
     def close(self) -> None:
         self._port.cancel(_ALL)

@@ -59,6 +59,9 @@ class Reader:
     def request(self, ref: Ref, goal: Goal = Goal.READ) -> Request:
         return Request(ref, ref.key(self._backends), Kind.FILE, goal)
 
+    def key_of(self, ref: Ref) -> bytes:
+        return ref.key(self._backends)
+
     def about(self, kind: Kind, location: bytes) -> Request:
         """Return a request for a listing, a resolved folder or a size."""
         key = xxh3_128_digest(kind.name.encode() + self._backends.key(location))

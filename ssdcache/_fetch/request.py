@@ -59,6 +59,8 @@ class Request:
     outdated: Entry = NOTHING  #: a copy that the source is known to have replaced
     slot: int = -1  #: of its row, if that held nothing before our claim
     began: float = 0.0
+    size: int = 0  #: the bytes that the source is sending for it, once that is known
+    crowd: int = 0  #: the most requests that its fetcher has awaited at once meanwhile
     done: bool = False
 
     # The outcome.

@@ -42,5 +42,5 @@ class Port:
     def cancel(self, ticket: int) -> None:
         """Forget a file, or with -1 all of them."""
 
-    def running(self) -> list[tuple[int, float]]:
-        """Return the ticket of each file that is being read, and since when by `time.monotonic`."""
+    def running(self) -> list[tuple[int, float, int]]:
+        """Return the ticket of each file that is being read, its `time.monotonic` and its size."""

@@ -138,11 +138,16 @@ static PyObject *running(Object *self, PyObject *unused) {
     pthread_mutex_lock(&self->crew->mutex);
     Job *copies = malloc((self->crew->running.count + 1) * sizeof(Job)), *end = copies;
     for (Job *job = self->crew->running.first; copies && job; job = job->next)
-        if (job->port == self->port) end->ticket = job->ticket, end++->began = job->began;
+        if (job->port == self->port) {
+            end->file.size = __atomic_load_n(&job->file.size, __ATOMIC_RELAXED);
+            if (end->file.size > job->file.largest) end->file.size = 0;
+            end->ticket = job->ticket, end++->began = job->began;
+        }
     pthread_mutex_unlock(&self->crew->mutex);
     PyObject *pairs = copies ? PyList_New(end - copies) : PyErr_NoMemory();
     for (Job *job = copies; pairs && job < end; job++) {
-        PyObject *pair = Py_BuildValue("Ld", (long long)job->ticket, job->began);
+        PyObject *pair =
+            Py_BuildValue("LdL", (long long)job->ticket, job->began, (long long)job->file.size);
         if (pair)
             PyList_SET_ITEM(pairs, job - copies, pair);
         else

@@ -33,7 +33,7 @@ _TIME_TO_END = 2.0  # before the helper of a run that has ended is killed
 _SENT_TO_JOBS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
-# A pickled Samples or Plan, or b"" for paths; then the indices, the position or the paths.
+# A pickled Samples or Plan, or b""; then an Announcement, a Progress or a step of the plan.
 Message = tuple[bytes, Any]
 
 

@@ -1,22 +1,25 @@
 """The loop of one lane of the helper."""
 
 import contextlib
+import functools
+import itertools
 import pickle
 from queue import Empty, SimpleQueue
+from typing import Any
 
-from ssdcache._fetch.fetcher import FetchContext
+from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
 from ssdcache._fetch.reader import Reader
-from ssdcache._fetch.request import Goal
 from ssdcache._prefetch.client import Message
+from ssdcache._prefetch.feeds import Announced, Clock, Feed, Prefetches, Surroundings
 from ssdcache._prefetch.fetcher import AheadFetcher
 from ssdcache._prefetch.overflow import Overflow
-from ssdcache._prefetch.window import Plan, Window, Wish, Wishes
+from ssdcache._prefetch.passes import Announcement, Progress, State
+from ssdcache._prefetch.window import Plan, Window
 from ssdcache._samples.resolver import Resolver
-from ssdcache._samples.samples import Samples
 
 _MEMORY = 40 << 20
 _QUEUED = 256  # requests; taking more at once would let one feed hold up the others
-_IDLE_FEEDS_KEPT = 8
+_IDLE_FEEDS_KEPT, _SUBJECTS_KEPT = 8, 32
 _WAIT_FOR_ROOM, _WAIT_FOR_WORK = 0.002, 0.25
 
 
@@ -30,22 +33,23 @@ class Helper:
         lanes: int,
         nodes: int,
     ) -> None:
-        self._store, self._downloads, self._state, self._counters = context
-        self._reader, self._resolver = reader, resolver
-        self._own, self._nodes = slice(lane, None, lanes), nodes
+        self._store, self._downloads, self._state, counters = context
+        self._surroundings = Surroundings(resolver, reader, counters, Clock(), lane, lanes)
+        self._nodes = nodes
         self._overflow = Overflow(self._store, self._state, lanes)
-        self._fetcher = AheadFetcher(context, _MEMORY, self._overflow.append)
-        self._feeds: dict[bytes, Wishes | Window] = {}
+        self._fetcher = AheadFetcher(context, _MEMORY, self._overflow)
+        self._feeds: dict[bytes | int, Feed] = {}  # by subject, or by pass
+        self._unpickled = functools.lru_cache(_SUBJECTS_KEPT)(self._unpickle)
+        self._turns = itertools.count()
         self.inbox: SimpleQueue[Message | None] = SimpleQueue()
 
     def serve(self) -> None:
         fetcher = self._fetcher
         while not self._state.closed:
             self._refill()
-            room = self._overflow.room(self._downloads.typical_size) - len(fetcher.asked)
-            if fetcher.asked or (fetcher.todo and room > 0):
+            if (can_go_on := fetcher.can_go_on()) or fetcher.asked:
                 self._receive(0)
-                fetcher.step(most=room)
+                fetcher.step(UNLIMITED if can_go_on else 0)
             else:
                 self._downloads.pool.adjust(settle=True)
                 self._store.refresh()
@@ -58,46 +62,61 @@ class Helper:
         with contextlib.suppress(Empty):
             while message := self.inbox.get(bool(timeout), timeout):
                 timeout = 0
-                subject, detail = message
                 with contextlib.suppress(OSError):  # its manifest has gone, with its dataset
-                    self._feed(subject).add(detail)
+                    self._hear(*message)
 
-    def _feed(self, subject: bytes) -> Wishes | Window:
-        if subject not in self._feeds:
-            about = pickle.loads(subject) if subject else None
-            samples: Samples | None
-            if isinstance(about, Plan):
-                samples = about.samples
-                self._feeds[subject] = Window(about, self._resolver, self._counters)
-            else:
-                samples = about
-                self._feeds[subject] = Wishes(samples, self._resolver)
-            if samples is not None:
-                self._store.index.grow_for(len(samples.manifest) // self._nodes)
-        return self._feeds[subject]
+    def _hear(self, subject: bytes, news: Any) -> None:
+        feeds, surroundings = self._feeds, self._surroundings
+        if isinstance(news, Progress):
+            if isinstance(feed := feeds.get(news.owner), Announced):
+                feed.follow(news)
+                if news.state is State.ABANDONED:
+                    del feeds[news.owner]
+        elif isinstance(news, Announcement):
+            samples = self._unpickled(subject) if subject else None
+            key = news.progress.owner if news.progress else subject
+            if key not in feeds:
+                feeds[key] = (Announced if news.progress else Prefetches)(surroundings)
+            if isinstance(feed := feeds[key], Announced | Prefetches):
+                feed.add(samples, news)
+            if news.progress:
+                self._hear(b"", news.progress)
+        elif subject:
+            window = feeds.get(subject)
+            if isinstance(window, Window) and window.is_restart(news[0]):
+                window.is_abandoned, window = True, None
+            if not isinstance(window, Window):
+                window = feeds[subject] = Window(self._unpickled(subject), surroundings)
+            window.add(*news)
+
+    def _unpickle(self, subject: bytes) -> Any:
+        about = pickle.loads(subject)
+        samples = about.samples if isinstance(about, Plan) else about
+        self._store.index.grow_for(len(samples.manifest) // self._nodes)
+        return about
 
     def _refill(self) -> None:
         """Take from the feeds in turn."""
-        idle: list[bytes] = []
-        while len(self._fetcher.todo) < _QUEUED and len(idle) < len(self._feeds):
-            subject = next(iter(self._feeds))
-            feed = self._feeds[subject] = self._feeds.pop(subject)
+        idle: list[bytes | int] = []
+        todo, feeds = self._fetcher.todo, self._feeds
+        while len(todo) < _QUEUED and len(idle) < len(feeds):
+            key = next(iter(feeds))
+            feed = feeds[key] = feeds.pop(key)
             try:
-                if wish := feed.take():
-                    self._queue(wish)
+                wishes = feed.take()
             except Exception:  # The reader will meet the same trouble, and can report it.
-                wish = None
-            if wish is None:
-                idle.append(subject)
-            else:
-                idle.clear()
-        for subject in idle[_IDLE_FEEDS_KEPT:]:
-            del self._feeds[subject]
-
-    def _queue(self, wish: Wish) -> None:
-        for ref in wish.refs[self._own]:
-            if ref.member and self._reader.staged.holds(ref):
+                wishes = None
+            if wishes is None:
+                idle.append(key)
                 continue
-            request = self._reader.request(ref, Goal.AHEAD)
-            request.wanted_at = wish.wanted_at
-            self._fetcher.todo.append(request)
+            idle.clear()
+            for wish, turn in zip(wishes, self._turns):
+                wish.turn = turn
+            todo.extend(wishes)
+        if len(idle) > _IDLE_FEEDS_KEPT:
+            self._forget([key for key in idle if feeds[key].is_spent()])
+
+    def _forget(self, spent: list[bytes | int]) -> None:
+        for key in sorted(spent, key=lambda key: self._feeds[key].heard_at)[:-_IDLE_FEEDS_KEPT]:
+            feed = self._feeds.pop(key)
+            feed.is_abandoned = feed.has_steps

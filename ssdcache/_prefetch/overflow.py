@@ -1,6 +1,9 @@
 """Prefetching when the cache is full, through temporary packs in a slice of the cap.
 
-An overflow pack goes once it has been read. One that nobody is going to read would block the
+An overflow pack goes once each of its files has been read, or its reader has passed it or left. A
+reader that is paused while others go on keeps half of the room at most.
+
+A prefetch outside a pass tells nothing of its reader. If nobody is going to read it, it blocks the
 slice, which shows as readers that find their samples missing. But so does each file that was given
 up, so that many late samples are excused; otherwise giving up one pack would doom the next.
 """
@@ -8,35 +11,48 @@ up, so that many late samples are excused; otherwise giving up one pack would do
 import time
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from ssdcache._prefetch.feeds import Feed, Wish
 from ssdcache._run.state import RunState
 from ssdcache._store.appender import Address
+from ssdcache._store.entry import OVERFLOWED, Entry
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File, padded
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0  # seconds, doubling, while nothing at all has room
-_USABLE = 0.75  # of the slice; the rest is the unused ends of packs
+_USABLE = 0.9  # of the slice; the rest is for the open pack's end, and for sizes guessed wrong
+_REMOVED_REMEMBERED = 4096  # packs
+
+
+@dataclass(slots=True)
+class _Pack:
+    size: int = 0
+    #: The key and length of each file or part, with its wish, in their order of coming.
+    unread: dict[Feed, deque[tuple[bytes, int, Wish]]] = field(default_factory=dict)
 
 
 class Overflow:
     def __init__(self, store: Store, state: RunState, lanes: int) -> None:
         self._store, self._state, self._lanes = store, state, lanes
-        self._unread: dict[int, deque[bytes]] = {}  # for each pack, oldest first
-        self._sizes: dict[int, int] = {}
-        self._share, self._share_until = 0, 0.0
+        self._packs: dict[int, _Pack] = {}  # oldest first
+        self._removed: dict[int, int] = {}  # when, in ns since 1970
+        self._share_until = 0.0
         self._excused = 0
         self._pause, self._paused_until = 0.0, 0.0
+        self.share = 0  #: the bytes of the slice that this lane may use
+        self.used = 0
+        self.is_failing = False
 
     def append(self, files: Sequence[File]) -> list[Address | None]:
-        if not self._sizes:
+        if not self._packs:
             self._excuse_all()
         addresses = self._store.overflow.append(files)
         for file, address in zip(files, addresses):
             if address:
-                pack, _ = address
-                self._unread.setdefault(pack, deque()).append(file.key)
-                self._sizes[pack] = self._sizes.get(pack, 0) + padded(len(file.data) + 1)
+                self._packs.setdefault(address[0], _Pack()).size += padded(len(file.data) + 1)
+                self.used += padded(len(file.data) + 1)
         self._excused += self._lanes * addresses.count(None)
         if any(addresses):
             self._pause = 0
@@ -46,41 +62,80 @@ class Overflow:
             self._store.reclaimer.sweep()
         return addresses
 
-    def room(self, typical_size: int) -> int:
-        """Return how many files may be under way without any being fetched in vain."""
-        if time.monotonic() < self._paused_until:
-            return 0
-        if not self._store.kept.is_full:
-            return 1 << 30
-        if time.monotonic() > self._share_until:
-            self._share_until = time.monotonic() + 1
-            self._share = int(self._store.space.limit(Use.OVERFLOW) * _USABLE)
-            self._share //= self._lanes * max(1, len(self._store.runs.live()))
-        while self._sizes and sum(self._sizes.values()) > self._share // 2 and self._is_spent():
-            self._remove(next(iter(self._sizes)))
-        free = self._share - sum(self._sizes.values())
-        return max(free // typical_size, 0 if self._sizes else 1)
+    def hold(self, key: bytes, entry: Entry, wish: Wish) -> None:
+        """Keep a pack for a file in it that a reader is going to need."""
+        if (pack := self._packs.get(entry.pack)) and wish.feed:
+            pack.unread.setdefault(wish.feed, deque()).append((key, entry.length, wish))
+
+    def was_read_since(self, entry: Entry, time_ns: int) -> bool:
+        """Tell whether a copy was read, and its pack removed, since about that time."""
+        is_read = entry.kind == OVERFLOWED and not entry.unread
+        return is_read and self._removed.get(entry.pack, 0) > time_ns
+
+    def tidy(self, is_short: bool) -> None:
+        """Remove the packs that are spent. If room `is_short`, take some from idle readers."""
+        now = time.monotonic()
+        self.is_failing = now < self._paused_until
+        if now > self._share_until:
+            self._share_until = now + 1
+            self.share = int(self._store.space.limit(Use.OVERFLOW) * _USABLE)
+            self.share //= self._lanes * max(1, len(self._store.runs.live()))
+        newest = next(reversed(self._packs), 0)
+        for number, pack in list(self._packs.items()):
+            for feed in list(pack.unread):
+                self._strike_off(number, pack, feed)
+            if not pack.unread and (is_short or number != newest):  # that one may take more
+                self._remove(number)
+        if is_short:
+            self._take_from_the_paused()
+            self._give_up_if_late()
 
     def close(self) -> None:
-        for pack in list(self._sizes):
-            self._remove(pack)
+        for number in list(self._packs):
+            self._remove(number)
 
-    def _is_spent(self) -> bool:
-        """Tell whether the oldest pack has been read, or passed over."""
-        pack, keys = next(iter(self._unread.items()))
-        before = len(keys)
-        while keys and not (
-            (entry := self._store.index.get(keys[0])).unread and entry.pack == pack
-        ):
-            keys.popleft()
-        if len(keys) < before:
-            self._excuse_all()
-        return not keys or self._state.late > self._excused
+    def _strike_off(self, number: int, pack: _Pack, feed: Feed) -> None:
+        files = pack.unread[feed]
+        while files:
+            key, length, wish = files[0]
+            entry = self._store.index.get(key)
+            if entry.unread and entry.pack == number:
+                if not feed.has_passed(wish):
+                    return
+                feed.wasted += length
+            elif not feed.has_steps:
+                self._excuse_all()
+            files.popleft()
+        del pack.unread[feed]
+
+    def _take_from_the_paused(self) -> None:
+        idle = [
+            number
+            for number, pack in self._packs.items()
+            if all(feed.is_paused() for feed in pack.unread)
+        ]
+        while sum(self._packs[number].size for number in idle) > self.share // 2:
+            for feed in self._packs[idle[-1]].unread:
+                feed.has_lost = True
+            self._remove(idle.pop())
+
+    def _give_up_if_late(self) -> None:
+        if self._state.late <= self._excused:
+            return
+        for pack in self._packs.values():
+            if blind := [feed for feed in pack.unread if not feed.has_steps]:
+                for feed in blind:
+                    files = pack.unread.pop(feed)
+                    feed.wasted += sum(length for _, length, _ in files)
+                    self._excused += self._lanes * len(files)
+                return
 
     def _excuse_all(self) -> None:
         self._excused = max(self._excused, self._state.late)
 
-    def _remove(self, pack: int) -> None:
-        self._store.overflow.remove(pack)
-        self._excused += self._lanes * len(self._unread.pop(pack))
-        del self._sizes[pack]
+    def _remove(self, number: int) -> None:
+        self._store.overflow.remove(number)
+        self.used -= self._packs.pop(number).size
+        self._removed[number] = time.time_ns()
+        if len(self._removed) > _REMOVED_REMEMBERED:
+            del self._removed[next(iter(self._removed))]

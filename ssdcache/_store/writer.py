@@ -125,6 +125,9 @@ class PackWriter:
         return offsets
 
     def close(self) -> None:
+        if self.kind != PACKED:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self.used)
         os.close(self._descriptor)
         if self.kind == PACKED:
             os.close(self._names)

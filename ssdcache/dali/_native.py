@@ -7,6 +7,7 @@ pipeline runs the native reader on empty stand-ins for the files, and gives each
 import contextlib
 import re
 import tempfile
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssdcache._order.permutation import Indices
+from ssdcache._prefetch.passes import Pass, Span, entered
 
 _TWIN_READER = "Twin"
 
@@ -122,6 +124,8 @@ class NativeOrder:
         for _ in range(0 if state else position):
             twin.run()
         self._twin, self._first = twin, position
+        self._pass = Pass(position)
+        weakref.finalize(self, self._pass.end, is_finished=False).atexit = False
 
     def meta(self) -> dict[str, int]:
         return self._twin.reader_meta(_TWIN_READER)  # type: ignore[no-any-return]
@@ -134,7 +138,10 @@ class NativeOrder:
             new.append(_indices_in(self._twin.run()[0]))
             self._steps.append(_Step(new[-1], state))
         if new:
-            self._prefetch(np.concatenate(new))
+            stop = self._first + len(self._steps)
+            self._pass.advance(max(0, position + 1 - self._pass.progress.position))
+            with entered(Span(self._pass, stop - len(new), stop)):
+                self._prefetch(np.concatenate(new))
         return self._steps[position - self._first].indices
 
     def last_before(self, position: int) -> Indices:

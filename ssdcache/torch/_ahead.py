@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 from torch.utils import data
 
+from ssdcache._prefetch.passes import Pass, Span, entered
 from ssdcache._prefetch.window import SAMPLES_AHEAD
 from ssdcache.torch._sandbox import Sandbox
 
@@ -146,24 +147,37 @@ def _drawn_early(
 ) -> Iterator[Any]:
     waiting: deque[Any] = deque()
     unannounced: list[Any] = []
-    ahead = 0
-    for batch in batches:
-        indices = flat(batch, batched)
-        waiting.append(batch)
-        unannounced += indices
-        ahead += len(indices)
-        if len(unannounced) >= _ANNOUNCED_AT_ONCE:
-            audience.announce(unannounced)
-            unannounced = []
-        if _is_far_enough(ahead, len(waiting)):
-            ahead -= len(flat(waiting[0], batched))
-            yield waiting.popleft()
-    if unannounced:
-        audience.announce(unannounced)
-    while waiting:  # The window slides on into the next epoch, where that is known.
-        if indices := next(following, []):
+    tour, ahead, drawn, announced = Pass(), 0, 0, 0
+
+    def announce(indices: list[Any]) -> None:
+        nonlocal announced
+        with entered(Span(tour, announced, drawn)):
             audience.announce(indices)
-        yield waiting.popleft()
+        announced = drawn
+
+    try:
+        for drawn, batch in enumerate(batches, 1):  # noqa: B007
+            indices = flat(batch, batched)
+            waiting.append(batch)
+            unannounced += indices
+            ahead += len(indices)
+            if len(unannounced) >= _ANNOUNCED_AT_ONCE:
+                announce(unannounced)
+                unannounced = []
+            if _is_far_enough(ahead, len(waiting)):
+                ahead -= len(flat(waiting[0], batched))
+                tour.advance()
+                yield waiting.popleft()
+        if unannounced:
+            announce(unannounced)
+        while waiting:  # The window slides on into the next epoch, where that is known.
+            if indices := next(following, []):
+                drawn += 1
+                announce(indices)
+            tour.advance()
+            yield waiting.popleft()
+    finally:
+        tour.end(is_finished=not waiting)
 
 
 def _guessed(batches: Iterator[Any], audience: Audience, batched: bool) -> Iterator[Any]:
@@ -189,7 +203,7 @@ class _Guesses:
     def __init__(self, batches: Iterator[Any], audience: Audience, batched: bool) -> None:
         self._audience, self._batched = audience, batched
         self._sandbox = Sandbox(functools.partial(_report, batches, batched))
-        self.close = self._sandbox.close
+        self._pass, self._is_finished = Pass(), False
         self._waiting: deque[list[Any]] = deque()
         self._samples = self._received = 0
         self._has_ended = False
@@ -204,12 +218,18 @@ class _Guesses:
                 guess = self._waiting.popleft()
                 self._samples -= len(guess)
                 is_wrong = repr(guess) != repr(flat(batch, self._batched))
+            self._pass.advance()
             yield batch
             if is_wrong:
                 return False
+        self._is_finished = True
         if step and not self._received:
             self._audience.give_up("its sampler does not run in a forked process")
         return True
+
+    def close(self) -> None:
+        self._pass.end(self._is_finished)
+        self._sandbox.close()
 
     def _receive(self, step: int, patience: float) -> None:
         connection, deadline = self._sandbox.connection, time.monotonic() + patience
@@ -226,7 +246,8 @@ class _Guesses:
             self._waiting += in_time
             if indices := list(itertools.chain.from_iterable(in_time)):
                 self._samples += len(indices)
-                self._audience.announce(indices)
+                with entered(Span(self._pass, self._received - len(in_time), self._received)):
+                    self._audience.announce(indices)
 
 
 def _report(batches: Iterator[Any], batched: bool, connection: Connection) -> None:

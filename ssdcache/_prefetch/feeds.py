@@ -1,0 +1,252 @@
+"""The helper's queues of files to fetch, each for one reader and in its order of use."""
+
+import heapq
+import itertools
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ssdcache._fetch.reader import Reader
+from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.request import Goal, Kind, Request
+from ssdcache._prefetch.passes import Announcement, Progress, State
+from ssdcache._run.counters import BYTES_FETCHED, Counters
+from ssdcache._samples.resolver import Resolver
+from ssdcache._samples.samples import Samples
+
+AT_ONCE = 256
+STRAGGLER_STEPS = 32  #: a worker may be this far behind the position
+_EARLY_STEPS = 8  # or this far ahead of the last that we heard
+# A reader may stop at any time, so it earns its look-ahead: a start, and half of what it has read.
+_FIRST_BYTES_AHEAD, _EARNED_SHARE, _MOST_BYTES_AHEAD = 96 << 20, 2, 4 << 30
+_FILES_AHEAD_PER_REPLY = 4  # their sizes are guesses until some are known
+_PAUSED_AFTER, _PAUSED_AFTER_GAPS = 8, 3  # ticks
+_WASTE_SHARE = 32  # of what the run fetches
+
+
+class Clock:
+    """It ticks whenever any reader moves, which tells a paused reader from a slow job."""
+
+    now = 0
+
+
+class Surroundings(NamedTuple):
+    """What the feeds of one lane work with."""
+
+    resolver: Resolver
+    reader: Reader
+    counters: Counters
+    clock: Clock
+    lane: int
+    lanes: int
+
+
+@dataclass(slots=True, eq=False)
+class Wish(Request):
+    feed: "Feed | None" = None
+    step: float = 0
+    turn: int = 0  #: its place among all that the helper has taken
+
+
+class Feed(ABC):
+    has_steps = False  #: we are told where its reader is
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self._fetched_before = surroundings.counters.total(BYTES_FETCHED)
+        self._replies = self._sized = self._bytes = 0
+        self.wasted = 0  #: bytes that were fetched into overflow packs and never read
+        self.has_lost = False  #: something that it took has been dropped for the time being
+        self.is_abandoned = False
+        self.heard_at = surroundings.clock.now
+
+    @abstractmethod
+    def take(self) -> list[Wish] | None:
+        """Return the next few files, or None if none should be fetched yet."""
+
+    def is_paused(self) -> bool:
+        return False
+
+    def is_spent(self) -> bool:
+        """Tell whether it may be forgotten when it has nothing to give."""
+        return True
+
+    def has_passed(self, wish: Wish) -> bool:
+        """Tell whether a file will never be read for this wish, if it has not been."""
+        return self.is_abandoned
+
+    def note(self, entry_length: int) -> None:
+        """Learn from a file that has been dealt with. Its length is 0 if that is not known."""
+        self._replies += 1
+        self._sized += entry_length > 0
+        self._bytes += entry_length
+
+    @property
+    def mean_size(self) -> int:
+        return self._bytes // max(1, self._sized)
+
+    def is_wasteful(self, allowed: int) -> bool:
+        """Tell whether its reader leaves too much unread for it to be given more overflow."""
+        if self.wasted <= allowed:
+            return False
+        fetched = self._surroundings.counters.total(BYTES_FETCHED) - self._fetched_before
+        return self.wasted > allowed + fetched // (_WASTE_SHARE * self._surroundings.lanes)
+
+    def _wish(self, ref: Ref, wanted_at: int, step: float = 0) -> Wish:
+        wish = Wish(ref, self._surroundings.reader.key_of(ref), Kind.FILE, Goal.AHEAD, 0, wanted_at)
+        wish.feed, wish.step = self, step
+        return wish
+
+    def _own(self, samples: Samples | None, wanted: Any, shift: int = 0) -> list[Ref]:
+        """Return this lane's part of the files, but for members of archives that are cached."""
+        resolver, reader, _, _, lane, lanes = self._surroundings
+        refs = resolver.refs(wanted) if samples is None else samples.refs(wanted, resolver)
+        own = refs[(lane + shift) % lanes :: lanes]
+        return [ref for ref in own if not (ref.member and reader.staged.holds(ref))]
+
+
+class Prefetches(Feed):
+    """Calls of `prefetch` outside a pass, on one dataset or with paths."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._queue: deque[Iterator[list[Wish]]] = deque()
+
+    def add(self, samples: Samples | None, news: Announcement) -> None:
+        self._queue.append(self._pieces(samples, news))
+
+    def take(self) -> list[Wish] | None:
+        while self._queue:
+            if (wishes := next(self._queue[0], None)) is not None:
+                return wishes
+            self._queue.popleft()
+        return None
+
+    def _pieces(self, samples: Samples | None, news: Announcement) -> Iterator[list[Wish]]:
+        for start in range(0, len(news.wanted), AT_ONCE):
+            refs = self._own(samples, news.wanted[start : start + AT_ONCE])
+            yield [self._wish(ref, news.at) for ref in refs]
+
+
+class Coming(NamedTuple):
+    step: float
+    serial: int
+    ref: Ref
+    wanted_at: int
+
+
+class Paced(Feed):
+    """A feed that keeps a bounded number of bytes ahead of its reader."""
+
+    has_steps = True
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self.position = 0  #: the steps before this one are being read, or have been
+        self._coming: list[Coming] = []  # a heap
+        self._ahead: deque[Coming] = deque()  # taken, and not yet reached
+        self._reached = 0  # files
+        self._serials = itertools.count()
+        self._gap = 0  # the ticks between its last two moves
+
+    def take(self) -> list[Wish] | None:
+        """Give a step at a time, so that readers who move together take turns."""
+        self._find_more()
+        coming, wishes, now = self._coming, [], time.time_ns()
+        room, until = self._most_ahead() - len(self._ahead), coming[0].step + 1 if coming else 0
+        while coming and (step := coming[0].step) < until and (room > 0 or step < self.position):
+            one = heapq.heappop(coming)
+            if step < self.position:
+                self._reached += 1
+            else:
+                self._ahead.append(one)
+                room -= 1
+            # Any reading so far of a file that is this far ahead was for an earlier use.
+            is_far = step > self.position + _EARLY_STEPS
+            wishes.append(self._wish(one.ref, now if is_far else one.wanted_at, step))
+        return wishes or None
+
+    def is_paused(self) -> bool:
+        quiet = self._surroundings.clock.now - self.heard_at
+        return quiet > _PAUSED_AFTER + _PAUSED_AFTER_GAPS * self._gap
+
+    def is_spent(self) -> bool:
+        return self.is_paused()
+
+    def has_passed(self, wish: Wish) -> bool:
+        return self.is_abandoned or wish.step < self.position - STRAGGLER_STEPS
+
+    @abstractmethod
+    def _find_more(self) -> None:
+        """Call `_expect` for whatever may be needed before the first in `_coming`."""
+
+    def _expect(self, refs: list[Ref], first: float, stop: float, wanted_at: int) -> None:
+        each = (stop - first) / max(1, len(refs))
+        for number, ref in enumerate(refs):
+            one = Coming(first + number * each, next(self._serials), ref, wanted_at)
+            heapq.heappush(self._coming, one)
+
+    def _move(self, position: int) -> None:
+        clock, ahead = self._surroundings.clock, self._ahead
+        clock.now += 1
+        self._gap, self.heard_at = clock.now - self.heard_at, clock.now
+        if self.has_lost:
+            self.has_lost = False
+            while ahead:
+                heapq.heappush(self._coming, ahead.pop())
+        self.position = max(self.position, position)
+        while ahead and ahead[0].step < self.position:
+            ahead.popleft()
+            self._reached += 1
+
+    def _most_ahead(self) -> int:
+        """Return how many files may be taken beyond the position."""
+        lanes, size = self._surroundings.lanes, self.mean_size
+        earned = _FIRST_BYTES_AHEAD // lanes + self._reached * size // _EARNED_SHARE
+        fitting = min(earned, _MOST_BYTES_AHEAD // lanes) // max(1, size)
+        return min(max(1, fitting), _FILES_AHEAD_PER_REPLY * (1 + self._replies))
+
+
+class Announced(Paced):
+    """One pass of a loader."""
+
+    def __init__(self, surroundings: Surroundings) -> None:
+        super().__init__(surroundings)
+        self._news: deque[tuple[Samples | None, Announcement]] = deque()
+        self.is_finished = False
+
+    def add(self, samples: Samples | None, news: Announcement) -> None:
+        self._news.extend((samples, piece) for piece in _cut(news))
+
+    def follow(self, progress: Progress) -> None:
+        if progress.position > self.position:
+            self._move(progress.position)
+        self.is_abandoned |= progress.state is State.ABANDONED
+        self.is_finished |= progress.state is State.FINISHED
+
+    def is_paused(self) -> bool:
+        """What is left of a finished pass is the next epoch's, and that pass will announce it."""
+        is_succeeded = self.is_finished and self._surroundings.clock.now > self.heard_at
+        return is_succeeded or super().is_paused()
+
+    def is_spent(self) -> bool:
+        return self.is_finished and self.is_paused()
+
+    def _find_more(self) -> None:
+        news, coming = self._news, self._coming
+        while news and not (coming and news[0][1].first >= coming[0].step + 1):
+            samples, (wanted, at, _, first, stop) = news.popleft()
+            if stop > self.position - STRAGGLER_STEPS:
+                self._expect(self._own(samples, wanted, int(first)), first, stop, at)
+
+
+def _cut(news: Announcement) -> Iterable[Announcement]:
+    count = len(news.wanted)
+    each = (news.stop - news.first) / max(1, count)
+    for start in range(0, count, AT_ONCE):
+        stop = min(start + AT_ONCE, count)
+        steps = {"first": news.first + start * each, "stop": news.first + stop * each}
+        yield Announcement(news.wanted[start:stop], news.at, None, **steps)

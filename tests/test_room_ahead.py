@@ -1,0 +1,172 @@
+"""Fetching ahead is bounded, goes on when the cache is full, and fetches nothing twice."""
+
+import itertools
+import time
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from nvidia.dali import Pipeline
+
+from ssdcache import Cache, Dataset
+from ssdcache._cache import runtime_of
+from ssdcache._run.counters import BYTES_FETCHED
+from ssdcache.dali import readers
+from ssdcache.torch import DataLoader, DistributedSampler
+from tests.support.files import number_in, numbered
+from tests.support.processes import result, start, wait_until
+from tests.support.slowfs import slow_mount
+
+MB = 1 << 20
+
+
+def hollow(root, count, size):
+    """Like `numbered`, with files that are mostly holes."""
+    for path in numbered(root, count, 8).rglob("*.jpg"):
+        with path.open("r+b") as file:
+            file.truncate(size)
+    return root
+
+
+def numbers(batch):
+    return [number_in(sample) for sample, _ in batch]
+
+
+def settled(source, quiet=0.3):
+    """Return the bytes that the source has sent, once it has stopped."""
+    sent = -1
+    while sent != (sent := source.peek("bytes")):
+        time.sleep(quiet)
+    return sent
+
+
+def loader_on(source, cache, batch_size, **options):
+    data = Dataset(source, cache=cache)
+    sampler = DistributedSampler(data, batch_size=batch_size)
+    return DataLoader(data, batch_size, sampler=sampler, collate_fn=numbers, **options)
+
+
+def late_in(batches, source, cache, quiet=0.02):
+    """Return how many files a slow consumer has to ask the source for by itself."""
+    state = runtime_of(cache).state
+    before = state.late
+    for _ in batches:
+        settled(source, quiet)
+    return state.late - before
+
+
+@pytest.mark.parametrize(("size", "batch_size"), [(MB, 16), (20 * MB, 1)])
+@pytest.mark.parametrize("way", ["torch", "dali", "dali's order"])
+def test_a_reader_that_stops_after_two_batches_has_cost_little(root, mount, way, size, batch_size):
+    source = mount(hollow(root, 1000, size), 0)
+    if way == "torch":
+        step = iter(loader_on(source.path, Cache(), batch_size)).__next__
+    else:
+        placement = "native" if way == "dali's order" else "nearby"
+        with (pipe := Pipeline(batch_size, 1, None, prefetch_queue_depth=1)):
+            options = {"placement": placement, "parallel": False}
+            pipe.set_outputs(*readers.file(file_root=str(source.path), **options))
+        step = pipe.run
+    step(), step()
+    wait_until(lambda: source.peek("bytes") > 100e6)
+    assert settled(source) < 250e6
+
+
+def test_the_look_ahead_grows_with_what_is_read_and_a_plain_prefetch_has_no_bound(root, mount):
+    source = mount(hollow(root, 500, MB), 0)
+    batches = iter(loader := loader_on(source.path, Cache(), 16))
+    list(itertools.islice(batches, 10))
+    wait_until(lambda: source.peek("bytes") > 320 * MB)
+    assert settled(source) < 350 * MB
+    loader.dataset.prefetch(range(500))
+    wait_until(lambda: source.peek("bytes") == 500 * MB)
+
+
+@pytest.mark.parametrize("is_dropped", [True, False])
+def test_a_pass_that_is_left_does_not_stop_fetching_ahead_for_the_next(root, mount, is_dropped):
+    for name in ("train", "val"):
+        hollow(root / name, 800, 50_000)
+    source, cache = mount(root, 0), Cache(max_size="20M")
+    check = iter(loader_on(source.path / "val", cache, 8))
+    next(check), next(check)
+    wait_until(lambda: source.peek("bytes") > 16e6)
+    sent = settled(source)
+    if is_dropped:
+        del check
+    assert late_in(loader_on(source.path / "train", cache, 8), source, cache) < 160
+    assert source.peek("bytes") - sent < 1.05 * 800 * 50_000
+    if not is_dropped:
+        assert late_in(check, source, cache) < 80
+
+
+def test_large_files_are_fetched_ahead_when_the_cache_is_full(root, mount):
+    source, cache = mount(hollow(root, 36, 9 * MB), 0), Cache(max_size="200M")
+    loader = loader_on(source.path, cache, 1)
+    assert sorted(itertools.chain(*loader)) == list(range(36))
+    loader.sampler.set_epoch(1)
+    source.counters()
+    own = runtime_of(cache).counters.row
+    before = own[BYTES_FETCHED]
+    for _ in loader:
+        sent = settled(source, 0.1)
+    assert 15 * 9 * MB < sent < 20 * 9 * MB
+    assert own[BYTES_FETCHED] - before < sent / 4  # the helper fetched the rest
+
+
+@pytest.fixture(scope="module")
+def shelves(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shelves")
+    for size, count in SHELVES.items():
+        hollow(folder / str(size), count, size)
+    with slow_mount(folder, 0.5) as source:
+        yield source
+
+
+SHELVES = {30_000: 600, 700_000: 120, 9 * MB: 12}
+
+
+@settings(max_examples=3)
+@example(30_000, 3, "ours", 2)
+@example(9 * MB, 1.2, "shuffle", 0)
+@example(700_000, 30, "ours", 0)
+@given(
+    st.sampled_from(list(SHELVES)),
+    st.sampled_from([1.2, 3, 30]),
+    st.sampled_from(["ours", "shuffle", "in order"]),
+    st.sampled_from([0, 2]),
+)
+def test_a_later_epoch_fetches_little_more_than_what_does_not_fit(
+    shelves, tmp_path_factory, size, times_the_cap, order, workers
+):
+    count = SHELVES[size]
+    cap = int(count * size / times_the_cap)
+    with Cache(tmp_path_factory.mktemp("cache"), max_size=cap) as cache:
+        options = {"num_workers": workers, "collate_fn": numbers}
+        data = Dataset(shelves.path / str(size), cache=cache)
+        if order == "ours":
+            options["sampler"] = sampler = DistributedSampler(data, batch_size=4)
+        loader = DataLoader(data, 4, shuffle=order == "shuffle", **options)
+        for epoch in range(3):
+            if order == "ours":
+                sampler.set_epoch(epoch)
+            if epoch == 1:
+                shelves.counters()
+            seen = [index for batch in loader if not time.sleep(0.002) for index in batch]
+            assert sorted(seen) == list(range(count))
+        sent = shelves.counters()["bytes"] / 2
+        packs = runtime_of(cache).store.reclaimer.inventory(idle=False)
+        must = count * size - sum(pack.size for pack in packs)
+    assert sent <= min(1.1 * count * size, 1.1 * must + cap / 14)
+
+
+@pytest.mark.parametrize(("size", "count"), [(9 * MB, 4), (MB, 12)])
+def test_a_slow_link_is_not_asked_twice_by_anyone(root, mount, size, count):
+    source = mount(hollow(root, count, size), 0)
+    source.set(bytes_per_s=size * count // (15 if size > MB else 6))
+    code = """
+        import sys, ssdcache
+        data = ssdcache.Dataset(sys.argv[1])
+        print(len(data.__getitems__(range(len(data)))))
+    """
+    assert [result(rank) for rank in [start(code, source.path) for _ in "ab"]] == [count] * 2
+    assert settled(source) == size * count
