@@ -168,6 +168,15 @@ def test_ranks_that_read_the_same_ranges_fetch_them_once(source):
     assert source.counters()["bytes"] == 40 * 64 * KB
 
 
+@pytest.mark.parametrize("name", SIZES)
+def test_a_local_path_without_room_is_not_fetched_as_well_as_read(source, name):
+    for _ in range(2):
+        source.counters()
+        with Cache(max_size="500K") as cache:
+            assert cache.local_path(source.path / name).read_bytes() == BIG[: SIZES[name]]
+    assert source.counters()["bytes"] == SIZES[name]
+
+
 def test_evicting_local_files_does_not_look_at_them_all_for_each_new_one(tmp_path, monkeypatch):
     old, new = (
         sorted(numbered(tmp_path / name, count, 100).rglob("*.jpg"))

@@ -19,7 +19,7 @@ from ssdcache._samples import manifest
 from ssdcache._samples.samples import Samples
 from ssdcache._source.source import file_key
 from ssdcache._store import catalog
-from ssdcache._store.entry import part_key
+from ssdcache._store.entry import SPARSE, STANDALONE, part_key
 from ssdcache._store.store import Store
 
 _COUNTED_EXACTLY = 100_000  # of a larger dataset, about this many files are looked up
@@ -95,9 +95,9 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
 def _cached_size(store: Store, key: bytes, packs: set[int]) -> int:
     """Return -1 unless all of a file is cached."""
     entry = store.index.get(key)
-    parts = range(entry.part_count if entry.is_standalone else 0)
+    parts = range(entry.part_count if entry.kind in (STANDALONE, SPARSE) else 0)
     is_whole = all(store.index.get(part_key(key, entry, n)).is_stored for n in parts)
-    return entry.length if entry.is_kept and entry.pack in packs and is_whole else -1
+    return entry.length if (entry.is_kept or parts) and entry.pack in packs and is_whole else -1
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:

@@ -109,7 +109,8 @@ class Committer:
         if not entry.version:  # nothing says that the blocks of an earlier copy are this one's
             entry = entry._replace(checksum=layout.new_id())
         if request.goal in (Goal.KEEP, Goal.LOCAL):
-            return entry
+            is_same = request.sparse.is_stored and request.sparse.same_contents(entry)
+            return request.sparse.confirmed(entry.version, entry.checked) if is_same else entry
         (address,) = store.kept.append([File(request.key, request.name, b"")])
         return entry.stored_at(*address, SPARSE, False) if address else entry
 

@@ -7,10 +7,10 @@ from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.stall import Stall
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
 from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.request import Reply, Request
+from ssdcache._fetch.request import Goal, Reply, Request
 from ssdcache._run.counters import UNCHECKED
 from ssdcache._source.source import is_silence
-from ssdcache._store.entry import SPARSE, Entry
+from ssdcache._store.entry import OVERFLOWED, SPARSE, Entry
 
 _DOUBT_AFTER = 1.0  # seconds without progress, before the source's health is in question
 
@@ -54,10 +54,16 @@ class DemandFetcher(Fetcher):
         request.data = self._store.packs.read(entry, request.name)
         if request.data is not None and entry.unread:
             request.missed = self._state.is_first_use(entry)
-            self._first_reads[request.key] = slot
+            if not (request.goal is Goal.LOCAL and entry.kind == OVERFLOWED):  # it was of no use
+                self._first_reads[request.key] = slot
         return request.data is not None
 
     def _is_needed(self, request: Request, entry: Entry) -> bool:
+        if entry.kind == SPARSE:
+            request.sparse = entry
+        had_no_room = self._store.space.lacked_room or (entry.checked and not entry.is_kept)
+        if request.goal is Goal.LOCAL and had_no_room:  # without room, the caller reads the source
+            request.whole_up_to = 0
         is_down = entry.is_stored and self._health.is_still_down(request.ref.location)
         return not (is_down and self._serve_unchecked(request, entry))
 

@@ -16,7 +16,7 @@ from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Kind, Request
 from ssdcache._source.base import ChangedError
 from ssdcache._store.blocks import Blocks, Piece
-from ssdcache._store.entry import ABSENT, PART_SIZE, Entry
+from ssdcache._store.entry import ABSENT, PART_SIZE, SPARSE, Entry
 from ssdcache._store.packs import Bytes
 from ssdcache._store.store import Store
 
@@ -85,6 +85,8 @@ class Parts:
         else:  # Without a version, nobody could find parts that are not in a standalone file.
             is_streamed = request.goal is Goal.AHEAD and entry.has_parts and entry.version != 0
             has_parts = entry.is_standalone or is_streamed
+            if entry.kind == SPARSE and not has_parts:
+                request.entry = entry._replace(kind=ABSENT)
         return self._split(request) if has_parts else request
 
     def recall(self, part: Request) -> bool:

@@ -57,6 +57,7 @@ class Request:
     # While it is under way.
     damaged: Entry = NOTHING  #: a copy whose bytes turned out to be gone
     outdated: Entry = NOTHING  #: a copy that the source is known to have replaced
+    sparse: Entry = NOTHING  #: a copy in blocks, which stays if no standalone file has room
     slot: int = -1  #: of its row, if that held nothing before our claim
     began: float = 0.0
     size: int = 0  #: the bytes that the source is sending for it, once that is known
