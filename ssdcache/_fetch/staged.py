@@ -1,27 +1,21 @@
 """Reading members from an archive that is itself in the cache, without copying them again.
 
-The archive's checksums cover 4 MiB each, which is far more than a member. So when such a *unit* is
-first used and found sound, a checksum of each of its *slices* is cached, as a file would be.
+A *unit* is what one checksum of the archive covers: a part, or all of a small one.
 """
 
-import os
 import time
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
 from ssdcache._fetch.ref import Ref
 from ssdcache._source.archives.extract import extract
 from ssdcache._source.archives.members import Kind, Member
 from ssdcache._source.source import Backends
 from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key
-from ssdcache._store.packs import Bytes, checksum
+from ssdcache._store.packs import Bytes
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File
 
-_SLICE = 16 << 10
 _LOOK_AGAIN = 1.0  # seconds, after which an archive may have been staged or evicted
-_MOST_UNITS = 8192  # whose checksums a process remembers, at 2 kB each
 
 
 class Staged:
@@ -29,7 +23,6 @@ class Staged:
         self._store, self._backends = store, backends
         self._copies: dict[bytes, Entry] = {}
         self._forget_at = 0.0
-        self._sums: dict[tuple[int, int], list[int]] = {}
 
     def holds(self, ref: Ref) -> bool:
         """Tell whether the last byte of a member's range is in a cached copy of its archive."""
@@ -82,49 +75,5 @@ class Staged:
         return self._store.index.get(key)
 
     def _read_unit(self, archive: bytes, unit: Entry, start: int, end: int) -> memoryview | None:
-        name = Ref(archive).name
-        if not unit.is_stored or (sums := self._slice_sums(unit, name)) is None:
-            return None
-        first, stop = start - start % _SLICE, min(end + -end % _SLICE, unit.length)
-        base = unit.offset if unit.kind == PACKED else unit.offset * PART_SIZE
-        self._store.runs.pin(unit.pack)
-        try:
-            descriptor = os.open(self._store.folder.at(unit.file_name(name)), os.O_RDONLY)
-            try:
-                data = memoryview(os.pread(descriptor, max(stop - first, 0), base + first))
-            finally:
-                os.close(descriptor)
-        except OSError:
-            return None
-        is_sound = _sums_of(data) == sums[first // _SLICE : -(-stop // _SLICE)]
-        return data[start - first : end - first] if is_sound else None
-
-    def _slice_sums(self, unit: Entry, name: bytes) -> list[int] | None:
-        """They are known by the unit's own checksum, so they can never be out of date."""
-        if sums := self._sums.get(identity := (unit.length, unit.checksum)):
-            return sums
-        store, key = self._store, xxh3_128_digest(b"SLICES %d %d" % identity)
-        entry = store.index.get(key)
-        if entry.is_stored and (saved := store.packs.read(entry)) is not None:
-            sums = saved.view("<u8").tolist()
-        elif (data := store.packs.read(unit, name)) is not None:
-            sums = _sums_of(data.data)
-            self._save(File(key, name + b"/", np.array(sums, "<u8").tobytes()))
-        else:
-            return None
-        if len(self._sums) >= _MOST_UNITS:
-            self._sums = {}
-        self._sums[identity] = sums
-        return sums
-
-    def _save(self, file: File) -> None:
-        store = self._store
-        if address := store.kept.append([file])[0]:
-            entry = Entry(length=len(file.data), checksum=checksum(file.data))
-            with store.index.writing():
-                store.index.put(file.key, entry.stored_at(*address, PACKED, False))
-            store.kept.indexed()
-
-
-def _sums_of(data: memoryview) -> list[int]:
-    return [checksum(data[at : at + _SLICE]) for at in range(0, len(data), _SLICE)]
+        first, data = self._store.slices.read(unit, Ref(archive).name, start, end)
+        return None if data is None else data.data[start - first : end - first]

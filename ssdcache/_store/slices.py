@@ -1,51 +1,85 @@
-"""Reading a little of a part, whose checksum covers all of it.
+"""Reading a little of a part or a packed file, whose checksum covers all of it.
 
-The first read checks the whole part, and notes a checksum for each slice. Later reads copy and
-check only the slices that they need.
+The first read checks the whole, and caches a checksum for each of its slices, as a file would be.
+Later reads copy and check only the slices that they need.
 """
 
 import os
-from array import array
+from collections.abc import Callable
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
-from ssdcache._store.entry import PART, PART_SIZE, Entry
+from ssdcache._store.appender import Appender
+from ssdcache._store.entry import OVERFLOWED, PACKED, PART, PART_SIZE, Entry
 from ssdcache._store.folder import CacheFolder
+from ssdcache._store.index import Index
 from ssdcache._store.packs import Bytes, Packs, checksum
+from ssdcache._store.writer import File
 
-_SLICE = 32 << 10
-_MOST_PARTS = 16384  # 64 GiB of data, for 20 MB of memory
+_SLICE, _SUM = 16 << 10, 8
+_MOST_REMEMBERED = 8192  # in a process, at 2 kB for a part
 
 
-def _checksums(data: Bytes) -> "array[int]":
-    return array("Q", [checksum(data[at : at + _SLICE]) for at in range(0, len(data), _SLICE)])
+def _checksums(data: Bytes) -> bytes:
+    view = data.data
+    sums = [checksum(view[at : at + _SLICE]) for at in range(0, len(view), _SLICE)]
+    return np.array(sums, "<u8").tobytes()
 
 
 class Slices:
-    def __init__(self, folder: CacheFolder, packs: Packs) -> None:
-        self._folder, self._packs = folder, packs
-        self._known: dict[tuple[int, int, int], array[int]] = {}
+    def __init__(
+        self,
+        folder: CacheFolder,
+        index: Index,
+        packs: Packs,
+        kept: Appender,
+        pin: Callable[[int], None],
+    ) -> None:
+        self._folder, self._index, self._packs, self._kept = folder, index, packs, kept
+        self._pin = pin
+        self._known: dict[tuple[int, int], bytes] = {}
 
     def read(self, entry: Entry, name: bytes, start: int, stop: int) -> tuple[int, Bytes | None]:
         """Return where the slices around a range begin, and their bytes if those are sound."""
         first, last = start // _SLICE, -(-min(stop, entry.length) // _SLICE)
         start, stop = first * _SLICE, min(last * _SLICE, entry.length)
-        copy = (entry.pack, entry.offset, entry.checksum)
-        if known := self._known.get(copy):
-            data = self._unchecked(entry, name, start, stop)
-            return start, data if _checksums(data) == known[first:last] else None
-        if (whole := self._packs.read(entry, name)) is None:
+        if start >= stop or not entry.is_stored or (sums := self._sums(entry, name)) is None:
             return start, None
-        if len(self._known) >= _MOST_PARTS:
-            self._known = {}
-        self._known[copy] = _checksums(whole)
-        return start, whole[start:stop].copy()
-
-    def _unchecked(self, entry: Entry, name: bytes, start: int, stop: int) -> Bytes:
         offset = entry.offset * PART_SIZE if entry.kind == PART else entry.offset
+        if entry.kind != OVERFLOWED:
+            self._pin(entry.pack)
         try:
-            with open(self._folder.at(entry.file_name(name)), "rb", buffering=0) as file:
-                data = os.pread(file.fileno(), stop - start, offset + start)
+            descriptor = os.open(self._folder.at(entry.file_name(name)), os.O_RDONLY)
+            try:
+                data = np.frombuffer(os.pread(descriptor, stop - start, offset + start), np.uint8)
+            finally:
+                os.close(descriptor)
         except OSError:
-            data = b""
-        return np.frombuffer(data, np.uint8)
+            return start, None
+        return start, data if _checksums(data) == sums[first * _SUM : last * _SUM] else None
+
+    def _sums(self, entry: Entry, name: bytes) -> bytes | None:
+        """They are known by the checksum of the whole, so they can never be out of date."""
+        if sums := self._known.get(identity := (entry.length, entry.checksum)):
+            return sums
+        saved = self._index.get(key := xxh3_128_digest(b"SLICES %d %d" % identity))
+        if saved.is_stored and (data := self._packs.read(saved)) is not None:
+            sums = data.tobytes()
+        elif (data := self._packs.read(entry, name)) is not None:
+            sums = _checksums(data)
+            if entry.kind != OVERFLOWED:
+                self._save(File(key, name + b"/", sums))
+        else:
+            return None
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known = {}
+        self._known[identity] = sums
+        return sums
+
+    def _save(self, file: File) -> None:
+        if address := self._kept.append([file])[0]:
+            entry = Entry(length=len(file.data), checksum=checksum(file.data))
+            with self._index.writing():
+                self._index.put(file.key, entry.stored_at(*address, PACKED, False))
+            self._kept.indexed()

@@ -34,11 +34,11 @@ class Store:
         self.index = Index(self.folder, self.locks, self.space, settings)
         self.runs = Runs(self.folder, self.locks, run)
         self.packs = Packs(self.folder, settings.mmap, self.runs.pin)
-        self.slices = Slices(self.folder, self.packs)
         self._mutex = threading.RLock()  # for appending and reclaiming, which call each other
         self.kept, self.overflow, self._spare = map(
             self._appender, (Use.KEEP, Use.OVERFLOW, Use.SPARE)
         )
+        self.slices = Slices(self.folder, self.index, self.packs, self.kept, self.runs.pin)
         self.reclaimer = Reclaimer(
             *(self.folder, self.locks, self.space, self.index, self.runs, self.packs),
             spare=self._spare,
