@@ -12,6 +12,7 @@ from ssdcache._fetch.parts import blocks_of, gaps, range_request
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Request
+from ssdcache._run.counters import Tally
 from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Piece
 from ssdcache._store.entry import PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
@@ -105,11 +106,12 @@ class LargeFile(io.RawIOBase):
 
     def _load(self, position: int, needed: int) -> None:
         """Hold the bytes from a position on. All that are missing are asked for at once."""
-        reader, blocks = self._reader(), self._blocks
-        store, is_screened = reader.store, self._opened.screened  # a cut could hide credentials
-        unit = PART_SIZE if blocks.whole.is_standalone or is_screened else PAGE
+        reader, blocks, opened = self._reader(), self._blocks, self._opened
+        store, unit = reader.store, PAGE
+        if blocks.whole.is_standalone or opened.screened:  # a cut could hide credentials
+            unit = PART_SIZE
         start = position - position % PAGE
-        is_full = store.kept.is_full or self._opened.whole_up_to == _ALWAYS_WHOLE
+        is_full = store.kept.is_full or opened.whole_up_to == _ALWAYS_WHOLE
         stop = self._with_read_ahead(position, needed, is_full)
         stop = min(stop, start - start % PART_SIZE + _MOST_AT_ONCE, self._size)
         store.refresh()
@@ -119,8 +121,11 @@ class LargeFile(io.RawIOBase):
             requests = {}
             for first, last in missing:
                 first, last = first - first % unit, min(last + -last % unit, self._size)
-                requests[first] = range_request(self._opened, first, last)
-            reader.fetch(requests.values())
+                requests[first] = range_request(opened, first, last)
+            with reader.timed(Tally()):
+                reader.fetch(requests.values())
+            if not (opened.missed or opened.screened):  # the second is a list, which is not counted
+                reader.count_miss_after_all(opened)
             pieces += [Piece(at, one.data) for at, one in requests.items() if one.data is not None]
         self._hold(sorted(pieces, key=lambda piece: piece.start))
 

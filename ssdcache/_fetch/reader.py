@@ -107,6 +107,11 @@ class Reader:
         self._counters.add_reads(len(requests) + more_hits, misses, size)
         self._notices.show()
 
+    def count_miss_after_all(self, opened: Request) -> None:
+        """Count as a miss a file that was a hit when it was opened, but needs the source now."""
+        opened.missed = True
+        self._counters.add_reads(0, 1, 0)
+
     def _read_hits(self, refs: Sequence[Ref], load: Load, tally: Tally) -> Batch:
         backends = self._backends
         batch = Batch(refs, [ref.key(backends) for ref in refs])

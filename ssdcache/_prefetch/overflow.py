@@ -29,6 +29,7 @@ _REMOVED_REMEMBERED = 4096  # packs
 @dataclass(slots=True)
 class _Pack:
     size: int = 0
+    seen_unread: int = 0  #: when it last was, in ns since 1970
     #: The key and length of each file or part, with its wish, in their order of coming.
     unread: dict[Feed, deque[tuple[bytes, int, Wish]]] = field(default_factory=dict)
 
@@ -37,7 +38,7 @@ class Overflow:
     def __init__(self, store: Store, state: RunState, lanes: int) -> None:
         self._store, self._state, self._lanes = store, state, lanes
         self._packs: dict[int, _Pack] = {}  # oldest first
-        self._removed: dict[int, int] = {}  # when, in ns since 1970
+        self._removed: dict[int, int] = {}  # with their `seen_unread`
         self._share_until = 0.0
         self._excused = 0
         self._pause, self._paused_until = 0.0, 0.0
@@ -68,7 +69,7 @@ class Overflow:
             pack.unread.setdefault(wish.feed, deque()).append((key, entry.length, wish))
 
     def was_read_since(self, entry: Entry, time_ns: int) -> bool:
-        """Tell whether a copy was read, and its pack removed, since about that time."""
+        """Tell whether a copy lay in a pack that was read after that time, and has gone."""
         is_read = entry.kind == OVERFLOWED and not entry.unread
         return is_read and self._removed.get(entry.pack, 0) > time_ns
 
@@ -101,6 +102,7 @@ class Overflow:
             entry = self._store.index.get(key)
             if entry.unread and entry.pack == number:
                 if not feed.has_passed(wish):
+                    pack.seen_unread = time.time_ns()
                     return
                 feed.wasted += length
             elif not feed.has_steps:
@@ -135,7 +137,8 @@ class Overflow:
 
     def _remove(self, number: int) -> None:
         self._store.overflow.remove(number)
-        self.used -= self._packs.pop(number).size
-        self._removed[number] = time.time_ns()
+        pack = self._packs.pop(number)
+        self.used -= pack.size
+        self._removed[number] = pack.seen_unread
         if len(self._removed) > _REMOVED_REMEMBERED:
             del self._removed[next(iter(self._removed))]
