@@ -106,9 +106,9 @@ class NativeInbox(Inbox):
             if request.done:
                 self._port.cancel(ticket)
                 del self._sent[ticket]
-        for ticket, began, size in self._port.running():
+        for ticket, began, *size in self._port.running():  # an earlier build gives none
             request = self._sent[ticket][0]
-            request.began, request.size = began, size
+            request.began, request.size = began, sum(size)
 
     def close(self) -> None:
         self._port.cancel(_ALL)
