@@ -25,6 +25,19 @@ from ssdcache._store.writer import File
 Append = Callable[[Sequence[File]], list[Address | None]]
 
 
+_COUNTED = (Kind.FILE, Kind.PART)
+_new = tuple.__new__  # a third of the time that a named tuple's own constructor takes
+
+
+def _entry_at(reply: Reply, address: Address | None, kind: int, unread: bool) -> Entry:
+    _, _, asked, _, (_, version), data, checksum, _ = reply
+    assert data is not None
+    if not address:
+        return Entry(0, len(data), checksum, version, asked)
+    pack, offset = address
+    return _new(Entry, (pack, len(data), checksum, version, asked, offset, 0, 0, kind, 0, unread))
+
+
 class Committer:
     def __init__(self, store: Store, counters: Counters, overflow: Append | None = None) -> None:
         """`overflow` takes what has no room to be kept. Only prefetching has one."""
@@ -32,22 +45,28 @@ class Committer:
 
     def write(self, replies: Sequence[Reply]) -> list[Entry]:
         """Store the replies' bytes, and return the entry for each: not stored if none fit."""
-        entries, loose, unread = [], [], self._overflow is not None
+        self._count(replies)
+        entries, unread = [NOTHING] * len(replies), self._overflow is not None
+        numbers, files, local = [], [], Goal.LOCAL
         for number, reply in enumerate(replies):
-            if (entry := self._settle(reply)) is None:
-                assert reply.data is not None
-                entry = Entry(0, len(reply.data), reply.checksum, reply.stat.version, reply.asked)
-                loose.append((number, File(reply.request.key, reply.request.name, reply.data)))
-            entries.append(entry)
+            request, known, _, _, _, data, _, _ = reply
+            is_special = request.blocks or request.screened or request.goal is local
+            is_usual = data is not None and known is NOTHING and not is_special
+            if not is_usual and (entry := self._settle(reply)) is not None:
+                entries[number] = entry
+            else:
+                numbers.append(number)
+                files.append(_new(File, (request.key, request.name, data)))
         for kind, append in ((PACKED, self._store.kept.append), (OVERFLOWED, self._overflow)):
-            if loose and append:
-                addresses = append([file for _, file in loose])
-                for (number, _), address in zip(loose, addresses):
-                    if address:
-                        entries[number] = entries[number].stored_at(*address, kind, unread)
-                loose = [one for one, address in zip(loose, addresses) if not address]
-                if any(replies[n].request.kind in (Kind.FILE, Kind.PART) for n, _ in loose):
-                    self._store.warn_full()
+            if not (files and append):
+                continue
+            addresses = append(files)
+            for number, address in zip(numbers, addresses):
+                entries[number] = _entry_at(replies[number], address, kind, unread)
+            left = [at for at, address in enumerate(addresses) if not address]
+            numbers, files = [numbers[at] for at in left], [files[at] for at in left]
+            if any(replies[number].request.kind in _COUNTED for number in numbers):
+                self._store.warn_full()
         return entries
 
     def index(self, replies: Sequence[Reply], entries: list[Entry]) -> list[Entry]:
@@ -67,18 +86,28 @@ class Committer:
             entry = self._merged(reply, entry, now)
         return entry if index.put(key, entry, slot) else entry._replace(kind=ABSENT)
 
+    def _count(self, replies: Sequence[Reply]) -> None:
+        latencies, checks, size = [], 0, 0
+        for request, _, _, seconds, _, data, _, error in replies:
+            if not error and request.kind in _COUNTED:
+                latencies.append(seconds)
+                checks += data is None
+                size += len(data) if data else 0
+                for piece in request.pieces:
+                    size -= len(piece.data)
+        if latencies:
+            self._counters.add_latencies(latencies)
+            row = self._counters.row
+            row[CHECKS] += checks
+            row[FETCHES] += len(latencies) - checks
+            row[BYTES_FETCHED] += size
+
     def _settle(self, reply: Reply) -> Entry | None:
-        """Count a reply. Return its entry, or None if its bytes have yet to go into a pack."""
-        request, known, asked, seconds, stat, data, checksum, error = reply
-        store, row = self._store, self._counters.row
+        """Return a reply's entry, or None if its bytes have yet to go into a pack."""
+        request, known, asked, _, stat, data, checksum, error = reply
+        store = self._store
         if error or request.kind is Kind.SIZE:
             return Entry(length=stat.size)
-        if request.kind is Kind.FILE or request.kind is Kind.PART:
-            self._counters.add_latency(seconds)
-            row[CHECKS if data is None else FETCHES] += 1
-            row[BYTES_FETCHED] += len(data or b"")
-            for piece in request.pieces:
-                row[BYTES_FETCHED] -= len(piece.data)
         is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
         if is_same and known.is_stored:
             return known.confirmed(stat.version, asked)

@@ -38,7 +38,7 @@ class DemandFetcher(Fetcher):
         if self._stall.seconds > _DOUBT_AFTER:
             self._serve_without_the_source()
         finished = super().step(most)
-        if not self:
+        if finished or not self:
             self._stall.progress()
         self._stall.check()
         if self._first_reads:

@@ -31,12 +31,12 @@ class Downloads:
     def learn(self, replies: Collection[Reply]) -> None:
         if not replies:
             return
-        latencies, sizes, samples = [], [], []
+        latencies, sizes, samples, file = [], [], [], Kind.FILE
         for request, _, asked, seconds, _, data, _, error in replies:
             if not error:
                 size, kind = len(data) if data else 0, request.kind
                 latencies.append(seconds)
-                if kind is Kind.FILE:
+                if kind is file:
                     sizes.append(size)
                 is_long = size > _ONE_TRIP
                 sort = (id(kind), request.ref.location[0], data is None, is_long)

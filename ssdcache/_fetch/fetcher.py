@@ -21,7 +21,7 @@ from ssdcache._fetch.parts import Parts
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import REPAIRS, REPLACED, Counters
 from ssdcache._run.state import Freshness, RunState
-from ssdcache._store.entry import NOTHING, OVERFLOWED, PART_SIZE, Entry
+from ssdcache._store.entry import NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
 from ssdcache._store.store import Store
 
 UNLIMITED = 1 << 40
@@ -92,8 +92,7 @@ class Fetcher(ABC):
                 self._claim(wanted)
             store.kept.indexed()
         self._downloads.pool.adjust()
-        for reply, entry in zip(replies, entries):
-            self._conclude(reply, entry)
+        self._conclude_all(replies, entries)
         finished, self._finished = self._finished, []
         return finished
 
@@ -261,6 +260,16 @@ class Fetcher(ABC):
                 self.asked[request], request.began, request.slot = known, 0.0, slot
                 asking.append((request, known))
         self._inbox.start(asking)
+
+    def _conclude_all(self, replies: list[Reply], entries: list[Entry]) -> None:
+        for reply, entry in zip(replies, entries):
+            request = reply.request
+            if entry.kind == PACKED and reply.data is not None and not request.file:  # as most are
+                request.missed, request.data = True, reply.data
+                request.entry, request.done = entry, True
+                self._finished.append(request)
+            else:
+                self._conclude(reply, entry)
 
     def _conclude(self, reply: Reply, entry: Entry) -> None:
         request = reply.request

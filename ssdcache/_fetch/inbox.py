@@ -64,15 +64,14 @@ class NativeInbox(Inbox):
 
     def start(self, requests: Sequence[Asking]) -> None:
         files, others, sent, plan = [], [], self._sent, self._posix.native_plan()
+        file, allows = Kind.FILE, plan.allows
         for asking, ticket in zip(requests, self._tickets):
             request, known = asking
             path, _, length, _, _, _ = request.ref
-            is_whole = request.kind is Kind.FILE and length == WHOLE
-            is_plain = is_whole and path[0] == _SLASH and not request.screened
-            if is_plain and (known.version or known is NOTHING) and plan.allows(path):
-                files.append(
-                    (ticket, path, request.whole_up_to if known is NOTHING else _LOOK_ONLY)
-                )
+            is_plain = request.kind is file and length == WHOLE and not request.screened
+            is_new = known is NOTHING
+            if is_plain and path[0] == _SLASH and (is_new or known.version) and allows(path):
+                files.append((ticket, path, request.whole_up_to if is_new else _LOOK_ONLY))
                 sent[ticket] = asking
             else:
                 others.append(asking)

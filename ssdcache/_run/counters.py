@@ -1,6 +1,5 @@
 """A run's counters. Each process adds to a row of its own, so none needs a lock."""
 
-import math
 import threading
 import time
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ COUNTERS = (
 (HITS, MISSES, BYTES_READ, FETCHES, BYTES_FETCHED, CHECKS) = range(6)
 (RETRIES, REPAIRS, UNCHECKED, REPLACED, SOURCE_WAIT, SSD_WAIT) = range(6, 12)
 _BINS, _BINS_PER_DOUBLING, _FASTEST = 100, 4, 1e-5  # a latency histogram follows the counters
+_BIN_STARTS = _FASTEST * 2 ** (np.arange(1, _BINS) / _BINS_PER_DOUBLING)  # from the second on
 _ROWS, _ROW = 256, len(COUNTERS) + _BINS
 
 
@@ -40,6 +40,7 @@ class Counters:
         self._waits_until = words[_ROWS * _ROW :]  # by counter: when the latest wait ended
         start = _ROW * memory.take_number(_ROWS)  # it adds to what an ended process left there
         self.row = words[start : start + _ROW]
+        self._histogram = self._rows[start // _ROW, len(COUNTERS) :]
         self.this_thread = _Thread()
 
     def add_reads(self, reads: int, misses: int, size: int) -> None:
@@ -48,9 +49,9 @@ class Counters:
         row[MISSES] += misses
         row[BYTES_READ] += size
 
-    def add_latency(self, seconds: float) -> None:
-        number = int(_BINS_PER_DOUBLING * math.log2(max(seconds / _FASTEST, 1)))
-        self.row[len(COUNTERS) + min(number, _BINS - 1)] += 1
+    def add_latencies(self, seconds: list[float]) -> None:
+        numbers = _BIN_STARTS.searchsorted(seconds, "right")
+        self._histogram += np.bincount(numbers, minlength=_BINS)
 
     def add_wait(self, counter: int, nanoseconds: int) -> int:
         """Count a wait that ends now, less what overlaps other readers' waits; return that."""

@@ -107,15 +107,18 @@ class PackWriter:
         offsets, records = [], []
         buffers: list[bytes | Bytes] = []
         end, names_end = self.used, self._names_used
+        has_names = self.kind == PACKED
         for key, name, data in files:
-            size = padded(len(data))
-            record = name_record(key, len(data), name) if self.kind == PACKED else b""
-            if end + size > self.size or names_end + len(record) > self._names_size:
+            spare = -(length := len(data)) % _ALIGNMENT
+            record = name_record(key, length, name) if has_names else b""
+            if end + length + spare > self.size or names_end + len(record) > self._names_size:
                 break
             offsets.append(end)
             records.append(record)
-            buffers += (data, _PADDING[: size - len(data)])
-            end += size
+            buffers.append(data)
+            if spare:
+                buffers.append(_PADDING[:spare])
+            end += length + spare
             names_end += len(record)
         # The names go first, so that sealing after a kill never cuts off an indexed file.
         if self.kind == PACKED:
