@@ -382,3 +382,13 @@ def test_a_new_run_opens_an_fsspec_archive_again(root):
         (root / "next.zip").rename(root / "all.zip")
         source.begin_run(since)
         assert fetch(source, f"zip://a::{root}/all.zip") == body
+
+
+def test_small_reads_from_a_server_without_ranges_are_made_in_parts(root, web):
+    write(root, {"big": (big := contents_of(0, 9 << 20))})
+    asked = []
+    web.before = lambda method, path, environ: asked.append(environ.pop("HTTP_RANGE", None))
+    with Cache().open(f"{web.url}/big") as file:
+        for at in range(0, len(big), 300_000):
+            assert file.seek(at) == at and file.read(10) == big[at : at + 10]
+    assert len(list(filter(None, asked))) <= 4

@@ -5,6 +5,7 @@ from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
+from ssdcache._base.location import is_url
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.listings import SharedListing
 from ssdcache._fetch.members import MemberAsker, TableRequest
@@ -14,7 +15,7 @@ from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat
 from ssdcache._source.posix import real_folder
 from ssdcache._source.source import Backends, is_silence, retrying
-from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, PART_SIZE, Entry
 from ssdcache._store.store import Store
 
 
@@ -73,6 +74,12 @@ class Asker:
                 stat, file = Stat(ref.length, ref.version), Stat(ref.size, ref.version)
                 if request.pieces:
                     return stat, completed(request, partial(backend.read_range, ref.location, file))
+                is_small_read = kind is Kind.PART and not request.file and ref.length < PART_SIZE
+                if is_small_read and ref.size > LARGEST_PACKED and not is_url(ref.location):
+                    # More will follow, so the file stays open as an archive does.
+                    data = backend.read_in_archive(ref.location, file, ref.offset, ref.length)
+                    self._backends.confirm(ref.location, file)
+                    return stat, data
                 if kind is Kind.PART or wanted(stat):
                     return stat, backend.read_range(ref.location, file, ref.offset, ref.length)
                 return stat, None

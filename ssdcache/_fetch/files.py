@@ -14,7 +14,7 @@ from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Request
 from ssdcache._run.counters import Tally
 from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Piece
-from ssdcache._store.entry import PART_SIZE, SPARSE
+from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
 
 _ALWAYS_WHOLE = 128 << 10  # as much as a mount reads ahead by itself
@@ -38,7 +38,7 @@ def open_request(reader: Reader, ref: Ref) -> Request:
     if not (entry.is_kept or entry.has_parts):  # the row may have its length from an earlier read
         is_tight = entry.kind == SPARSE or kept.is_full
         if is_tight or not kept.has_room_for(max(entry.length, _ALWAYS_WHOLE)):
-            request.whole_up_to = _ALWAYS_WHOLE
+            request.whole_up_to = _ALWAYS_WHOLE if reader.sends_ranges(ref) else LARGEST_PACKED
     return request
 
 
@@ -107,9 +107,7 @@ class LargeFile(io.RawIOBase):
     def _load(self, position: int, needed: int) -> None:
         """Hold the bytes from a position on. All that are missing are asked for at once."""
         reader, blocks, opened = self._reader(), self._blocks, self._opened
-        store, unit = reader.store, PAGE
-        if blocks.whole.is_standalone or opened.screened:  # a cut could hide credentials
-            unit = PART_SIZE
+        store = reader.store
         start = position - position % PAGE
         is_full = store.kept.is_full or opened.whole_up_to == _ALWAYS_WHOLE
         stop = self._with_read_ahead(position, needed, is_full)
@@ -118,6 +116,9 @@ class LargeFile(io.RawIOBase):
         pieces = list(blocks.find(store, start, stop))
         missing = gaps(pieces, start, stop)
         if missing and missing[0][0] < needed:
+            # In a screened file, a cut could hide credentials.
+            in_parts = blocks.whole.is_standalone or opened.screened
+            unit = PART_SIZE if in_parts or not reader.sends_ranges(opened.ref) else PAGE
             requests = {}
             for first, last in missing:
                 first, last = first - first % unit, min(last + -last % unit, self._size)

@@ -59,6 +59,9 @@ class Reader:
     def request(self, ref: Ref, goal: Goal = Goal.READ) -> Request:
         return Request(ref, ref.key(self._backends), Kind.FILE, goal)
 
+    def sends_ranges(self, ref: Ref) -> bool:
+        return self._backends.sends_ranges(ref.location)
+
     def key_of(self, ref: Ref) -> bytes:
         return ref.key(self._backends)
 

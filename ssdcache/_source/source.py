@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from xxhash import xxh3_128_digest
 
@@ -72,6 +73,11 @@ class Backends:
 
                 self._remotes[server] = connect(location, self._options, self._connections)
             return self._remotes[server]
+
+    def sends_ranges(self, location: bytes) -> bool:
+        """Tell whether a small range is cheap, as far as this process has seen."""
+        hosts = getattr(self.backend(location), "without_ranges", None)
+        return not hosts or urlsplit(location).netloc not in hosts
 
     def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         """Read one of many ranges of a file. They are of this version once `confirm` returns."""

@@ -27,6 +27,7 @@ class Http:
             return aiohttp.ClientSession(**{**defaults, **arguments})
 
         self.fs = fsspec.filesystem("http", **{"get_client": client, **options, **NO_MEMORY})
+        self.without_ranges: set[bytes] = set()  #: the hosts that have sent a whole file for one
 
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
         if cached:
@@ -42,6 +43,8 @@ class Http:
         span = f"bytes={start}-{start + length - 1}"
         found, data = self._request("GET", location, stat.__eq__, Range=span)
         if data is not None and len(data) == stat.size:  # the server ignored the range
+            if length < stat.size:
+                self.without_ranges.add(urlsplit(location).netloc)
             data = data[start : start + length]
         if found != stat or data is None or len(data) != length:
             raise ChangedError
