@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
@@ -25,6 +26,32 @@ class Asker:
     ) -> None:
         self._backends, self._health, self._counters = backends, health, counters
         self._archives = MemberAsker(backends, store)
+
+    def ask_together(self, run: list[Request]) -> list[Reply]:
+        """Fetch members that `neighbours` has grouped with one read, or failing that one by one."""
+        asked, began = time.time_ns(), time.monotonic()
+        if all(request.done for request in run):
+            return [Reply(request, NOTHING, asked) for request in run]
+        for request in run:
+            request.began = began
+        try:
+            found: list[Any] = self._archives.run([request.ref for request in run])
+        except Exception:
+            return [self.ask(request, NOTHING) for request in run]
+        self._health.answered(run[0].ref.location)
+        seconds, version = time.monotonic() - began, run[0].ref.version
+        return [
+            Reply(
+                one,
+                NOTHING,
+                asked,
+                seconds,
+                Stat(len(data), version),
+                data,
+                xxh3_64_intdigest(data),
+            )
+            for one, data in zip(run, found)
+        ]
 
     def ask(self, request: Request, known: Entry, failure: OSError | None = None) -> Reply:
         """Return the source's reply, given the copy that the cache has. It never raises.

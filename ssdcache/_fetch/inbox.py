@@ -9,6 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from ssdcache._fetch.ask import Asker
 from ssdcache._fetch.health import SourceHealth
+from ssdcache._fetch.members import neighbours
 from ssdcache._fetch.pool import Pool
 from ssdcache._fetch.ref import WHOLE
 from ssdcache._fetch.request import Kind, Reply, Request
@@ -25,13 +26,16 @@ _new = tuple.__new__
 
 class Inbox:
     def __init__(self, asker: Asker, pool: Pool) -> None:
-        self._ask, self._pool = asker.ask, pool
+        self._ask, self._ask_together, self._pool = asker.ask, asker.ask_together, pool
         self._replies: SimpleQueue[Reply] = SimpleQueue()
 
     def start(self, requests: Sequence[Asking]) -> None:
         """Queue some requests. Call `pool.adjust` next."""
-        for asking in requests:
+        runs, others = neighbours(requests)
+        for asking in others:
             self._pool.submit(self._ask, asking, self._put)
+        for run in runs:
+            self._pool.submit(self._ask_together, (run,), self._put_all)
 
     def take(self, timeout: float) -> list[Reply]:
         """Return the replies that have come, waiting this long for the first."""
@@ -50,6 +54,11 @@ class Inbox:
 
     def _put(self, reply: Reply) -> None:
         self._replies.put(reply)
+
+    def _put_all(self, replies: list[Reply]) -> None:
+        for reply in replies[:-1]:
+            self._replies.put(reply)
+        self._put(replies[-1])
 
 
 class NativeInbox(Inbox):

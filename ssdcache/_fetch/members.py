@@ -2,7 +2,7 @@
 
 import dataclasses
 import errno
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from xxhash import xxh3_128_digest
@@ -12,7 +12,7 @@ from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Request
 from ssdcache._fetch.staged import Staged
 from ssdcache._source.archives import tar
-from ssdcache._source.archives.extract import StaleIndexError, check_headers, extract, refusal
+from ssdcache._source.archives.extract import Data, StaleIndexError, check_headers, extract, refusal
 from ssdcache._source.archives.indexes import Origin
 from ssdcache._source.archives.members import ArchiveError, File, Kind, Member, Members
 from ssdcache._source.archives.paths import place_of
@@ -25,7 +25,7 @@ from ssdcache._source.archives.table import (
 )
 from ssdcache._source.base import ChangedError, Stat, Wanted
 from ssdcache._source.source import Backends, retrying
-from ssdcache._store.entry import LARGEST_PACKED
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
 from ssdcache._store.store import Store
 
 T = TypeVar("T")
@@ -33,6 +33,9 @@ T = TypeVar("T")
 NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that names no file
 COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _ATTEMPTS_IN_A_SCAN = 4
+_LONGEST_RUN = 512 << 10  # of members that one read brings; more would cost parallelism
+_WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
+_TAR, _DEFLATED = int(Kind.TAR), int(Kind.DEFLATED)
 
 
 class ArchiveChangedError(ChangedError):
@@ -58,6 +61,32 @@ def table_key(backends: Backends, archive: bytes, variant: bytes = b"") -> bytes
     return xxh3_128_digest(b"TABLE" + backends.key(archive) + variant)
 
 
+def neighbours(
+    requests: Sequence[tuple[Request, Entry]],
+) -> tuple[list[list[Request]], list[tuple[Request, Entry]]]:
+    """Group the small members that follow each other in an archive, as a sample's do.
+
+    Return the groups, and the other requests with their cached copies.
+    """
+    runs: list[list[Request]] = []
+    others, archive, first, end = [], (b"", 0), 0, 0
+    for asking in requests:
+        request, known = asking
+        location, _, size, version, _, member = request.ref
+        if not member or known is not NOTHING or size > _LONGEST_RUN or member[1][4] > _DEFLATED:
+            others.append(asking)
+            continue
+        offset, length = member[1][:2]
+        is_next = (location, version) == archive and 0 <= offset - end <= _WIDEST_GAP
+        if is_next and offset + length - first <= _LONGEST_RUN:
+            runs[-1].append(request)
+        else:
+            runs.append([request])
+            archive, first = (location, version), offset
+        end = offset + length
+    return runs, others
+
+
 class MemberAsker:
     def __init__(self, backends: Backends, store: Store) -> None:
         self._backends, self._store, self._staged = backends, store, Staged(store, backends)
@@ -77,7 +106,7 @@ class MemberAsker:
             is_large = member.kind == Kind.STORED and member.size > LARGEST_PACKED
             if wanted(stat) or not (member.kind == Kind.TAR or is_large):
                 data = self.read(ref.location, file, member.offset, member.length)
-                return stat, extract(member, name, data)
+                return stat, bytes(extract(member, name, data))
             if member.kind == Kind.TAR:
                 headers = self.read(ref.location, file, member.offset, member.length - member.size)
                 check_headers(member, name, headers)
@@ -86,6 +115,16 @@ class MemberAsker:
             keys = [table_key(self._backends, ref.location, one) for one in (b"", COMPLETED)]
             self._store.reclaimer.forget(keys)
             raise
+
+    def run(self, refs: Sequence[Ref]) -> list[Data]:
+        """Return the contents of neighbouring members, from one read."""
+        members = [Member._make(ref.member[1][:6]) for ref in refs if ref.member]
+        start, end = members[0].offset, members[-1].offset + members[-1].length
+        location, _, _, version, size, _ = refs[0]
+        # In a zip, each member's CRC already proves that it is of this version.
+        confirm = any(member.kind == _TAR for member in members)
+        data = memoryview(self.read(location, Stat(size, version), start, end - start, confirm))
+        return [extract(one, b"", data[one.offset - start :][: one.length]) for one in members]
 
     def table(self, request: TableRequest, wanted: Wanted, known: int) -> tuple[Stat, bytes | None]:
         """Return an archive's encoded table, unless it still has the version that is `known`."""

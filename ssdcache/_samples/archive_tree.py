@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import operator
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,9 @@ MOST_LINKED_FOLDERS = 100_000  #: a few links can lead to the same folders in co
 MISSING = -1
 _MOST_HOPS = 40  # as in Linux
 _CLUTTER = b"__MACOSX"
+
+Rows = NDArray[np.int64]
+_NO_ROWS = np.empty(0, np.int64)
 
 
 class Tree:
@@ -90,10 +94,10 @@ class Tree:
             yield folder, Listing(names, list(map(rows.__getitem__, names)), [], [])
 
     def _entries(
-        self, folder: bytes, files: dict[bytes, list[int]], folders: dict[bytes, set[bytes]]
+        self, folder: bytes, files: dict[bytes, Rows], folders: dict[bytes, set[bytes]]
     ) -> tuple[dict[bytes, int], dict[bytes, bytes]]:
         """Return the row of each file in a folder, and the real path of each subfolder."""
-        own = np.array(files.get(folder, []), np.int64)
+        own = files.get(folder, _NO_ROWS)
         starts = (self._starts[own] + len(_under(folder, b""))).tolist()
         names = map(
             self._joined.__getitem__, map(slice, starts, (self._starts[own + 1] - 1).tolist())
@@ -115,16 +119,20 @@ class Tree:
                     (rows[name],) = self.find([path])
         return rows, below
 
-    def _folders(self) -> tuple[dict[bytes, list[int]], dict[bytes, set[bytes]]]:
+    def _folders(self) -> tuple[dict[bytes, Rows], dict[bytes, set[bytes]]]:
         """Return the rows of each folder's files, and the names of each folder's subfolders."""
         kinds = self.members.rows["kind"]
-        is_folder = ((kinds == Kind.FOLDER) | (kinds == Kind.UNLISTABLE)).tolist()
-        files: dict[bytes, list[int]] = defaultdict(list)
-        for row, path in enumerate(itertools.chain.from_iterable(in_batches(self._joined))):
-            if is_folder[row]:
-                files.setdefault(path, [])
-            elif path:
-                files[path.rpartition(b"/")[0]].append(row)
+        is_folder = (kinds == Kind.FOLDER) | (kinds == Kind.UNLISTABLE)
+        numbers: dict[bytes, int] = defaultdict(itertools.count().__next__)
+        paths = itertools.chain.from_iterable(in_batches(self._joined))
+        parents = map(operator.itemgetter(0), map(bytes.rpartition, paths, itertools.repeat(b"/")))
+        parent_of = np.fromiter(map(numbers.__getitem__, parents), np.int32, len(kinds))
+        rows = np.flatnonzero(~is_folder & (np.diff(self._starts) > 1))
+        rows = rows[np.argsort(parent_of[rows], kind="stable")]
+        ends = np.bincount(parent_of[rows], minlength=len(numbers)).cumsum()
+        files = dict(zip(numbers, np.split(rows, ends[:-1])))
+        for row in np.flatnonzero(is_folder).tolist():
+            files.setdefault(self._path(row), _NO_ROWS)
         folders: dict[bytes, set[bytes]] = {b"": set()}
         for path in files:
             folders.setdefault(path, set())

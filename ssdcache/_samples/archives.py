@@ -98,6 +98,11 @@ class Archives:
             todo = {number: todo[number] for number in ways if not places[number]}
         return places
 
+    def release(self) -> None:
+        """Let go of the tables, which a manifest has replaced. The cache still has them."""
+        self._by_spelling = {name: None for name, one in self._by_spelling.items() if not one}
+        self._members_held = 0
+
     def members(self, places: Sequence[Place]) -> list[Member]:
         by_archive: dict[Archive, list[int]] = {}
         for number, place in enumerate(places):

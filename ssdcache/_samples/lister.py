@@ -250,6 +250,8 @@ class Lister:
                     self._protect_for(found)
                     found = manifest.save(store, number, found)
         self._protect_for(found)
+        if found.archives:
+            self._resolver.archives.release()
         root = os.fsdecode(public_name(self.root))
         endpoint = self._backends.backend(self.root).endpoint.decode()
         record = {"root": root, "endpoint": endpoint, "manifest": number, "files": len(found)}

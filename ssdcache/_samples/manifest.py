@@ -258,8 +258,8 @@ class _PackedColumns:
     def add(self, samples: int, members: Rows | None, counts: Indices | None) -> None:
         self._outside += samples if members is None else 0
         if members is not None or self._members:
-            self._members += outside_any_archive(self._outside).tobytes()
-            self._members += b"" if members is None else members.tobytes()
+            self._members += outside_any_archive(self._outside).tobytes() if self._outside else b""
+            self._members += b"" if members is None else members.view(np.uint8).data
             self._outside = 0
         if counts is not None:
             self._counts += counts.astype("<i8").tobytes()

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ssdcache._base.location import is_absolute, join, location_of, show
 from ssdcache._order.permutation import Indices
@@ -18,15 +19,20 @@ from ssdcache._source.archives.paths import may_enter_archive
 def widened(rows: Rows, archive: Any) -> Rows:
     """Turn rows of an archive's table into those of a manifest."""
     members = np.zeros(len(rows), MEMBER)
-    members[list(ROW.names or ())] = rows
+    # As bytes, since NumPy copies records one field at a time.
+    _bytes_of(members)[:, : ROW.itemsize] = _bytes_of(rows)
     members["archive"] = archive
     return members
+
+
+def _bytes_of(rows: Rows) -> NDArray[np.uint8]:
+    return rows.view(np.uint8).reshape(len(rows), rows.itemsize)
 
 
 def readable(archive: Archive, rows: Indices, number: int) -> Rows:
     """Return some members as a manifest has them, or refuse now rather than in mid-epoch."""
     table = archive.table.members
-    found = table.rows[rows]
+    found = table.rows.take(rows)
     for row in rows[found["kind"] > Kind.DANGLING][:1].tolist():
         if error := refusal(table.name(row), table[row].kind):
             raise type(error)(error.errno, error.strerror, show(archive.version.location))

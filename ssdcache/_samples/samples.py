@@ -42,7 +42,7 @@ class Samples(NamedTuple):
         manifest, names = self.manifest, self.manifest.names(indices)
         if not (archives := manifest.archives):
             return whole_files(map(self.location, names))
-        rows = manifest.members[manifest.member_rows(indices)].tolist()
+        rows = manifest.members.take(manifest.member_rows(indices)).tolist()
         if manifest.firsts is None:
             return [
                 Ref(path) if row[6] == NO_ARCHIVE else member_ref(archives[row[6]], path, row)

@@ -8,6 +8,8 @@ import zlib
 from ssdcache._source.archives.headers import BLOCK, Parser
 from ssdcache._source.archives.members import ArchiveError, File, Kind, Member
 
+Data = bytes | memoryview
+_TAR = int(Kind.TAR)
 LOCAL_HEADER = struct.Struct("<4s22xHH")  # a zip's: the signature, and two lengths to skip
 
 _REFUSALS: dict[int, str] = {
@@ -32,11 +34,11 @@ def refusal(name: bytes, kind: int) -> OSError | None:
     return OSError(errno.ENOENT, f"The link {os.fsdecode(name)!r} leads to no file in the archive")
 
 
-def extract(member: Member, name: bytes, data: bytes) -> bytes:
+def extract(member: Member, name: bytes, data: Data) -> Data:
     """Return a member's contents, given its range. The name is for messages."""
-    if member.kind == Kind.TAR:
+    if member.kind == _TAR:
         start = member.length - member.size
-        check_headers(member, name, data[:start])
+        check_headers(member, name, bytes(data[:start]))
         return data[start:]
     start = data_start(data)
     try:
@@ -55,7 +57,7 @@ def extract(member: Member, name: bytes, data: bytes) -> bytes:
     )
 
 
-def data_start(data: bytes) -> int:
+def data_start(data: Data) -> int:
     """Return the length of the local header that a zip's member starts with."""
     signature, name, extra = LOCAL_HEADER.unpack_from(data)
     if signature != b"PK\3\4":

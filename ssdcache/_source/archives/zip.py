@@ -54,7 +54,7 @@ def scan(file: File, head: bytes) -> Members:
         with contextlib.suppress(ArchiveError):
             if member.size <= LONGEST_NAME and member.length <= 2 * _LONGEST_LOCAL_HEADER:
                 data = file.read(member.offset, member.length)
-                return extract(member, b"", data).partition(b"\0")[0]
+                return bytes(extract(member, b"", data)).partition(b"\0")[0]
         return b"/"  # which leads nowhere
 
     def inner(row: int) -> Members:
