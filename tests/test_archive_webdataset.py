@@ -87,6 +87,7 @@ def test_indexed_shards_are_not_scanned(root, tmp_path, mount):
         data = WebDataset(source.path, index_paths=index_paths, cache=Cache(tmp_path / f"n{node}"))
         assert source.counters()["reads"] <= 4 * 3
         assert everything(data) == library(paths)
+        assert source.counters()["reads"] < 4 * 50  # neighbours come together
 
 
 def test_warm_fetches_a_nodes_samples(root, mount):

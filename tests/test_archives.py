@@ -329,6 +329,16 @@ def test_members_are_served_from_a_staged_archive(root, tmp_path, mount, count, 
     assert 0 < source.counters()["reads"] < 5
 
 
+def test_a_large_member_is_served_from_a_staged_archive(root, mount):
+    big = contents_of(1, 9 << 20)
+    source = mount(write(root, {"x.zip": zip_bytes({"a": b"1", "big.h5": big})}))
+    cli("warm", source.path / "x.zip")
+    source.counters()
+    with Cache().open(source.path / "x.zip/big.h5") as file:
+        assert file.read() == big == bytes(Dataset(source.path / "x.zip")[1][0])
+    assert not source.counters()["reads"]
+
+
 def test_a_replaced_archive_gives_up_the_room_of_its_old_members(root):
     def epoch():
         with Cache(max_size="30M") as cache:

@@ -36,6 +36,12 @@ def _error() -> OSError:
     return OSError(code, os.strerror(code))
 
 
+def trim_memory() -> None:
+    """Give freed memory back to the system. glibc keeps what other threads allocated."""
+    if trim := getattr(_libc, "malloc_trim", None):
+        trim(0)
+
+
 def anonymous_file(name: str) -> int:
     """Open a file in memory. conda-forge's Python is built without `os.memfd_create`."""
     if (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:

@@ -33,7 +33,7 @@ class Asker:
         if all(request.done for request in run):
             return [Reply(request, NOTHING, asked) for request in run]
         for request in run:
-            request.began = began
+            request.began, request.size = began, request.ref.length
         try:
             found: list[Any] = self._archives.run([request.ref for request in run])
         except Exception:
@@ -99,16 +99,19 @@ class Asker:
                 return backend.read(ref.location, wanted, bool(known.version) or kind is Kind.SIZE)
             else:
                 stat, file = Stat(ref.length, ref.version), Stat(ref.size, ref.version)
+                is_in_member = request.blocks and request.blocks.name != ref.name
+                read = self._archives.read if is_in_member else backend.read_range
                 if request.pieces:
-                    return stat, completed(request, partial(backend.read_range, ref.location, file))
+                    return stat, completed(request, partial(read, ref.location, file))
                 is_small_read = kind is Kind.PART and not request.file and ref.length < PART_SIZE
-                if is_small_read and ref.size > LARGEST_PACKED and not is_url(ref.location):
+                is_kept_open = ref.size > LARGEST_PACKED and not is_url(ref.location)
+                if is_small_read and is_kept_open and not is_in_member:
                     # More will follow, so the file stays open as an archive does.
                     data = backend.read_in_archive(ref.location, file, ref.offset, ref.length)
                     self._backends.confirm(ref.location, file)
                     return stat, data
                 if kind is Kind.PART or wanted(stat):
-                    return stat, backend.read_range(ref.location, file, ref.offset, ref.length)
+                    return stat, read(ref.location, file, ref.offset, ref.length)
                 return stat, None
             return Stat(len(data), 0), data
 

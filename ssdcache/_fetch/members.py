@@ -73,7 +73,8 @@ def neighbours(
     for asking in requests:
         request, known = asking
         location, _, size, version, _, member = request.ref
-        if not member or known is not NOTHING or size > _LONGEST_RUN or member[1][4] > _DEFLATED:
+        is_small = size <= _LONGEST_RUN and size <= request.whole_up_to
+        if not (member and is_small and known is NOTHING and member[1][4] <= _DEFLATED):
             others.append(asking)
             continue
         offset, length = member[1][:2]

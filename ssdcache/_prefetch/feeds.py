@@ -103,8 +103,8 @@ class Feed(ABC):
     def _own(self, samples: Samples | None, wanted: Any, shift: int = 0) -> list[Ref]:
         """Return this lane's part of the files, but for members of archives that are cached."""
         resolver, reader, _, _, lane, lanes = self._surroundings
-        refs = resolver.refs(wanted) if samples is None else samples.refs(wanted, resolver)
-        own = refs[(lane + shift) % lanes :: lanes]
+        some = wanted[(lane + shift) % lanes :: lanes]  # a sample's members share one read
+        own = resolver.refs(some) if samples is None else samples.refs(some, resolver)
         return [ref for ref in own if not (ref.member and reader.staged.holds(ref))]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from ssdcache._base import libc
 from ssdcache._base.location import as_folder, encoded, join, parent, public_name, show, show_folder
 from ssdcache._fetch.files import file_of
 from ssdcache._fetch.reader import Reader
@@ -83,13 +84,16 @@ class Lister:
         return bool(self._place)
 
     def samples(self) -> Samples:
-        if self._recipe.shards:
-            return self._from_shards(self._recipe.shards)
         if self._recipe.list_file is not None:
             return self._from_list_file(self._recipe.list_file)
-        if self._place:
-            return self._from_archive(self._place)
-        return self._from_tree(dict(self._walk()))
+        if self._recipe.shards:
+            samples = self._from_shards(self._recipe.shards)
+        elif self._place:
+            samples, self._place = self._from_archive(self._place), None
+        else:
+            return self._from_tree(dict(self._walk()))
+        libc.trim_memory()  # of the tables, before workers are forked with it
+        return samples
 
     def find(self, share: Share) -> Iterator[list[Ref]]:
         """Yield the Refs in one node's share as they are found, before the listing is whole."""

@@ -7,6 +7,7 @@ import operator
 import os
 import stat
 import struct
+import sys
 import zipfile
 from typing import Any
 
@@ -32,6 +33,9 @@ _LONGEST_LOCAL_HEADER = LOCAL_HEADER.size + 2 * 0xFFFF
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _KINDS = {zipfile.ZIP_STORED: Kind.STORED, zipfile.ZIP_DEFLATED: Kind.DEFLATED}
 _OTHER_METHOD = Kind.OTHER_METHOD
+# How zipfile decodes a name that is not marked as UTF-8. Both keep its bytes; Latin-1 is quicker.
+_LEGACY = "latin-1" if sys.version_info >= (3, 11) else "cp437"
+_OPTIONS: dict[str, Any] = {} if _LEGACY == "cp437" else {"metadata_encoding": _LEGACY}
 
 
 def scan(file: File, head: bytes) -> Members:
@@ -79,7 +83,7 @@ class _Directory(zipfile.ZipFile):
         self.links: list[int] = []
         self._sink = _Sink(self._take)
         try:
-            super().__init__(stream)
+            super().__init__(stream, **_OPTIONS)
         except ArchiveError:
             raise
         except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
@@ -111,7 +115,7 @@ class _Directory(zipfile.ZipFile):
         elif stat.S_ISLNK(info.external_attr >> 16):
             self.links.append(len(self.members))
         # Without the flag, names are in whatever the writer's system used: keep their bytes.
-        stored = name.encode() if name.isascii() or flags & _UTF8 else name.encode("cp437")
+        stored = name.encode() if name.isascii() or flags & _UTF8 else name.encode(_LEGACY)
         row = (info.header_offset, info.compress_size, size, info.CRC, kind, False)
         self.members.add(stored.partition(b"\0")[0] if 0 in stored else stored, row)
 
