@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from ssdcache import Cache
+from ssdcache import Cache, enable
 from tests.support.files import contents_of, disk_use, flip_byte, largest_pack, numbered, write
 from tests.support.processes import cli_json, result, start
 from tests.support.slowfs import slow_mount
@@ -112,6 +112,14 @@ def test_a_reader_of_half_a_file_fetches_and_keeps_about_half(source, cache_dir,
         assert cost(source, cache.open, "large", reads) < 0.7 * len(BIG)
         assert not cost(source, cache.open, "large", reads)
     assert disk_use(cache_dir) < 0.7 * len(BIG)
+
+
+def test_an_unchanged_scripts_reads_are_fetched_almost_as_exactly(source):
+    reads = [(at, 100_000) for at in range(0, len(BIG), 1_000_000)]
+    with Cache(max_size="100K") as cache:
+        exact = cost(source, cache.open, "large", reads)
+    with enable(source.path):
+        assert cost(source, lambda path: open(path, "rb"), "large", reads) < 1.05 * exact  # noqa: SIM115
 
 
 def test_the_parts_that_fit_of_a_file_that_is_read_whole_are_kept(source):

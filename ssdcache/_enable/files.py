@@ -87,7 +87,9 @@ def _cached(real: Any, path: str, name: Any, mode: str, buffering: Any, *text: A
         return real(name, mode, buffering, *text, opener=opener)
     if not (file := state.current and state.current.open(path)):
         return None
-    buffered = io.BufferedReader(copies.Raw(file, path, name))
+    from ssdcache._fetch.files import rebuffered
+
+    buffered = rebuffered(file, lambda inner: copies.Raw(inner, path, name))
     if is_binary:
         return buffered
     wrapper = io.TextIOWrapper(buffered, *text)

@@ -18,6 +18,7 @@ from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
 
 _ALWAYS_WHOLE = 128 << 10  # as much as a mount reads ahead by itself
+_LONG_READ = 16 * PAGE  # beside which one more page costs less than a second request
 _MOST_AT_ONCE = 16 * PART_SIZE
 # Reading ahead may be in vain, so it takes a share of what has been read in a row: one that is
 # within a tenth if nothing can be kept. With room it starts by doubling, for longer at a file's
@@ -47,6 +48,14 @@ def file_of(opened: Request, reader: Callable[[], Reader]) -> BinaryIO:
     return _Buffered(LargeFile(opened, reader)) if opened.data is None else in_memory(opened.data)
 
 
+def rebuffered(file: BinaryIO, wrap: Callable[[Any], io.RawIOBase]) -> io.BufferedReader:
+    """Return a plain BufferedReader that reads an unread file of ours through a wrapper."""
+    if isinstance(file, _Buffered) and isinstance(large := file.detach(), LargeFile):
+        large.is_behind_a_page = True
+        return io.BufferedReader(wrap(large), PAGE)
+    return io.BufferedReader(wrap(file))
+
+
 class LargeFile(io.RawIOBase):
     """One version of a file, of which only what is read is fetched."""
 
@@ -55,6 +64,7 @@ class LargeFile(io.RawIOBase):
         self._blocks = blocks_of(opened)
         self.name = show(opened.ref.location)
         self.needed_until = 0  #: where the caller's read ends, if it comes through a buffer
+        self.is_behind_a_page = False  #: it comes through a buffer of one page, which does not tell
         self._position = 0
         self._held: deque[tuple[int, int, memoryview]] = deque(maxlen=_PIECES_HELD)  # newest first
         self._run_start = self._run_stop = 0  # of the latest reads that followed each other
@@ -79,7 +89,7 @@ class LargeFile(io.RawIOBase):
         target = memoryview(buffer).cast("B")
         start = position = self._position
         end = min(start + len(target), self._size)
-        needed = min(self.needed_until, self._size) if self.needed_until > start else end
+        needed = min(self._need(start, len(target)), self._size)
         if start != self._run_stop:
             self._run_start = start
         while position < end:
@@ -97,6 +107,15 @@ class LargeFile(io.RawIOBase):
     def close(self) -> None:
         self._held.clear()
         super().close()
+
+    def _need(self, start: int, length: int) -> int:
+        """Return where the caller's read ends."""
+        if self.needed_until > start:
+            return self.needed_until
+        if self.is_behind_a_page and length <= PAGE:  # the buffer asks again if it needs more
+            return start + 1
+        has_a_rest = self.is_behind_a_page and length >= _LONG_READ
+        return start + length + has_a_rest * (PAGE - 1)
 
     def _held_from(self, position: int) -> memoryview | None:
         for start, stop, data in self._held:
