@@ -1,6 +1,5 @@
 """Wiring one process together, and following its run across forks, pickles and its end."""
 
-import _thread
 import atexit
 import dataclasses
 import os
@@ -8,7 +7,7 @@ import threading
 import time
 import weakref
 
-from ssdcache._base import scratch
+from ssdcache._base import scratch, threads
 from ssdcache._base.prolog import prolog_check
 from ssdcache._base.settings import Settings
 from ssdcache._fetch.ask import Asker
@@ -148,7 +147,7 @@ class Handle:
 
     def _adopt(self, runtime: Runtime) -> None:
         # In a thread of its own, since a collection can interrupt code that holds our locks.
-        self._finalizer = weakref.finalize(self, _thread.start_new_thread, runtime.close, ())
+        self._finalizer = weakref.finalize(self, threads.start, runtime.close, to_its_end=True)
         self._finalizer.atexit = False
         self.run, self.latest = runtime.run, runtime
         _by_run[runtime.run.id] = self

@@ -61,3 +61,11 @@ def test_the_helper_outlasts_a_long_wait_for_a_lock(root, capfd):
         finish(holder)
         wait_until(lambda: cache.stats()["fetches"] == 4)
     assert not capfd.readouterr().err
+
+
+def test_a_cache_that_is_dropped_just_before_the_exit_is_still_closed(root, cache_dir):
+    numbered(root, 10)
+    for _ in range(3):
+        script = "import sys, ssdcache; list(ssdcache.Dataset(sys.argv[1]))"
+        assert finish(start(script, root))[1].count("\n") <= 1
+        assert not list(cache_dir.rglob("*.open"))

@@ -6,12 +6,12 @@ cache can answer and that skips our queues: is there a file of this random name?
 only while neither a probe nor any other request gets an answer.
 """
 
-import _thread
 import contextlib
 import os
 import secrets
 import time
 
+from ssdcache._base import threads
 from ssdcache._base.location import as_folder, is_url, parent
 from ssdcache._base.mounts import remote_mount
 from ssdcache._base.stall import LONGEST_GAP
@@ -79,7 +79,7 @@ class SourceHealth:
         if doubt.wants_probe(now):
             doubt.sent = now
             with contextlib.suppress(RuntimeError):  # out of threads
-                _thread.start_new_thread(self._probe, (server, doubt, now))
+                threads.start(self._probe, server, doubt, now)
         is_down = doubt.is_down(now)
         doubt.was_down |= is_down
         return is_down

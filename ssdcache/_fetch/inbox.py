@@ -114,9 +114,9 @@ class NativeInbox(Inbox):
             if request.done:
                 self._port.cancel(ticket)
                 del self._sent[ticket]
-        for ticket, began, *size in self._port.running():  # an earlier build gives none
+        for ticket, began, size in self._port.running():
             request = self._sent[ticket][0]
-            request.began, request.size = began, sum(size)
+            request.began, request.size = began, size
 
     def close(self) -> None:
         self._port.cancel(_ALL)

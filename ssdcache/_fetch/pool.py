@@ -4,7 +4,6 @@ Python's threads run any call. The C extension has its own, the crew, for whole 
 The two share one width.
 """
 
-import _thread
 import contextlib
 import os
 import threading
@@ -15,7 +14,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ssdcache import _native
-from ssdcache._base import limits
+from ssdcache._base import limits, threads
 from ssdcache._fetch.limit import Limit, Sample
 from ssdcache._fetch.throttle import Throttle
 
@@ -88,8 +87,7 @@ class Pool:
 
     def _start(self) -> bool:
         try:
-            # Not threading.Thread, whose start() waits for the new thread to get the GIL.
-            _thread.start_new_thread(self._work, ())
+            threads.start(self._work)
         except RuntimeError:  # the process is at its limit; the threads that it has will do
             if not self._awake:
                 self._run_one()

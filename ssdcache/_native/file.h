@@ -21,8 +21,9 @@ typedef struct {
     size_t mount_count;
 
     int outcome;
-    int64_t size, mtime; /* in ns since 1970 */
-    char *data;          /* from malloc, if it was read */
+    _Atomic int64_t size; /* the only result that may be looked at while it is being read */
+    int64_t mtime;        /* in ns since 1970 */
+    char *data;           /* from malloc, if it was read */
 } File;
 
 void read_file(File *file);

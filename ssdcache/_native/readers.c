@@ -139,7 +139,7 @@ static PyObject *running(Object *self, PyObject *unused) {
     Job *copies = malloc((self->crew->running.count + 1) * sizeof(Job)), *end = copies;
     for (Job *job = self->crew->running.first; copies && job; job = job->next)
         if (job->port == self->port) {
-            end->file.size = __atomic_load_n(&job->file.size, __ATOMIC_RELAXED);
+            end->file.size = job->file.size;
             if (end->file.size > job->file.largest) end->file.size = 0;
             end->ticket = job->ticket, end++->began = job->began;
         }

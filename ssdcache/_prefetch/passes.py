@@ -5,7 +5,6 @@ that sends while a `Span` is entered belongs to the pass. The helper keeps such 
 way ahead of the loader, and drops them if the pass is abandoned. Any other prefetch is done whole.
 """
 
-import _thread
 import contextlib
 import os
 import secrets
@@ -14,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from enum import Enum
 from typing import Any, NamedTuple
+
+from ssdcache._base import threads
 
 _REPORT_EVERY = 0.005  # seconds
 _STEPS_ALWAYS_REPORTED = 64  # a loader draws the first ones for its workers in one burst
@@ -66,7 +67,7 @@ class Pass:
         self.progress = self.progress._replace(state=state)
         if self.listeners and os.getpid() == self._pid:
             with contextlib.suppress(RuntimeError):  # out of threads, or Python is exiting
-                _thread.start_new_thread(self._report, ())
+                threads.start(self._report)
 
     def _report(self) -> None:
         for send in list(self.listeners):
