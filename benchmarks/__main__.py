@@ -10,7 +10,8 @@ from pathlib import Path
 import ssdcache
 from benchmarks.harness import Bench
 
-USUAL = ("cold", "sweep", "ranks", "consumer", "warm", "unchanged", "copying", "large", "scale")
+USUAL = ("cold", "ceiling", "sweep", "ranks", "neighbours", "consumer", "warm", "unchanged")
+USUAL += ("copying", "large", "scale")
 ON_REQUEST = ("accuracy", "soak", "gpu", "dlio")
 
 parser = argparse.ArgumentParser(description=__doc__)

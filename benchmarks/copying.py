@@ -4,7 +4,8 @@ import shlex
 import subprocess
 import sys
 
-from benchmarks.harness import seconds
+from benchmarks.ceiling import c_loop
+from benchmarks.harness import names_in, seconds
 from tests.support.slowfs import slow_mount
 
 COUNT = 12_000
@@ -30,8 +31,11 @@ def tools(bench):
 
         return run
 
-    with slow_mount(bench.files(COUNT, 16_000), 2) as mount:
-        bench.compare("12,000 x 16 kB, 2 ms", {name: timed(*tool) for name, tool in TOOLS.items()})
+    with slow_mount(local := bench.files(COUNT, 16_000), 2) as mount:
+        contenders = {name: timed(*tool) for name, tool in TOOLS.items()}
+        ceiling = c_loop(bench, mount.path, names_in(local))
+        contenders["ceiling: C loop"] = lambda scratch: {"files/s": ceiling(scratch)["files/s"]}
+        bench.compare(f"{COUNT:,} x 16 kB, 2 ms", contenders)
 
 
 TABLES = [tools]

@@ -1,11 +1,14 @@
 """Eight readers under random faults, with every read compared with the source.
 
 The cache is on a small disk of its own, with room for about two thirds of the data. Readers 0 and
-1 are never killed, so their memory and descriptors show any leak.
+1 are never killed, so their memory and descriptors show any leak. Five read loose files, one a
+tar, one a zip, and one runs an unchanged script under `ssdcache run`, again and again.
 """
 
 import contextlib
 import errno
+import io
+import json
 import logging
 import multiprocessing
 import os
@@ -13,18 +16,38 @@ import random
 import shutil
 import signal
 import subprocess
+import sys
+import tarfile
 import time
+import zipfile
 from collections import Counter
 
 import psutil
 
 import ssdcache
 from benchmarks.harness import private_mb, table
-from tests.support.files import contents_of, flip_byte, numbered
+from tests.support.files import contents_of, flip_byte, number_in, numbered
 from tests.support.processes import CLI, small_disk
 from tests.support.slowfs import slow_mount
 
-COUNT, SIZE, READERS, CAP = 3000, 20_000, 8, "48M"
+COUNT, MEMBERS, SIZE, READERS, CAP = 2400, 300, 20_000, 8, "48M"
+ARCHIVES = COUNT  # where their version is, among the files'
+SCRIPT = """
+import json, sys, pathlib, torch
+from tests.support.files import contents_of, number_in
+paths = sorted(pathlib.Path(sys.argv[1]).glob("*/*.jpg"))
+
+class Files:
+    def __len__(self):
+        return len(paths)
+
+    def __getitem__(self, index):
+        found = paths[index].read_bytes()
+        return index, number_in(found), found == contents_of(number_in(found), 20_000)
+
+loader = torch.utils.data.DataLoader(Files(), 30, shuffle=True, num_workers=1, collate_fn=list)
+print(json.dumps([sample for _ in range(2) for batch in loader for sample in batch]))
+"""
 READS, WRONG, ERRORS = range(3)
 FORK = multiprocessing.get_context("fork")
 
@@ -33,8 +56,64 @@ def _version(index, number):
     return contents_of(index + COUNT * number, SIZE)
 
 
-def _reader(root, number, counts, settled):
+def _write_archives(folder, version):
+    with tarfile.open(folder / ".tar", "w") as tar, zipfile.ZipFile(folder / ".zip", "w") as zip_:
+        for index in range(MEMBERS):
+            info, data = tarfile.TarInfo(f"c/{index:04}.jpg"), _version(index, version)
+            info.size = len(data)
+            tar.addfile(info, io.BytesIO(data))
+            zip_.writestr(info.name, data, zipfile.ZIP_DEFLATED * (index % 2))
+    for suffix in (".tar", ".zip"):
+        (folder / suffix).rename(folder / f"all{suffix}")
+
+
+def _archive_reader(path, number, counts, settled):
+    """Every member of one dataset must be of one version of the archive."""
+    cache = ssdcache.Cache(max_size=CAP, mmap=False)
+    while True:
+        oldest, first = settled[ARCHIVES], None
+        cache.refresh()
+        try:
+            data = ssdcache.Dataset(path, cache=cache)
+            data.prefetch(order := random.Random().sample(range(MEMBERS), MEMBERS))
+            for index in order:
+                found = bytes(data[index][0])
+                first = number_in(found) // COUNT if first is None else first
+                is_stale = first < oldest and not cache.stats()["unchecked"]
+                counts[3 * number + WRONG] += found != _version(index, first) or is_stale
+                counts[3 * number + READS] += 1
+        except OSError as error:
+            time.sleep(1.5)  # until a replacement that is under way has been counted
+            if error.errno != errno.ESTALE or settled[ARCHIVES] == oldest:
+                counts[3 * number + ERRORS] += 1
+                print(f"reader {number}: {error}", flush=True)
+
+
+def _script_reader(root, number, counts, settled):
+    command = [*CLI, "run", "--root", root, "--max-size", CAP, "--", sys.executable, "-c", SCRIPT]
+    while True:
+        oldest = settled[:]
+        done = subprocess.run([*command, root], capture_output=True, text=True)
+        if done.returncode not in (0, -signal.SIGKILL):
+            counts[3 * number + ERRORS] += 1
+            print(f"reader {number}: {done.stderr[-2000:]}", flush=True)
+        for index, found, is_whole in json.loads(done.stdout or "[]"):
+            is_stale = found // COUNT < oldest[index] and "Cannot reach" not in done.stderr
+            counts[3 * number + WRONG] += found % COUNT != index or not is_whole or is_stale
+            counts[3 * number + READS] += 1
+
+
+def _reader(top, number, counts, settled):
     logging.disable(logging.WARNING)
+    read, name = {
+        5: (_archive_reader, "all.tar"),
+        6: (_archive_reader, "all.zip"),
+        7: (_script_reader, "files"),
+    }.get(number, (_file_reader, "files"))
+    read(top / name, number, counts, settled)
+
+
+def _file_reader(root, number, counts, settled):
     cache = ssdcache.Cache(max_size=CAP, mmap=number % 2 == 0)
     while True:
         oldest = settled[:]  # no read of this run may be older than these versions
@@ -76,7 +155,7 @@ class Faults:
         self.pick.choice(_helpers(self.readers)).kill()
 
     def kill_warm(self):
-        command = [*CLI, "warm", self.mount.path, "--max-size", CAP]
+        command = [*CLI, "warm", self.mount.path / "files", "--max-size", CAP]
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as warm:
@@ -131,15 +210,20 @@ class Faults:
         for index in chosen:
             self.settled[index] += 1
 
+    def replace_archives(self):
+        _write_archives(self.local, self.settled[ARCHIVES] + 1)
+        time.sleep(1.1)
+        self.settled[ARCHIVES] += 1
+
 
 def _helpers(readers):
-    found = (child for reader in readers for child in psutil.Process(reader.pid).children())
-    return [child for child in found if child.status() != psutil.STATUS_ZOMBIE]
+    found = (one for reader in readers for one in psutil.Process(reader.pid).children(True))
+    return [one for one in found if "ssdcache._helper" in one.cmdline()]
 
 
 def soak(bench):
-    local = numbered(bench.work / "soak", COUNT, SIZE)
-    counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT)
+    _write_archives(local := numbered(bench.work / "soak/files", COUNT, SIZE).parent, 0)
+    counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT + 1)
     with slow_mount(local, 1) as mount, small_disk(bench.work / "ssd", "128m") as disk:
 
         def start(number):
@@ -173,10 +257,13 @@ def soak(bench):
                 descriptors = ", ".join(str(one.num_fds()) for one in kept)
                 rows.append([f"{minutes:.0f}", done.total(), *totals, deaths, memory, descriptors])
         for reader in readers:
-            reader.kill()
+            for process in [one := psutil.Process(reader.pid), *one.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
     columns = ("faults", "reads", "wrong", "errors", "deaths", "private MB", "descriptors")
     table(["Minute", *columns], rows)
     table(["Fault", "times"], sorted(done.items()))
+    table(["Reader", "reads"], enumerate(counts[READS::3]))
     assert not sum(counts[WRONG::3]) and not deaths
 
 
