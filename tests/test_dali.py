@@ -312,6 +312,16 @@ def test_a_hand_written_pipeline_ends_each_epoch(root, mount, parallel):
     assert source.counters()["opens"] == 100
 
 
+def test_fetching_ahead_wakes_from_its_rest_when_a_reader_needs_the_source(root, mount):
+    source, cache = mount(numbered(root, 400)), ssdcache.Cache()
+    pipe = pipeline(readers.file, 10, file_root=source.path, cache=cache)
+    numbers(pipe, 200)
+    assert ssdcache.dali.reader(pipe)._rest.has_begun
+    cache.refresh()
+    numbers(pipe, 1)
+    wait_until(lambda: cache.stats()["checks"] >= 400)
+
+
 def test_fetching_runs_on_across_the_end_of_an_epoch(root):
     data = ssdcache.Dataset(numbered(root, 400))
     schedule = ssdcache.Schedule(data, 10, shard_id=0, num_shards=8, placement="none")

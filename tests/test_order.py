@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from ssdcache import Dataset, Schedule
-from ssdcache._order.permutation import permute
+from ssdcache._order.permutation import permute, permute_range
 from ssdcache._order.schedule import unpadded_batch
 from tests.support.files import REPOSITORY, numbered, write
 from tests.support.processes import result, start
@@ -236,3 +236,14 @@ def test_schedules_that_only_their_names_set_apart_are_warned_of(root, warned):
     assert not warned()
     schedule(masks)
     assert ['one dataset, or pass placement="none"' in line for line in warned()] == [True]
+
+
+@given(st.integers(1, 20_000), st.data())
+def test_a_range_of_a_permutation_is_that_of_its_positions(count, data):
+    start = data.draw(st.integers(0, count))
+    stop = data.draw(st.integers(start, count))
+    expected = permute(np.arange(start, stop), count, 7)
+    for _ in range(2):
+        found = permute_range(start, stop, count, 7)
+        assert np.array_equal(found, expected)
+        found[:] = -1  # a caller's batch is its own

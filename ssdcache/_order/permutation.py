@@ -3,6 +3,7 @@
 Saved checkpoints and published seeds depend on every constant in this file.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -15,6 +16,7 @@ Hashes = NDArray[np.uint64]
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 6
 _SORTED_UP_TO = 2048
+_RUN = 4096  # positions; NumPy takes about as long over these as over a few
 
 
 def mix(values: Hashes) -> Hashes:
@@ -44,6 +46,22 @@ def permute(positions: Indices, count: int, key: int) -> Indices:
     while (outside := np.flatnonzero(values >= count)).size:
         values[outside] = _feistel(values[outside], count, key)
     return values.astype(np.int64)
+
+
+def permute_range(start: int, stop: int, count: int, key: int) -> Indices:
+    """Like `permute`, for neighbouring positions. It is quickest if the next call goes on there."""
+    if not 0 < stop - start < _RUN:
+        return permute(np.arange(start, stop), count, key)
+    runs = [_run(number, count, key) for number in range(start // _RUN, (stop - 1) // _RUN + 1)]
+    first = start % _RUN
+    return (runs[0] if len(runs) == 1 else np.concatenate(runs))[
+        first : first + stop - start
+    ].copy()
+
+
+@functools.lru_cache(32)
+def _run(number: int, count: int, key: int) -> Indices:
+    return permute(np.arange(number * _RUN, min((number + 1) * _RUN, count)), count, key)
 
 
 def _feistel(values: Hashes, count: int, key: int) -> Hashes:

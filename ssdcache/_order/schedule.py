@@ -11,7 +11,7 @@ import numpy as np
 from ssdcache._base import parse
 from ssdcache._base.launcher import ranks, ranks_or_alone
 from ssdcache._order.homes import Homes, are_alike, homes_of
-from ssdcache._order.permutation import Hashes, Indices, permute, shuffle_key, spread
+from ssdcache._order.permutation import Hashes, Indices, permute, permute_range, shuffle_key, spread
 
 log = logging.getLogger("ssdcache")
 
@@ -127,9 +127,11 @@ def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Ind
         dealt[rounds:] = rounds * shards + rest * shard // shards  # the last, short round
         return start + dealt
     key = shuffle_key(schedule.seed, epoch)
-    if schedule.placement == "none" or shards == 1 or low == high:
+    if shards == 1:
+        return permute_range(start, start + size, count, key)
+    if schedule.placement == "none" or low == high:
         return permute(np.arange(start + low, start + high), count, key)
-    batch = permute(np.arange(start, start + size), count, key)
+    batch = permute_range(start, start + size, count, key)
     return batch[_ranked_between(spread(batch) if homes is None else homes.homes[batch], low, high)]
 
 
@@ -137,11 +139,11 @@ def _from_own_block(schedule: Schedule, epoch: int, step: int, shard: int) -> In
     (count, homes), batch_size = schedule.__ssdcache__, schedule.batch_size
     low = count * shard // schedule.num_shards
     size = count * (shard + 1) // schedule.num_shards - low
-    positions = np.arange(step * batch_size, min((step + 1) * batch_size, size))
+    start, stop = step * batch_size, min((step + 1) * batch_size, size)
     if not schedule.shuffle:
-        return low + positions
+        return low + np.arange(start, stop)
     # The seed orders a block but never picks its members: scripts seed each rank differently.
-    ranked = low + permute(positions, size, shuffle_key(schedule.seed, epoch, shard))
+    ranked = low + permute_range(start, stop, size, shuffle_key(schedule.seed, epoch, shard))
     if homes is None:
         return permute(ranked, count, shuffle_key())
     return homes.by_home[ranked].astype(np.int64)

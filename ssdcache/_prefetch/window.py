@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ssdcache._order.schedule import Schedule
 from ssdcache._prefetch.feeds import STRAGGLER_STEPS, Paced, Surroundings
-from ssdcache._run.counters import CHECKS, FETCHES
+from ssdcache._prefetch.rest import Rest
 from ssdcache._samples.samples import Samples
 
 SAMPLES_AHEAD = 4096
@@ -14,6 +14,10 @@ _STEPS_AHEAD = 8  # at least, however large a batch is
 
 def steps_ahead(batch_size: int) -> int:
     return max(_STEPS_AHEAD, SAMPLES_AHEAD // batch_size)
+
+
+def steps_before_rest(schedule: Schedule) -> int:
+    return max(len(schedule), min(steps_ahead(schedule.batch_size), 2 * len(schedule)))
 
 
 class Plan(NamedTuple):
@@ -34,8 +38,7 @@ class Window(Paced):
         super().__init__(surroundings)
         self.plan = plan
         self._reach = min(steps_ahead(plan.schedule.batch_size), 2 * len(plan.schedule))
-        self._next = self._quiet_steps = 0
-        self._requests = (0, 0)
+        self._next, self._rest = 0, Rest(steps_before_rest(plan.schedule))
 
     def is_restart(self, step: int) -> bool:
         return step < self.position - 1 - max(self._reach, STRAGGLER_STEPS)
@@ -43,14 +46,12 @@ class Window(Paced):
     def add(self, step: int, read_the_disk: bool) -> None:
         """Hear of a step that a reader has taken up, and fetches for itself."""
         self._move(step + 1)
-        self._next, counters = max(self._next, step + 1), self._surroundings.counters
-        requests = (counters.total(FETCHES), counters.total(CHECKS))
-        is_quiet = requests == self._requests and not read_the_disk
-        self._requests, self._quiet_steps = requests, (self._quiet_steps + 1) * is_quiet
+        self._next = max(self._next, step + 1)
+        self._rest.add_step(self._surroundings.counters, read_the_disk)
 
     def _find_more(self) -> None:
         samples, schedule = self.plan
-        is_resting = self._quiet_steps > max(len(schedule), self._reach)
+        is_resting = self._rest.has_begun
         while not (self._coming or is_resting) and self._next < self.position + self._reach:
             step, self._next = self._next, self._next + 1
             indices = schedule.batch(*divmod(step, len(schedule)))

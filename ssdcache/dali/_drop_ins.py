@@ -78,7 +78,8 @@ class DropIns:
     DALI's own counts start again whenever another external source ends an epoch.
     """
 
-    def __init__(self, checkpoint: bytes | None) -> None:
+    def __init__(self, checkpoint: bytes | None, makes_checkpoints: bool) -> None:
+        self.has_checkpoints = makes_checkpoints or checkpoint is not None
         self.added: list[DropIn] = []
         self.fed = 0  #: the position of the next batch to enter the pipeline
         self.epoch_start = 0  #: the position of DALI's iteration 0

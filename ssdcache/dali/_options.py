@@ -99,6 +99,7 @@ class Options:
         self._name, self._cache = name, cache
         self._parallel = None if parallel is None else parse.switch(parallel, "parallel")
         self.threads: int = max(1, self._pipeline.num_threads or 1)
+        self.has_checkpoints = DropIns.of(self._pipeline).has_checkpoints
 
     @property
     def cache(self) -> Cache:

@@ -42,7 +42,7 @@ def current_pipeline() -> Any:
         raise ValueError("The pipeline needs a batch_size before the reader is called.")
     if not isinstance(pipeline, _Overrides):
         require_known_internals(pipeline)
-        pipeline._ssdcache = DropIns(pipeline._checkpoint)
+        pipeline._ssdcache = DropIns(pipeline._checkpoint, pipeline._enable_checkpointing)
         pipeline.__class__ = _with_overrides(pipeline.__class__)
     return pipeline
 

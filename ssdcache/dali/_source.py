@@ -1,5 +1,6 @@
 """The callbacks that `fn.external_source` calls, in a worker or in the trainer."""
 
+import functools
 import multiprocessing
 import os
 import pickle
@@ -21,7 +22,9 @@ from ssdcache._dataset import Dataset, Indexed, samples_of
 from ssdcache._fetch.ref import Ref
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
-from ssdcache._prefetch.window import Plan
+from ssdcache._prefetch.feeds import STRAGGLER_STEPS
+from ssdcache._prefetch.rest import Rest
+from ssdcache._prefetch.window import Plan, steps_before_rest
 from ssdcache._run.counters import Tally
 from ssdcache._store.packs import Bytes, Load, Packs
 from ssdcache.dali._contents import Contents
@@ -91,10 +94,16 @@ class Source:
             self._called_in = os.getpid()
             self._enter_worker()
         samples = runtime.reader.read(refs, load, tally)
-        if is_planned and is_deferred:
+        self._rest.add_step(runtime.counters, blocks_read != before)
+        if is_planned and is_deferred and not self._rest.has_begun:
             runtime.helper.send(news)
         runtime.epochs.add_batch(self._id, epoch, steps, began, tally)
         return samples
+
+    @functools.cached_property
+    def _rest(self) -> Rest:
+        """Once the helper rests, as it will have by then, news would only wake it."""
+        return Rest(steps_before_rest(self.schedule) + STRAGGLER_STEPS)
 
     def _enter_worker(self) -> None:
         """DALI's workers outlive a killed trainer unless they watch it."""

@@ -62,6 +62,8 @@ class Block:
 
     def __init__(self, memory: Bytes, alignment: int = 1) -> None:
         self._memory, self._alignment, self._used = memory, alignment, 0
+        self._view: Any = memory.data  # quicker than an array to slice, and to read into
+        self._size = len(memory)
         self._pieces: list[Bytes] = []
 
     @classmethod
@@ -72,11 +74,19 @@ class Block:
         return cls(usable, 1 if is_plain else _ALIGNMENT)
 
     def read(self, packs: Packs, entry: Entry) -> Bytes | None:
-        return packs.read(entry, b"", self._take(entry.length))
+        # `_take` again, because a call costs a tenth of a small file.
+        start, length = self._used, entry[1]
+        if self._alignment > 1 or (end := start + length) > self._size:
+            return packs.read(entry, b"", self._take(length))
+        self._used = end
+        self._pieces.append(piece := self._view[start:end])
+        return packs.read(entry, b"", piece)
 
     def end_to_end(self, arrays: Sequence[NDArray[Any]]) -> Packed | None:
         """Describe the arrays if they were all read here, in order, as in every warm batch."""
-        read = [array for array in arrays if array is not NOTHING]
+        read = arrays
+        if len(read) > len(self._pieces):
+            read = [array for array in arrays if array is not NOTHING]
         if len(read) != len(self._pieces) or not all(map(is_, read, self._pieces)):
             return None
         rows = np.empty((len(arrays), 3), np.int64)
@@ -89,7 +99,7 @@ class Block:
         if self._alignment == 1 and (packed := self.end_to_end(arrays)):
             return packed
         rows, base = [], self._memory.ctypes.data
-        for array in arrays:
+        for array in (arrays := list(map(np.asarray, arrays))):
             start = array.ctypes.data - base
             if not 0 <= start < len(self._memory):  # it came from the source, or was converted
                 start = self._used
@@ -120,14 +130,14 @@ class Lender:
 
     def read(self, read: Callable[[Load], list[NDArray[Any]]]) -> Packed:
         memory = self._memory()
-        block = Block(memory)
-        arrays = read(block.read if self._size else Packs.view)
-        packed = block.end_to_end(arrays) if self._size else None
+        block, is_copied = Block(memory), self._size > 0
+        arrays = read(block.read if is_copied else Packs.view)
+        packed = block.end_to_end(arrays) if is_copied else None
         self._lent.append((memory, None if packed else arrays))
         if self._is_plain:
             size = len(packed[0]) if packed else sum(map(len, arrays))
             self._size = size + size // 4 if size < _WORTH_COPYING * len(arrays) else 0
-        return packed or (arrays, None)
+        return packed or (list(map(np.asarray, arrays)) if is_copied else arrays, None)
 
     def _memory(self) -> Bytes:
         """Reuse the oldest block, unless a view of it is alive: DALI 1.53 hands one to the user."""

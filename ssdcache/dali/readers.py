@@ -84,7 +84,7 @@ def file(
     spelling, numbering = Spelling.of(data, file_list, files, form), _numbering(data)
     contents, numbers = shared.add(data, Files(data, spelling), [numbering]).nodes
     # A checkpoint fits only a graph with the same operators, and stored ones have this copy.
-    return contents, fn.copy(numbers, preserve=True)
+    return contents, fn.copy(numbers, preserve=True) if shared.has_checkpoints else numbers
 
 
 def _numbering(data: Dataset) -> Annotation:
