@@ -1,14 +1,16 @@
 """The code in the README and the docs runs."""
 
+import json
 import re
 
 import numpy as np
 import PIL.Image
 import pytest
-from nvidia.dali import fn, pipeline_def
+from nvidia.dali import Pipeline, fn, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator
 
 import ssdcache
+from tests.support.archives import shards, zip_bytes
 from tests.support.files import REPOSITORY, images, write
 
 PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
@@ -56,6 +58,19 @@ def test_the_recipe_for_a_corrupt_file(root, capsys):
     names = {"loader": loader, "pipe": pipe, "root": root, "ssdcache": ssdcache, "PIL": PIL}
     exec(*blocks("docs/diagnosing.md", "python"), names)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["c1/0021.jpg"]
+
+
+def test_the_coco_and_webdataset_drop_ins(root):
+    coco, webdataset, _ = blocks("docs/migrating.md", "python")
+    image = {"id": 1, "file_name": "1.jpg", "width": 2, "height": 2}
+    write(root, {"instances_train2017.json": json.dumps({"images": [image]}).encode()})
+    write(root, {"train2017.zip": zip_bytes({"train2017/1.jpg": b"image"})})
+    shards(root, 4, 1)
+    with (pipe := Pipeline(4, 1, None)):
+        exec(coco + webdataset, names := {"root": root, "ssdcache": ssdcache})
+        pipe.set_outputs(names["images"], names["classes"])
+    found, classes = (sorted(one.as_array().tobytes()) for one in pipe.run())
+    assert found == sorted(b"image" * 4) and classes == sorted(b"0123")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
