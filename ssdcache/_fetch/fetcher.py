@@ -266,8 +266,7 @@ class Fetcher(ABC):
             request = reply.request
             if entry.kind == PACKED and reply.data is not None and not request.file:  # as most are
                 request.missed, request.data = True, reply.data
-                request.entry, request.done = entry, True
-                self._finished.append(request)
+                self._finish(request, entry)
             else:
                 self._conclude(reply, entry)
 
