@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from ssdcache._base.location import AnyPath, location_of, show
 from ssdcache._base.settings import StrPath, resolve_settings
-from ssdcache._fetch.files import file_of, in_memory, open_request
+from ssdcache._fetch.files import file_of, open_request, small_file
 from ssdcache._fetch.ref import Ref
 from ssdcache._prefetch.passes import announce
 from ssdcache._run.counters import Tally
@@ -58,7 +58,7 @@ class Cache:
         runtime = runtime_of(self)
         reader, (ref,) = runtime.reader, _refs(runtime, [path])
         if (data := reader.read_if_hit(ref)) is not None:
-            return in_memory(data)
+            return small_file(reader, ref, data)
         with reader.timed(Tally()):
             reader.fetch([request := open_request(reader, ref)])
         reader.count([request])

@@ -170,3 +170,27 @@ def test_a_slow_link_is_not_asked_twice_by_anyone(root, mount, size, count):
     """
     assert [result(rank) for rank in [start(code, source.path) for _ in "ab"]] == [count] * 2
     assert settled(source) == size * count
+
+
+@pytest.mark.parametrize(("size", "count"), [(300_000, 1000), (9 * MB, 100)])
+def test_files_of_which_little_is_read_stop_being_fetched_ahead(root, mount, size, count):
+    source, cache = mount(hollow(root, count, size), 0), Cache(max_size=size * count // 8)
+    paths = sorted(source.path.rglob("*.jpg"))
+
+    class Headers:
+        def __len__(self):
+            return count
+
+        def __getitem__(self, index):
+            with cache.open(paths[index]) as file:
+                return number_in(file.read(4096))
+
+        def prefetch(self, indices):
+            cache.prefetch(paths[index] for index in indices)
+
+    loader = DataLoader(Headers(), 1 if size > MB else 8, shuffle=True, collate_fn=list)
+    for _ in range(2):
+        source.counters()
+        seen = [index for batch in loader if not time.sleep(0.01) for index in batch]
+        assert sorted(seen) == list(range(count))
+    assert source.counters()["bytes"] <= 1.1 * count * 16384  # what a mount sends for a header

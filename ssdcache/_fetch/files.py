@@ -14,7 +14,7 @@ from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Request
 from ssdcache._run.counters import Tally
 from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Piece
-from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE, SPARSE
+from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
 
 _ALWAYS_WHOLE = 128 << 10  # as much as a mount reads ahead by itself
@@ -33,6 +33,32 @@ def in_memory(data: bytes | Bytes) -> BinaryIO:
     return io.BufferedReader(io.BytesIO(bytes(data)))  # type: ignore[type-var,unused-ignore]
 
 
+def small_file(reader: Reader, ref: Ref, data: bytes | Bytes) -> BinaryIO:
+    """Return a file on all of its bytes. If they were streamed, note how many go unread."""
+    if len(data) <= _ALWAYS_WHOLE or reader.entry(ref).kind != OVERFLOWED:
+        return in_memory(data)
+    return io.BufferedReader(_Streamed(bytes(data), reader.count_unread))  # type: ignore[type-var,unused-ignore]
+
+
+class _Streamed(io.BytesIO):
+    def __init__(self, data: bytes, report: Callable[[int], None]) -> None:
+        super().__init__(data)
+        self._unread, self._report = len(data), report
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._unread -= len(data := super().read(size))
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        self._unread -= (count := super().readinto(buffer))
+        return count
+
+    def close(self) -> None:
+        if not self.closed:
+            self._report(max(0, self._unread))
+        super().close()
+
+
 def open_request(reader: Reader, ref: Ref) -> Request:
     """Return the request that opens a file. A small one comes whole, if it can be kept."""
     request, entry, kept = reader.request(ref, Goal.OPEN), reader.entry(ref), reader.store.kept
@@ -45,7 +71,9 @@ def open_request(reader: Reader, ref: Ref) -> Request:
 
 def file_of(opened: Request, reader: Callable[[], Reader]) -> BinaryIO:
     """Return a file on a request whose goal was OPEN. It may be read after a fork."""
-    return _Buffered(LargeFile(opened, reader)) if opened.data is None else in_memory(opened.data)
+    if opened.data is None:
+        return _Buffered(LargeFile(opened, reader))
+    return small_file(reader(), opened.ref, opened.data)
 
 
 def rebuffered(file: BinaryIO, wrap: Callable[[Any], io.RawIOBase]) -> io.BufferedReader:

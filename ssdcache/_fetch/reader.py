@@ -115,6 +115,10 @@ class Reader:
         opened.missed = True
         self._counters.add_reads(0, 1, 0)
 
+    def count_unread(self, size: int) -> None:
+        """Count bytes that were fetched into an overflow pack, and that their reader skipped."""
+        self._state.unread += size
+
     def _read_hits(self, refs: Sequence[Ref], load: Load, tally: Tally) -> Batch:
         backends = self._backends
         batch = Batch(refs, [ref.key(backends) for ref in refs])

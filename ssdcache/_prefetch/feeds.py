@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,13 +19,13 @@ from ssdcache._samples.resolver import Resolver
 from ssdcache._samples.samples import Samples
 
 AT_ONCE = 256
-STRAGGLER_STEPS = 32  #: a worker may be this far behind the position
+#: A worker may be this far behind the position, since a loader queues some steps for each core.
+STRAGGLER_STEPS = 32 + 4 * len(os.sched_getaffinity(0))
 _EARLY_STEPS = 8  # or this far ahead of the last that we heard
 # A reader may stop at any time, so it earns its look-ahead: a start, and half of what it has read.
 _FIRST_BYTES_AHEAD, _EARNED_SHARE, _MOST_BYTES_AHEAD = 96 << 20, 2, 4 << 30
 _FILES_AHEAD_PER_REPLY = 4  # their sizes are guesses until some are known
 _PAUSED_AFTER, _PAUSED_AFTER_GAPS = 8, 3  # ticks
-_WASTE_SHARE = 32  # of what the run fetches
 
 
 class Clock:
@@ -56,9 +57,9 @@ class Feed(ABC):
 
     def __init__(self, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
-        self._fetched_before = surroundings.counters.total(BYTES_FETCHED)
         self._replies = self._sized = self._bytes = 0
-        self.wasted = 0  #: bytes that were fetched into overflow packs and never read
+        self.given_up = 0  #: bytes in overflow packs that nobody seemed to be coming for
+        self.fetched_before = surroundings.counters.total(BYTES_FETCHED)  #: by the run
         self.has_lost = False  #: something that it took has been dropped for the time being
         self.is_abandoned = False
         self.heard_at = surroundings.clock.now
@@ -87,13 +88,6 @@ class Feed(ABC):
     @property
     def mean_size(self) -> int:
         return self._bytes // max(1, self._sized)
-
-    def is_wasteful(self, allowed: int) -> bool:
-        """Tell whether its reader leaves too much unread for it to be given more overflow."""
-        if self.wasted <= allowed:
-            return False
-        fetched = self._surroundings.counters.total(BYTES_FETCHED) - self._fetched_before
-        return self.wasted > allowed + fetched // (_WASTE_SHARE * self._surroundings.lanes)
 
     def _wish(self, ref: Ref, wanted_at: int, step: float = 0) -> Wish:
         wish = Wish(ref, self._surroundings.reader.key_of(ref), Kind.FILE, Goal.AHEAD, 0, wanted_at)

@@ -5,9 +5,12 @@ Nothing is asked for unless it could be put somewhere, even if the cache is full
 
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
 from ssdcache._fetch.request import Request
-from ssdcache._prefetch.feeds import Wish
+from ssdcache._prefetch.feeds import Feed, Wish
 from ssdcache._prefetch.overflow import Overflow
+from ssdcache._run.counters import BYTES_FETCHED
 from ssdcache._store.entry import NOTHING, OVERFLOWED, PART_SIZE, Entry
+
+_WASTE_SHARE = 32  # of what the run fetches
 
 
 def _wish_of(request: Request) -> Wish:
@@ -42,6 +45,10 @@ class AheadFetcher(Fetcher):
 
     def step(self, most: int = UNLIMITED) -> list[Request]:
         finished = super().step(most)
+        for request in finished:
+            request.data = None  # an overflow pack keeps the wish
+            if not request.entry.has_parts and (feed := _wish_of(request).feed):
+                feed.note(request.entry.length)
         if self._has_split:  # parts were put first, in the order in which their sizes came
             self._has_split = False
             in_order = sorted(self.todo, key=lambda one: (_wish_of(one).turn, one.start))
@@ -75,9 +82,9 @@ class AheadFetcher(Fetcher):
 
     def _finish(self, request: Request, entry: Entry) -> None:
         wish = _wish_of(request)
-        if request is wish and wish.feed:
+        if request is wish and entry.has_parts and wish.feed:  # its size is known long before
             wish.feed.note(entry.length)
-            self._has_split |= entry.has_parts
+            self._has_split = True
         if entry.kind == OVERFLOWED:
             self._overflow.hold(request.key, entry, wish)
         super()._finish(request, entry)
@@ -99,7 +106,16 @@ class AheadFetcher(Fetcher):
         if kept.is_full and feed.is_paused():
             feed.has_lost = True
             return True
-        return kept.is_full and feed.is_wasteful(overflow.share)
+        return kept.is_full and self._is_wasteful(feed)
+
+    def _is_wasteful(self, feed: Feed) -> bool:
+        """Tell whether so much has been streamed and not read that readers must fetch their own."""
+        unread, given_up = self._state.unread, feed.given_up - self._overflow.share
+        if not unread and given_up <= 0:
+            return False
+        fetched = self._counters.total(BYTES_FETCHED)
+        is_blocking = given_up * _WASTE_SHARE > fetched - feed.fetched_before
+        return is_blocking or unread * _WASTE_SHARE > fetched
 
     def _size(self, request: Request, entry: Entry) -> int:
         """Guess how much room a request's reply will need."""

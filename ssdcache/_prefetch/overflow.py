@@ -104,7 +104,7 @@ class Overflow:
                 if not feed.has_passed(wish):
                     pack.seen_unread = time.time_ns()
                     return
-                feed.wasted += length
+                self._state.unread += 0 if feed.is_abandoned else length
             elif not feed.has_steps:
                 self._excuse_all()
             files.popleft()
@@ -128,7 +128,7 @@ class Overflow:
             if blind := [feed for feed in pack.unread if not feed.has_steps]:
                 for feed in blind:
                     files = pack.unread.pop(feed)
-                    feed.wasted += sum(length for _, length, _ in files)
+                    feed.given_up += sum(length for _, length, _ in files)
                     self._excused += self._lanes * len(files)
                 return
 

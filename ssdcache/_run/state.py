@@ -59,6 +59,7 @@ class RunState:
     closed = _Word(2)
     helper = _Word(3)  #: its pid
     late = _Word(4)  #: roughly how many files were not ready when a reader needed them
+    unread = _Word(5)  #: roughly how many bytes passed through overflow packs without being read
 
     def __init__(self, memory: RunMemory, prolog: PrologCheck | None = None) -> None:
         self.words, self._prolog = memory.regions["state"].cast("q"), prolog
