@@ -141,6 +141,18 @@ def test_the_class_in_workers_with_long_names_and_a_relative_path(root, monkeypa
     assert history(readers.Webdataset, parallel=True) == history(ops.readers.Webdataset)
 
 
+def test_an_unchanged_script_gets_the_drop_in(uneven, root, monkeypatch):
+    def pipe():
+        chosen = {"paths": uneven, "ext": ["jpg", "cls"], "shuffle_after_epoch": True}
+        return built(lambda: fn.readers.webdataset(**chosen))
+
+    expected = samples(pipe(), 20)
+    monkeypatch.setattr("tempfile.tempdir", str(root))
+    with ssdcache.enable(root):
+        assert samples(swapped := pipe(), 20) == expected
+        assert ssdcache.dali.reader(swapped).data.cache.stats()["hits"]
+
+
 def test_a_real_shard():
     def history(reader, **more):
         chosen = {"paths": str(shared("shards/webdataset-sample.tar")), "ext": ["png", "cls"]}

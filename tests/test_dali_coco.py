@@ -201,6 +201,19 @@ def test_mistakes_are_named(coco, root):
             readers.coco(**coco | arguments)
 
 
+def test_an_unchanged_script_gets_the_drop_in(coco, root, monkeypatch):
+    def pipe():
+        return built(
+            lambda: fn.readers.coco(**coco, pixelwise_masks=True, shuffle_after_epoch=True)
+        )
+
+    expected = samples(pipe(), 20)
+    monkeypatch.setattr("tempfile.tempdir", str(root))
+    with ssdcache.enable(root):
+        assert samples(swapped := pipe(), 20) == expected
+        assert ssdcache.dali.reader(swapped).data.cache.stats()["hits"]
+
+
 def test_images_and_annotations_inside_a_zip(coco, root, tmp_path):
     archive = pack(root, tmp_path / "coco.zip")
     inside = {"file_root": archive, "annotations_file": archive / "all.json"}

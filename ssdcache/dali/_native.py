@@ -115,6 +115,7 @@ class NativeOrder:
 
         resume = {"enable_checkpointing": self._has_checkpoints, "checkpoint": state}
         twin = Pipeline(num_threads=1, device_id=None, **self._settings, **resume)
+        twin._ssdcache_stays_native = True  # under `enable`, $TMPDIR may lie below a root
         with contextlib.ExitStack() as stand_ins:
             with twin:
                 twin.set_outputs(stand_ins.enter_context(self._define(name=_TWIN_READER)))
