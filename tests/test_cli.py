@@ -3,6 +3,7 @@ import fcntl
 import json
 import os
 import pty
+import re
 import signal
 import struct
 import termios
@@ -259,5 +260,7 @@ def test_the_demo_runs_as_any_user_without_torch(public):
     nobody = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
     command = [*nobody, CLI[0], "-I", "-Ximporttime", *CLI[1:], "demo", "--latency-ms=0.2"]
     out, imports = finish(spawn(command, cwd=public))
-    assert "simulated" in out and out.splitlines()[-1].startswith("speed-up")
+    rows = re.findall(r"^  (no cache|ssdcache|local copy)\b.* [\d,]+ +[\d,]+$", out, re.MULTILINE)
+    assert rows == ["no cache", "no cache", "ssdcache", "local copy"] * 2
+    assert "simulated" in out and out.splitlines()[-1].startswith("  ssdcache run --root")
     assert "| torch" not in imports

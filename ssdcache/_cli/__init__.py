@@ -187,7 +187,10 @@ def report(**options: Any) -> None:
 @click.argument("folder", required=False)
 @click.option("--latency-ms", type=click.FloatRange(0), default=2.0, show_default=True)
 def demo(**options: Any) -> None:
-    """Decode two epochs through DALI with and without the cache, at a simulated latency."""
+    """Time two epochs through DALI with no cache, with ssdcache and from a local copy.
+
+    The network's latency is simulated. FOLDER holds JPEG or PNG images; by default some are made.
+    """
     from ssdcache._cli.demo import run
 
     run(**options)
