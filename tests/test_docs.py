@@ -11,13 +11,8 @@ from nvidia.dali.plugin.pytorch import DALIClassificationIterator
 
 import ssdcache
 from tests.support.archives import shards, zip_bytes
-from tests.support.files import REPOSITORY, images, write
-
-PAGES = [REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+from tests.support.files import images, write
+from tests.support.pages import PAGES, blocks
 
 
 def test_the_one_line_change(root):
