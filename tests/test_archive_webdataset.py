@@ -1,5 +1,6 @@
 """WebDataset shards, with the `webdataset` library as the oracle."""
 
+import errno
 import pickle
 
 import pytest
@@ -88,6 +89,19 @@ def test_indexed_shards_are_not_scanned(root, tmp_path, mount):
         assert source.counters()["reads"] <= 4 * 3
         assert everything(data) == library(paths)
         assert source.counters()["reads"] < 4 * 50  # neighbours come together
+
+
+def test_more_shards_than_descriptors_on_a_failing_source(root, mount):
+    code = """
+        import json, resource, sys, ssdcache
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        data = ssdcache.WebDataset(sys.argv[1], cache=ssdcache.Cache(max_in_flight=32))
+        order = ssdcache.Schedule(data, len(data)).batch(0, 0)
+        print(json.dumps(sorted(sample["__key__"] for sample in data.__getitems__(order))))
+    """
+    expected = [sample["__key__"] for sample in library(shards(root, 150, 2))]
+    (source := mount(root)).set(fail_every=23, fail_errno=errno.EIO)
+    assert result(start(code, source.path)) == expected
 
 
 def test_warm_fetches_a_nodes_samples(root, mount):

@@ -193,8 +193,11 @@ def test_s3_and_http(tree, tmp_path, web, cache_dir):
                         assert_same(Dataset(f"{top}/{name}", cache=cache), Dataset(tree))
                         assert cache.read(f"{top}/{name}/top.txt") == b"top.txt" * 9
                 assert server.requests == ["HEAD"]
-        s3.put("folder.tar/1", b"1")
-        assert len(Dataset(f"{s3.root}/folder.tar", cache=Cache(storage_options=s3.options))) == 1
+        for name in ("folder.tar/1", "both.tgz", "both.tgz/1"):
+            s3.put(name, b"1")
+        for name in ("folder.tar", "both.tgz"):
+            assert len(Dataset(f"{s3.root}/{name}", cache=Cache(storage_options=s3.options))) == 1
+            assert Cache(storage_options=s3.options).read(f"{s3.root}/{name}/1") == b"1"
     assert_same(Dataset(f"{web.url}/x.tar?signature={SECRET}"), Dataset(tree))
     assert not any(SECRET.encode() in p.read_bytes() for p in cache_dir.rglob("*") if p.is_file())
 

@@ -10,7 +10,7 @@ from nvidia.dali import Pipeline, fn, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator
 
 import ssdcache
-from tests.support.archives import shards, zip_bytes
+from tests.support.archives import shards, tar_bytes, zip_bytes
 from tests.support.files import images, write
 from tests.support.pages import PAGES, blocks
 
@@ -78,3 +78,15 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
+
+
+def test_the_examples_for_archives(root):
+    shards(root, 4, 2)
+    write(root, {"train.tar": tar_bytes({"a/1": b"1"})})
+    write(root, {"coco.zip": zip_bytes({"val2017/9.jpg": b"9"})})
+    names = {"root": root, "ssdcache": ssdcache}
+    for block in blocks("docs/archives.md", "python"):
+        exec(block, names)
+    assert (names["train"].classes, names["val"].name(0), names["jpeg"]) == (["a"], "9.jpg", b"9")
+    assert list(names["sample"]) == ["__key__", "cls", "jpg"]
+    assert [len(batch["jpg"]) for batch in names["loader"]] == [4, 4]

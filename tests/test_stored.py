@@ -15,6 +15,7 @@ import pytest
 from nvidia.dali import Pipeline
 
 import ssdcache
+from tests.support.archives import tar_bytes
 
 STORED, ROOT = Path(__file__).parent / "stored", "/ssdcache-stored"
 SAMPLES = [b"one", b"two", bytes(9 << 20)]
@@ -40,6 +41,13 @@ def test_a_loaders_state_resumes(cache):
     loader = ssdcache.torch.DataLoader(data, sampler=sampler, collate_fn=list)
     loader.load_state_dict(json.loads((STORED / "loader-v1.json").read_text()))
     assert [bytes(x) for ((x, _),) in loader] == [SAMPLES[i] for i in REST]
+
+
+def test_a_tars_index_is_used_for_a_copy_of_the_tar(root, warned):
+    tar = root / "x.tar"
+    tar.write_bytes(tar_bytes({"a.jpg": b"one", "b.jpg": b"two"}))
+    data = ssdcache.WebDataset(tar, index_paths=STORED / "tar-v1.ssdindex")
+    assert [sample["jpg"] for sample in data] == SAMPLES[:2] and not warned()
 
 
 def test_pickles_load(cache, cache_dir):

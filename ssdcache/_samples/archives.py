@@ -26,7 +26,7 @@ from ssdcache._source.archives import members
 from ssdcache._source.archives.members import ArchiveError, Member
 from ssdcache._source.archives.paths import index_candidates, splits
 from ssdcache._source.archives.table import Indexes, Table
-from ssdcache._source.base import BusyError
+from ssdcache._source.base import BusyError, Listing
 from ssdcache._source.source import Backends
 from ssdcache._store import upkeep
 from ssdcache._store.store import Store
@@ -91,7 +91,8 @@ class Archives:
         known, places = self._by_spelling, list[Place | None]([None] * len(locations))
         todo = dict(enumerate(map(splits, locations)))
         while ways := {number: way for number, one in todo.items() if (way := next(one, None))}:
-            found = self._try(list({name for name, _ in ways.values() if name not in known}))
+            new = {name: locations[n] for n, (name, _) in ways.items() if name not in known}
+            found = self._try(new)
             for number, (name, path) in ways.items():
                 if archive := found.get(name) or known.get(name):
                     places[number] = Place(archive, path)
@@ -147,12 +148,17 @@ class Archives:
                 raise ArchiveChangedError(*ArchiveChangedError().args, show(version.location))
             self._current_manifests.add(manifest.checksum)
 
-    def _try(self, names: list[bytes]) -> dict[bytes, Archive | None]:
-        """Find out which of some locations are archives. In doubt, reading a file will tell why."""
+    def _try(self, names: dict[bytes, bytes]) -> dict[bytes, Archive | None]:
+        """Find out which of some names, each with a location under it, are archives.
+
+        In doubt it is none, and reading a file will tell why.
+        """
         found: dict[bytes, Archive | None] = {}
-        for name, request in zip(names, self._fetch(self._resolve(names)) if names else ()):
+        for name, request in zip(names, self._fetch(self._resolve(list(names))) if names else ()):
             error = request.error
-            if isinstance(error, ArchiveError | BusyError):
+            if isinstance(error, ArchiveError) and is_url(name) and self._exists(names[name]):
+                found[name] = None  # a server may have both `x.tgz` and `x.tgz/a`
+            if isinstance(error, ArchiveError | BusyError) and name not in found:
                 raise error
             if isinstance(error, PermissionError) and not is_url(name):
                 raise error
@@ -163,6 +169,15 @@ class Archives:
         self._members_held += sum(len(one.table.members) for one in found.values() if one)
         self._by_spelling.update(found)
         return found
+
+    def _exists(self, location: bytes) -> bool:
+        is_folder = location.endswith(b"/")
+        request = self._reader.about(Kind.LISTING if is_folder else Kind.SIZE, location)
+        try:
+            self._reader.fetch([request])
+        except OSError:
+            return False
+        return request.data is None or any(Listing.decode(bytes(request.data)))
 
     def _completed(self, archives: list[Archive]) -> Iterator[Archive | None]:
         requests = [

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import BinaryIO
@@ -157,7 +158,7 @@ class Lister:
     def _from_shards(self, shards: Shards) -> Samples:
         locations = self._resolver.resolve(shard_locations(self._reader, shards.paths))
         indexes = indexes_of(self._reader, locations, shards.index_paths)
-        archives = self._resolver.archives.shards(locations, indexes)
+        archives = deque(self._resolver.archives.shards(locations, indexes))
         self.root = parent(_common_start(locations)) or b"/"
         packing = Packing([archive.version for archive in archives], [])
         contents = repr([(one.version, one.checksum) for one in archives]).encode()

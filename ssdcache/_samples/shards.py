@@ -4,6 +4,7 @@ import fnmatch
 import math
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -155,11 +156,15 @@ def _names_in(reader: Reader, path: bytes) -> set[bytes] | None:
 
 
 def shard_chunks(
-    archives: Sequence[Archive], choice: Choice | None, packing: Packing
+    archives: deque[Archive], choice: Choice | None, packing: Packing
 ) -> Iterator[Chunk]:
-    """Yield each shard's samples, named by their keys. Their extensions are added to `packing`."""
+    """Yield each shard's samples, named by their keys, and let go of its table.
+
+    Their extensions are added to `packing`.
+    """
     numbers: dict[bytes, int] = {}
-    for number, archive in enumerate(archives):
+    for number in range(len(archives)):
+        archive = archives.popleft()
         table = archive.table.members
         rows, firsts, dots = group(table)
         extensions, kinds = _extensions(table, dots + 1, table.starts[rows + 1] - 1)

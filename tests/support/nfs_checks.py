@@ -23,6 +23,7 @@ from ssdcache._cli import limits
 from ssdcache._source.base import ChangedError
 from ssdcache._source.posix import Posix
 from ssdcache._source.source import Backends
+from tests.support.archives import tar_bytes
 
 VERSION = os.environ.get("NFS_VERSION")
 CHECKS = {}
@@ -214,6 +215,22 @@ def a_file_that_changes_during_a_read_is_never_a_mixture(export, nfs):
             with contextlib.suppress(ChangedError):
                 Posix().read(bytes(view / name), change, False)
                 raise AssertionError(f"unseen: {granted=} {view=} {is_open=} {size=} {growth=}")
+
+
+@check
+def a_member_costs_two_requests_and_a_changed_tar_gives_no_mixture(export, nfs):
+    old, new = ({f"{n:03}": letter * 20_000 for n in range(100)} for letter in (b"o", b"n"))
+    for granted in (True, False):
+        delegations(granted)
+        write(export, {(name := f"{granted}.tar"): tar_bytes(old)})
+        with Cache() as cache:
+            data = Dataset(nfs / name, cache=cache)
+            with at_most(2 * 50 + 10):
+                assert [bytes(data[n][0]) for n in range(0, 100, 2)] == [old["000"]] * 50
+            write(export, {name: tar_bytes(new)})
+            with contextlib.suppress(ChangedError):
+                raise AssertionError(f"unseen: {granted=} {bytes(data[1][0][:1])}")
+        assert everything(nfs / name) == new
 
 
 @check

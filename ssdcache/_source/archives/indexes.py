@@ -44,7 +44,7 @@ class UnusableIndexError(ArchiveError):
 
 
 def encode(members: Members, origin: Origin) -> bytes:
-    data = _HEADER.pack(_MAGIC, FORMAT, *origin) + members.encode()
+    data = members.encode(_HEADER.pack(_MAGIC, FORMAT, *origin))
     return data + xxh3_64_digest(data)
 
 

@@ -104,9 +104,9 @@ class Members:
     def name(self, row: int) -> bytes:
         return self.joined[self.starts[row] : self.starts[row + 1] - 1]
 
-    def encode(self) -> bytes:
+    def encode(self, prefix: bytes = b"") -> bytes:
         header = _HEADER.pack(len(self), self.own, len(self.joined), self.is_complete)
-        return b"".join((header, self.rows.data, self.joined, join(self.targets)))
+        return b"".join((prefix, header, self.rows.data, self.joined, join(self.targets)))
 
     @classmethod
     def decode(cls, data: bytes | memoryview) -> "Members":

@@ -26,7 +26,7 @@ class Table(NamedTuple):
     members: Members
 
     def encode(self) -> bytes:
-        return _STAT.pack(*self.stat) + self.members.encode()
+        return self.members.encode(_STAT.pack(*self.stat))
 
     @classmethod
     def decode(cls, data: memoryview) -> "Table":

@@ -8,6 +8,7 @@ import os
 import stat
 import struct
 import sys
+import threading
 import zipfile
 from typing import Any
 
@@ -28,7 +29,7 @@ from ssdcache._source.archives.members import (
 )
 
 LARGEST_DIRECTORY = 2 << 30
-_PIECE = 4 << 20
+_PIECE, _PIECES_AT_ONCE = 1 << 20, 16
 _LONGEST_LOCAL_HEADER = LOCAL_HEADER.size + 2 * 0xFFFF
 _ENCRYPTED, _UTF8 = 0x1, 0x800
 _KINDS = {zipfile.ZIP_STORED: Kind.STORED, zipfile.ZIP_DEFLATED: Kind.DEFLATED}
@@ -153,11 +154,20 @@ class _Stream(io.RawIOBase):
         end = file.size if length < 0 else min(start + length, file.size)
         if end - start > LARGEST_DIRECTORY:
             raise ArchiveError("The zip's directory is past the limit of 2 GiB. Split the archive")
+        whole, writing = io.BytesIO(), threading.Lock()  # joining pieces would take twice as much
+
+        def fetch(at: int) -> None:
+            piece = file.read(at, min(_PIECE, end - at))
+            with writing:
+                whole.seek(at - start)
+                whole.write(piece)
+
         try:
-            starts = range(start, end, _PIECE)
-            data = b"".join(file.each(lambda at: file.read(at, min(_PIECE, end - at)), starts))
+            file._replace(threads=min(file.threads, _PIECES_AT_ONCE)).each(
+                fetch, range(start, end, _PIECE)
+            )
         except OSError as error:
             self.error = error
             raise
-        self._position += len(data)
-        return data
+        self._position = max(start, end)
+        return whole.getvalue()
