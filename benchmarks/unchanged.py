@@ -101,12 +101,13 @@ def resnet(bench):
         assert expected.read_text() in ("", digests)
         expected.write_text(digests)
         rates = {f"epoch {n}, images/s": rate for n, rate in enumerate(report["rates"], 1)}
+        print(root, report, file=sys.stderr)  # progress, since a round takes minutes
         return rates | {"listing, s": report["listing"]}
 
     if not bench.options.photos:
         return
     photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
-    count = 100_000 if os.path.exists("/dev/nvidiactl") else 100
+    count = 30_720 if os.path.exists("/dev/nvidiactl") else 100
     local = bench.files(count, 0, lambda number: photos[number % len(photos)])
     with slow_mount(local, 2) as mount:
         contenders = {

@@ -11,17 +11,24 @@ import pickle
 import queue
 import threading
 import weakref
+from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data._utils import worker
 
+from ssdcache._cache import runtime_of
 from ssdcache._enable import copies, probe, state
 from ssdcache._prefetch.passes import current_span, entered
+from ssdcache._prefetch.window import SAMPLES_AHEAD
+from ssdcache._run.counters import CHECKS, FETCHES
 from ssdcache.torch import _ahead
 from ssdcache.torch._sandbox import Sandbox
 
 _PATIENCE = 60.0  # seconds for one answer
-_AT_ONCE = 64
+_AT_ONCE = 256
+_QUIET_SAMPLES = 2 * SAMPLES_AHEAD
+_RESTING_POLL = 0.05  # seconds
 
 #: By id, the datasets in which a probe has found nothing to fetch, so that none is started again.
 _hopeless: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
@@ -85,15 +92,43 @@ class _Courier:
     def run(self, work: "queue.SimpleQueue[Any]") -> None:
         with self._kept:
             try:
-                for number, indices, span in iter(work.get, None):
+                for number, indices, span in self._worthwhile(work):
                     with entered(span):
                         self._ask(number, indices)
+                return
             except (OSError, EOFError, pickle.PickleError, AttributeError):
                 self._fail(number, "the dataset does not run in a forked copy of the process")
             finally:
                 self._sandbox.close()
         for _ in iter(work.get, None):
             pass
+
+    def _worthwhile(self, work: "queue.SimpleQueue[Any]") -> Iterator[Any]:
+        """Yield the pieces of work, but rest while nobody needs the source.
+
+        Probing a cached dataset only takes CPU from the loader. The latest pieces are held, so
+        that the first request to the source brings the whole look-ahead back.
+        """
+        held: deque[Any] = deque()
+        requests = quiet = samples_held = 0
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if (piece := work.get(timeout=_RESTING_POLL if held else None)) is None:
+                    return
+                held.append(piece)
+                samples_held += len(piece[1])
+                quiet += len(piece[1])
+            if requests != (requests := self._requests()):
+                quiet = 0
+            while held and (quiet <= _QUIET_SAMPLES or samples_held > _QUIET_SAMPLES):
+                samples_held -= len((piece := held.popleft())[1])
+                if quiet <= _QUIET_SAMPLES:
+                    yield piece
+
+    def _requests(self) -> int:
+        assert self._state.cache
+        counters = runtime_of(self._state.cache).context.counters
+        return counters.total(FETCHES) + counters.total(CHECKS)
 
     def _ask(self, number: int, indices: list[Any]) -> None:
         connection, cache = self._sandbox.connection, self._state.cache
