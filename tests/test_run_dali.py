@@ -1,6 +1,7 @@
 """Unchanged DALI scripts get the drop-ins, and the batches that they had."""
 
 import json
+import tarfile
 
 import numpy as np
 import pytest
@@ -94,6 +95,14 @@ def coco(root):
     return *fn.readers.coco(file_root=str(root), annotations_file=str(file), **options), noise()
 
 
+def webdataset(root):
+    if not (path := root / "shard.tar").exists():
+        with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+            for image in sorted(root.glob("images/*/*")):
+                archive.add(image, image.name)
+    return fn.readers.webdataset(paths=[str(path)], ext=["jpg"], random_shuffle=True), noise()
+
+
 def noise():
     return fn.random.uniform()
 
@@ -119,7 +128,7 @@ GRAPHS = (by_function, by_class, by_older_names, by_list_elsewhere, paired_array
 
 
 @pytest.mark.filterwarnings("ignore:The external source node")
-@pytest.mark.parametrize("graph", [*GRAPHS, coco])
+@pytest.mark.parametrize("graph", [*GRAPHS, coco, webdataset])
 def test_each_spelling_is_swapped_and_can_still_be_serialized(data, graph, capsys):
     expected = batches(pipeline(graph, data))
     with ssdcache.Cache() as cache, ssdcache.enable(data, cache=cache):

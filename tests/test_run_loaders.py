@@ -234,3 +234,21 @@ def test_no_probe_outlives_its_pass(source):
         epoch(Files(source.path))
         next(iter(data.DataLoader(Files(source.path))))
         wait_until(lambda: children() <= before, 10)
+
+
+def test_probing_rests_on_cached_data_and_wakes_at_the_first_miss(source, monkeypatch):
+    def prefetch(self, paths):
+        told.extend(paths)
+        real(self, paths)
+
+    told, real = [], ssdcache.Cache.prefetch
+    monkeypatch.setattr(ssdcache.Cache, "prefetch", prefetch)
+    monkeypatch.setattr("ssdcache._enable.scout._QUIET_SAMPLES", 512)
+    monkeypatch.setattr("ssdcache.torch._ahead.SAMPLES_AHEAD", 256)
+    order = [0] * 3000 + list(range(1, COUNT))
+    with ssdcache.enable(source.path):
+        (source.path / "c00/000000.jpg").read_bytes()
+        for (number,) in data.DataLoader(Files(source.path), sampler=order, collate_fn=list):
+            if number == 1:
+                assert len(told) < 2000
+                wait_until(lambda: source.peek("opens") == COUNT)
