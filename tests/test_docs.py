@@ -19,7 +19,7 @@ def test_the_one_line_change(root):
     def labels(sign):
         @pipeline_def(batch_size=8, num_threads=1, device_id=None)
         def graph():
-            names = {"fn": fn, "ssdcache": ssdcache, "root": str(root), "rank": 0, "world": 1}
+            names = {"fn": fn, "ssdcache": ssdcache, "root": str(root)}
             exec(next(line[1:] for line in diff.splitlines() if line[0] == sign), names)
             return names["labels"]
 
@@ -36,10 +36,9 @@ def test_the_readmes_python(root):
     names = {"root": images(root, 8), "transform": np.array}
     exec(folder, names)
     assert [tuple(batch.shape) for batch, _ in names["loader"]] == [(8, 24, 24, 3)]
-    exec(own, names)
     paths = sorted(root.rglob("*.jpg"))
-    loader = ssdcache.torch.DataLoader(names["Clips"](paths), batch_size=None)
-    assert list(loader) == [path.read_bytes() for path in paths]
+    exec(own, names := names | {"paths": paths, "Image": PIL.Image})
+    assert names["images"] == [PIL.Image.open(path) for path in paths]
 
 
 def test_the_recipe_for_a_corrupt_file(root, capsys):
