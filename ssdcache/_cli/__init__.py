@@ -1,6 +1,5 @@
 """The command line. A command imports what it needs when it runs, so that --help is quick."""
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +8,20 @@ import click
 
 from ssdcache._base import parse
 from ssdcache._cli.output import FAILED, INVALID, printable
-from ssdcache._cli.site import site
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, "site"])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name == "site":
+            from ssdcache._cli.site import site
+
+            return site
+        return super().get_command(ctx, cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
-        logging.basicConfig(format="ssdcache: %(message)s")
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -40,11 +47,12 @@ def _shared(command: Any) -> Any:
 @click.version_option(package_name="ssdcache")
 def main() -> None:
     """Make training data on slow network storage feel local."""
-    if click.get_current_context().invoked_subcommand != "run":  # whose command would inherit it
+    # `run` starts without the cost of logging, and its command would inherit the variable.
+    if click.get_current_context().invoked_subcommand != "run":
+        import logging
+
+        logging.basicConfig(format="ssdcache: %(message)s")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # else they spin as NumPy is imported
-
-
-main.add_command(site)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
