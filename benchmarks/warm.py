@@ -165,7 +165,7 @@ def watching(bench):
                 for step in range(COUNT // BATCH):
                     batch = source._batch(epoch, step)
                     refs = data._samples.refs(batch.indices, runtime_of(data.cache).resolver)
-                    times[epoch % 2].append(seconds(source._read, batch, refs, Packs.view))
+                    times[epoch % 2].append(seconds(source._read, batch, refs, Packs.views))
         batch = np.median(times[0]) - np.median(times[1])
         tick = np.median(
             [seconds(data.cache.__ssdcache__.runtime.monitor._save, True) for _ in range(99)]

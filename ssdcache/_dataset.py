@@ -110,13 +110,13 @@ class Dataset(Indexed):
 
     def __getitem__(self, index: int) -> tuple[Bytes, int]:
         """Return a sample's bytes, as a read-only array, and its label."""
-        return read_sample(self, index, Packs.view)
+        return read_sample(self, index, Packs.views)
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Bytes, int]]:
         """Return several samples, fetching those that are missing in parallel."""
         if type(self).__getitem__ is not Dataset.__getitem__:
             return [self[index] for index in indices]
-        return read_samples(self, indices, Packs.view)
+        return read_samples(self, indices, Packs.views)
 
     def name(self, index: int) -> str:
         """Return a sample's name, relative to the root if it lies under it."""

@@ -78,7 +78,7 @@ class WebDataset(Indexed):
 
 
 def _as_bytes(data: Bytes) -> bytes:
-    """`Packs.read` gives an array over a whole bytes object, which needs no copy."""
+    """`Packs.copies` gives an array over a whole bytes object, which needs no copy."""
     base: object = data.base
     return base if type(base) is bytes and len(base) == len(data) else data.tobytes()
 

@@ -56,6 +56,26 @@ def test_rows_are_written_and_found_alike_even_when_damaged(cache_dir, monkeypat
     assert index.find_all(keys)[0] == list(map(index.get, keys))
 
 
+@pytest.mark.parametrize("is_used", [True, False])
+def test_hits_are_copied_end_to_end_unless_they_are_damaged(root, cache_dir, monkeypatch, is_used):
+    monkeypatch.setattr(_native, "IS_USED", is_used)
+    files = {f"{n:02}": random.Random(n).randbytes(n * 7) for n in range(40)}
+    runtime = runtime_of(cache := Cache())
+    refs = runtime.resolver.refs([bytes(write(root, files) / name) for name in files])
+    runtime.reader.read(refs)
+    entries = list(map(runtime.reader.entry, refs))
+    entries[20] = entries[20]._replace(checksum=1)
+    entries[30] = entries[30]._replace(offset=1 << 31)
+    entries[35] = entries[35]._replace(pack=1)
+    for _ in range(2):  # the pack is closed, and then open
+        memory = bytearray(sum(map(len, files.values())))
+        pieces = runtime.store.packs.copy_into(entries, memoryview(memory))
+        wanted = [None if n in (20, 30, 35) else data for n, data in enumerate(files.values())]
+        assert [piece if piece is None else bytes(piece) for piece in pieces] == wanted
+        assert memory.startswith(b"".join(wanted[:20])) and memory.endswith(b"".join(wanted[36:]))
+    cache.close()
+
+
 def taken(port, count):
     results, give_up = {}, time.monotonic() + 60
     while len(results) < count and time.monotonic() < give_up:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 from ssdcache._fetch.ref import Ref
@@ -29,14 +30,23 @@ def read_hits(
     store: Store, state: RunState, batch: Batch, numbers: Sequence[int], load: Load
 ) -> None:
     """Load those of a batch that are fresh, sound and in a pack, and sort out the others."""
-    packs, is_fresh = store.packs, state.freshness().holds
     refs, keys, found = batch.refs, batch.keys, batch.found
-    batch.claimed, batch.unclaimed = [], []
+    since, until, _ = freshness = state.freshness()
     entries, slots = store.index.find_all([keys[number] for number in numbers], os.pread)
+    ready = [
+        PACKED <= entry.kind <= OVERFLOWED
+        and (
+            since <= entry.checked <= until  # as `holds` begins, without the call
+            or freshness.holds(entry, refs[number].version, refs[number].location)
+        )
+        for number, entry in zip(numbers, entries)
+    ]
+    for number, data in zip(
+        compress(numbers, ready), load(store.packs, [*compress(entries, ready)])
+    ):
+        found[number] = data
+    batch.claimed, batch.unclaimed = [], []
     for number, entry, slot in zip(numbers, entries, slots):
-        ref = refs[number]
-        if PACKED <= entry.kind <= OVERFLOWED and is_fresh(entry, ref.version, ref.location):
-            found[number] = load(packs, entry)
         if found[number] is None:
             (batch.claimed if entry.claimant else batch.unclaimed).append(number)
         elif entry.unread:

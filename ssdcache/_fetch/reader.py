@@ -12,7 +12,7 @@ from ssdcache._fetch.demand import DemandFetcher
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.hits import Batch, read_hits
-from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.ref import Ref, keys_of
 from ssdcache._fetch.request import Goal, Kind, Request
 from ssdcache._fetch.staged import Staged
 from ssdcache._run.counters import SOURCE_WAIT, SSD_WAIT, Tally
@@ -36,7 +36,7 @@ class Reader:
         self.staged = Staged(self._store, backends)
 
     def read(
-        self, refs: Sequence[Ref], load: Load = Packs.read, tally: Tally | None = None
+        self, refs: Sequence[Ref], load: Load = Packs.copies, tally: Tally | None = None
     ) -> list[Bytes]:
         """Return each ref's bytes. Those that the store has ready are taken from it with `load`."""
         tally = tally or Tally()
@@ -50,7 +50,7 @@ class Reader:
         return batch.found
 
     def read_if_hit(self, ref: Ref) -> Bytes | None:
-        batch = self._read_hits([ref], Packs.read, tally := Tally())
+        batch = self._read_hits([ref], Packs.copies, tally := Tally())
         data: Bytes | None = batch.found[0]
         if data is not None:
             self._count(batch, tally)
@@ -120,8 +120,7 @@ class Reader:
         self._state.unread += size
 
     def _read_hits(self, refs: Sequence[Ref], load: Load, tally: Tally) -> Batch:
-        backends = self._backends
-        batch = Batch(refs, [ref.key(backends) for ref in refs])
+        batch = Batch(refs, keys_of(refs, self._backends))
         began, busy = monotonic_ns(), thread_time_ns()
         self._store.refresh()
         read_hits(self._store, self._state, batch, range(len(refs)), load)

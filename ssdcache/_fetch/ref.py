@@ -11,6 +11,7 @@ from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends
 
 WHOLE = -1
+_SLASH = ord("/")
 _DEFLATED = int(Kind.DEFLATED)
 
 
@@ -50,6 +51,15 @@ class Ref(NamedTuple):
         if self.length == WHOLE:
             return key
         return xxh3_128_digest(b"%s %d+%d %d" % (key, self.offset, self.length, self.version))
+
+
+def keys_of(refs: Iterable[Ref], backends: Backends) -> list[bytes]:
+    """Return each one's key, without a call for a whole file on a mount."""
+    digest = xxh3_128_digest
+    return [
+        digest(ref[0]) if ref[2] == WHOLE and ref[0][0] == _SLASH else ref.key(backends)
+        for ref in refs
+    ]
 
 
 def whole_files(locations: Iterable[bytes], versions: Iterable[int] | None = None) -> list[Ref]:

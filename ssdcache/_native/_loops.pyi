@@ -1,4 +1,5 @@
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 _Entry = TypeVar("_Entry", bound=tuple[int, ...])
 _Table = tuple[int, int, int]  # its descriptor, its buckets and the base of its slots
@@ -11,6 +12,14 @@ def claim_rows(table: _Table, keys: list[bytes], locks: int, pid: int, now: int)
 
 def put_rows(table: _Table, keys: list[bytes], rows: list[_Entry], slots: list[int]) -> list[int]:
     """Write each row at its slot. Return the slots, with -1 where that failed."""
+
+def copy_hits(
+    entries: tuple[_Entry, ...],
+    descriptors: dict[int, int],
+    memory: memoryview,
+    checksum: Callable[[Any], int],
+) -> list[Any]:
+    """Read entries end to end into memory. Return the slice of each, or None if it is not sound."""
 
 class Crew:
     """Threads that read whole files outside the GIL. In a forked child it does nothing."""

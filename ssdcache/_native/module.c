@@ -5,6 +5,7 @@ static PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit__loops(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (module && add_reader_types(module) < 0) Py_CLEAR(module);
+    if (module && (PyModule_AddFunctions(module, pack_functions) || add_reader_types(module)))
+        Py_CLEAR(module);
     return module;
 }

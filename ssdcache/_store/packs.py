@@ -5,13 +5,14 @@ import errno
 import mmap
 import os
 import resource
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from ssdcache import _native
 from ssdcache._base import libc, limits
 from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import OVERFLOWED, PACKED, PART, PART_SIZE, Entry
@@ -68,6 +69,27 @@ class Packs:
             pass
         self._open.pop(pack_id, None)
         return None
+
+    def copies(self, entries: Sequence[Entry]) -> list[Bytes | None]:
+        return list(map(self.read, entries))
+
+    def views(self, entries: Sequence[Entry]) -> list[Bytes | None]:
+        return list(map(self.view, entries))
+
+    def copy_into(self, entries: Sequence[Entry], memory: memoryview) -> list[Bytes | None]:
+        """Like `copies`, for packed entries, which are laid end to end in memory that fits them."""
+        pieces: list[Any] = [None] * len(entries)
+        if _native.IS_USED:
+            ids = {entry[0] for entry in entries}
+            packs = {one: pack for one in ids if (pack := self._open.get(one))}  # held meanwhile
+            descriptors = {one: pack.descriptor for one, pack in packs.items()}
+            pieces = _native.loops.copy_hits(tuple(entries), descriptors, memory, checksum)
+        start, view = 0, cast(Any, memory)
+        for number, entry in enumerate(entries) if _has_none(pieces) else ():
+            if pieces[number] is None:
+                pieces[number] = self.read(entry, b"", view[start : start + entry.length])
+            start += entry.length
+        return pieces
 
     def view(self, entry: Entry) -> Bytes | None:
         """Like `read`, but without a copy where the pack is mapped."""
@@ -147,4 +169,9 @@ class Packs:
             raise OSError(errno.EIO, "the pack is too short")
 
 
-Load = Callable[[Packs, Entry], Bytes | None]  #: `Packs.read`, `Packs.view` or the like
+def _has_none(pieces: list[Any]) -> bool:
+    return type(None) in map(type, pieces)  # `None in pieces` would compare each with it
+
+
+#: `Packs.copies`, `Packs.views` or the like
+Load = Callable[[Packs, Sequence[Entry]], list[Bytes | None]]

@@ -67,7 +67,7 @@ class Source:
             raise StopIteration
         batch = self._batch(info.epoch_idx, info.iteration)
         refs = samples_of(self.data).refs(batch.indices, runtime_of(self.data.cache).resolver)
-        return self._read(batch, refs, Packs.view), list(labels_of(self.data, batch.indices))
+        return self._read(batch, refs, Packs.views), list(labels_of(self.data, batch.indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""

@@ -64,7 +64,7 @@ class Block:
         self._memory, self._alignment, self._used = memory, alignment, 0
         self._view: Any = memory.data  # quicker than an array to slice, and to read into
         self._size = len(memory)
-        self._pieces: list[Bytes] = []
+        self._pieces: list[Bytes | None] = []
 
     @classmethod
     def for_this_task(cls, pieces: int, names_size: int, is_plain: bool) -> "Block":
@@ -73,14 +73,14 @@ class Block:
         usable = memory[: -_SPARE - _SPARE_PER_PIECE * pieces - names_size]
         return cls(usable, 1 if is_plain else _ALIGNMENT)
 
-    def read(self, packs: Packs, entry: Entry) -> Bytes | None:
-        # `_take` again, because a call costs a tenth of a small file.
-        start, length = self._used, entry[1]
-        if self._alignment > 1 or (end := start + length) > self._size:
-            return packs.read(entry, b"", self._take(length))
+    def read(self, packs: Packs, entries: Sequence[Entry]) -> list[Bytes | None]:
+        start, end = self._used, self._used + sum([entry[1] for entry in entries])
+        if self._alignment > 1 or end > self._size:
+            return [packs.read(entry, b"", self._take(entry.length)) for entry in entries]
+        pieces = packs.copy_into(entries, self._view[start:end])
         self._used = end
-        self._pieces.append(piece := self._view[start:end])
-        return packs.read(entry, b"", piece)
+        self._pieces += pieces
+        return pieces
 
     def end_to_end(self, arrays: Sequence[NDArray[Any]]) -> Packed | None:
         """Describe the arrays if they were all read here, in order, as in every warm batch."""
@@ -131,7 +131,7 @@ class Lender:
     def read(self, read: Callable[[Load], list[NDArray[Any]]]) -> Packed:
         memory = self._memory()
         block, is_copied = Block(memory), self._size > 0
-        arrays = read(block.read if is_copied else Packs.view)
+        arrays = read(block.read if is_copied else Packs.views)
         packed = block.end_to_end(arrays) if is_copied else None
         self._lent.append((memory, None if packed else arrays))
         if self._is_plain:

@@ -200,7 +200,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
         if self._is_as_listed and self._uses_pillow:
-            return self._decoded(index, *read_sample(self._data, index, Packs.read))
+            return self._decoded(index, *read_sample(self._data, index, Packs.copies))
         path, label = self.samples[index]
         if self._uses_pillow:
             return self._transformed(_Pillow(self._cache)(path), label)
@@ -210,7 +210,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         is_plain = type(self).__getitem__ is ImageFolder.__getitem__ and self._uses_pillow
         if not (is_plain and self._is_as_listed):
             return [self[index] for index in indices]
-        pairs = read_samples(self._data, indices, Packs.read)
+        pairs = read_samples(self._data, indices, Packs.copies)
         return [self._decoded(index, *pair) for index, pair in zip(indices, pairs)]
 
     def prefetch(self, indices: Iterable[int]) -> None:
