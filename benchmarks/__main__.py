@@ -26,7 +26,6 @@ parser.add_argument("--work", default="/var/tmp", help="a folder on the SSD")
 parser.add_argument("--photos", type=Path, help="for gpu: a folder of JPEGs for each class")
 parser.add_argument("--minutes", type=float, default=10, help="for soak")
 parser.add_argument("--accelerators", type=int, nargs="+", default=[1], help="for dlio")
-parser.add_argument("--slower", type=float, default=1, help="for dlio: lengthens each step")
 options = parser.parse_args()
 warnings.filterwarnings("ignore", "This DataLoader will create")
 compileall.compile_dir(ssdcache.__path__[0], quiet=1)  # as pip does, for runs from a checkout

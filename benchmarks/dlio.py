@@ -44,7 +44,7 @@ def _dlio(folder, out, accelerators, files, before=(), **more):
 
 def retinanet(bench):
     def utilization(folder, scratch, before=()):
-        options = {"workflow.generate_data": False, "train.computation_time": step}
+        options = {"workflow.generate_data": False, "train.computation_time": STEP}
         _dlio(folder, scratch / "out", count, count * STEPS * BATCH, before, **options)
         found = json.loads((scratch / "out/summary.json").read_text())["metric"]
         busy = found["train_au_percentage"]
@@ -56,7 +56,7 @@ def retinanet(bench):
         (empty := bench.work / "empty").mkdir()
         (empty / "tensorflow.py").touch()
         os.environ["PYTHONPATH"] = f"{empty}:{os.environ.get('PYTHONPATH', '.')}"
-    counts, step = bench.options.accelerators, STEP * bench.options.slower
+    counts = bench.options.accelerators
     options = {"workflow.generate_data": True, "workflow.train": False}
     local, most = bench.work / "dlio", max(counts)
     _dlio(local, bench.work / "dlio-out", most, most * STEPS * BATCH, **options)
@@ -69,7 +69,7 @@ def retinanet(bench):
         }
         run = under_run(mount.path)
         for count in counts:
-            bench.compare(f"{count} x {BATCH / step:.0f} files/s of {size // 1000} kB", contenders)
+            bench.compare(f"{count} x {BATCH / STEP:.0f} files/s of {size // 1000} kB", contenders)
 
 
 TABLES = [retinanet]
