@@ -3,12 +3,13 @@
 import glob
 import io
 import os
-import shutil
+import random
 import tempfile
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import click
@@ -22,9 +23,10 @@ from ssdcache.dali import readers
 
 T = TypeVar("T")
 
-_MOST_LOADED, _MOST_DECODED, _BATCH = 5000, 1000, 50
+_FILES, _MOST_BYTES, _BATCH = 5000, 250_000_000, 50
+_PICTURES = 100  # different ones, which are repeated
 _PEER_THREADS = 8  # as many as a DataLoader usually has workers
-_PEER_SECONDS = 1.0  # without a cache every step costs the same, so part of an epoch will do
+_SECONDS = 1.0  # for an epoch in which every step costs the same: all but ssdcache's first
 _NEAR = 0.7  # of the local copy's rate
 
 
@@ -50,14 +52,9 @@ def run(folder: str | None, latency_ms: float) -> None:
         f"requests of {latency_ms:g} ms. Figures are images a second, after DALI's start-up."
     )
     with tempfile.TemporaryDirectory(prefix="ssdcache-demo-") as home:
-        root = folder or _make_jpegs(os.path.join(home, "images"))
-        with Cache(os.path.join(home, "listing")) as cache:
-            data = Dataset(root, file_filters=["*.jpg", "*.jpeg", "*.png"], cache=cache)
-            names = [data.name(i) for i in _spread(range(len(data)), _MOST_LOADED)]
-        race = _Race(home, data.root, names, latency_ms / 1000, cores, gpu)
-        loading = race.run(f"Loading {len(names):,} files", names, decode=False)
-        fewer = _spread(names, _MOST_DECODED)
-        decoding = race.run(f"Loading and decoding {len(fewer):,}", fewer, decode=True)
+        pictures = _read_pictures(folder, home) if folder else _make_pictures()
+        race = _Race(home, pictures, latency_ms / 1000, cores, gpu)
+        loading, decoding = race.run(decode=False), race.run(decode=True)
     _say(_meaning(loading, decoding, decoder))
     _say("Next, measure your own storage, and then run your own script through the cache:")
     click.echo("  ssdcache doctor /your/data\n  ssdcache run --root /your/data -- python train.py")
@@ -67,58 +64,57 @@ class _Race:
     """Four ways to read the same files."""
 
     def __init__(
-        self, home: str, root: str, names: Sequence[str], latency: float, cores: int, gpu: bool
+        self, home: str, pictures: list[bytes], latency: float, cores: int, gpu: bool
     ) -> None:
-        self._home, self._root, self._latency = home, root, latency
-        self._cores, self._gpu = cores, gpu
-        self._copy = os.path.join(home, "copy")
-        for name in _progress(names, "Making a local copy"):
-            os.makedirs(os.path.dirname(target := os.path.join(self._copy, name)), exist_ok=True)
-            shutil.copyfile(os.path.join(root, name), target)
+        self._home, self._latency, self._cores, self._gpu = home, latency, cores, gpu
+        fitting = _MOST_BYTES * len(pictures) // max(1, sum(map(len, pictures)))
+        self._names = [f"{number}.jpg" for number in range(max(_BATCH, min(_FILES, fitting)))]
+        os.mkdir(root := os.path.join(home, "images"))
+        for number, name in enumerate(_progress(self._names, "Writing images")):
+            Path(root, name).write_bytes(pictures[number % len(pictures)])
+        self._root = root
 
-    def run(self, title: str, names: Sequence[str], decode: bool) -> _Rates:
+    def run(self, decode: bool) -> _Rates:
         from nvidia.dali import fn
 
-        def row(label: str, reader: Callable[[], Any], seconds: float = float("inf")) -> Any:
-            rates = self._two_epochs(label, reader, len(names), decode, seconds)
+        def row(label: str, reader: Callable[[], Any], is_cold: bool = False) -> list[float]:
+            rates = self._two_epochs(label, reader, decode, is_cold)
             click.echo(f"  {label:<34}{rates[0]:>10,.0f}{rates[1]:>10,.0f}")
             return rates
 
-        def uncached(label: str, threads: int) -> Any:
+        def uncached(label: str, threads: int) -> list[float]:
             with ThreadPoolExecutor(threads) as pool:
-                return row(label, lambda: self._uncached(names, pool), _PEER_SECONDS)
+                return row(label, lambda: self._uncached(pool))
 
+        title = "Loading and decoding" if decode else f"Loading {len(self._names):,} files"
         click.echo(f"{title:<36}{'epoch 1':>10}{'epoch 2':>10}")
-        listed: dict[str, Any] = {"files": list(names), "random_shuffle": True}
+        same: dict[str, Any] = {"file_root": self._root, "files": self._names}
+        same["random_shuffle"] = True
         serial = uncached("no cache, one file at a time", 1)
         threads = uncached(f"no cache, {_PEER_THREADS} files at a time", _PEER_THREADS)
-        empty = tempfile.mkdtemp(dir=self._home)
-        with Cache(empty, storage_options={SIMULATED_LATENCY: self._latency}) as cache:
-            cached = row(
-                "ssdcache, empty at first",
-                lambda: readers.file(file_root=self._root, cache=cache, **listed)[0],
-            )
-        local = row(
-            "local copy (the ceiling)", lambda: fn.readers.file(file_root=self._copy, **listed)[0]
-        )
+        with (
+            tempfile.TemporaryDirectory(dir=self._home) as empty,
+            Cache(empty, storage_options={SIMULATED_LATENCY: self._latency}) as cache,
+        ):
+            label = "ssdcache, empty at first"
+            cached = row(label, lambda: readers.file(cache=cache, **same)[0], is_cold=True)
+        local = row("local copy (the ceiling)", lambda: fn.readers.file(**same)[0])
         click.echo()
         return _Rates(serial, threads, cached, local)
 
-    def _uncached(self, names: Sequence[str], pool: ThreadPoolExecutor) -> Any:
+    def _uncached(self, pool: ThreadPoolExecutor) -> Any:
         from nvidia.dali import fn
 
-        source, random = Delayed(self._latency), np.random.default_rng(0)
+        source = Delayed(self._latency)
 
-        def read(index: int) -> Any:
-            path = os.fsencode(os.path.join(self._root, names[index]))
+        def read(name: str) -> Any:
+            path = os.fsencode(os.path.join(self._root, name))
             return np.frombuffer(source.read(path, lambda _: True, False)[1] or b"", np.uint8)
 
-        return fn.external_source(
-            lambda: list(pool.map(read, random.integers(len(names), size=_BATCH).tolist()))
-        )
+        return fn.external_source(lambda: list(pool.map(read, random.sample(self._names, _BATCH))))
 
     def _two_epochs(
-        self, label: str, reader: Callable[[], Any], count: int, decode: bool, seconds: float
+        self, label: str, reader: Callable[[], Any], decode: bool, is_cold: bool
     ) -> list[float]:
         from nvidia.dali import Pipeline, fn
 
@@ -131,14 +127,16 @@ class _Race:
                 output = fn.resize(images, size=(96, 96))
             pipeline.set_outputs(output)
         pipeline.build()
+        if not is_cold:
+            pipeline.run()  # filling DALI's queue would weigh too much in part of an epoch
         rates = []
-        for epoch in (1, 2):
-            steps = _progress(range(-(-count // _BATCH)), f"  {label}, epoch {epoch}")
+        for epoch, is_whole in ((1, is_cold), (2, False)):
+            steps = _progress(range(-(-len(self._names) // _BATCH)), f"  {label}, epoch {epoch}")
             began, done = time.perf_counter(), 0
             for _ in steps:
                 pipeline.run()
                 done += _BATCH
-                if (elapsed := time.perf_counter() - began) > seconds:
+                if (elapsed := time.perf_counter() - began) > _SECONDS and not is_whole:
                     break
             rates.append(done / elapsed)
         return rates
@@ -155,7 +153,10 @@ def _meaning(loading: _Rates, decoding: _Rates, decoder: str) -> str:
         "second"
     )
     if decoding.cached[0] >= _NEAR * max(decoding.local):
-        return f"{text}. Epoch 1 is already near that, so epoch 2 has little left to gain."
+        return (
+            f"{text}. ssdcache is near that from epoch 1 on, so here the decoder is the limit. "
+            "The faster it is, the more of the gain in loading you keep."
+        )
     first, second = (rate / max(decoding.local) for rate in decoding.cached)
     return f"{text}; ssdcache reached {first:.0%} of that in epoch 1, and {second:.0%} in epoch 2."
 
@@ -168,20 +169,19 @@ def _progress(items: Sequence[T], doing: str) -> Iterable[T]:
     return tqdm(items, doing, leave=False, disable=None, bar_format="{l_bar}{bar:20}|")
 
 
-def _spread(items: Sequence[T], most: int) -> Sequence[T]:
-    return items[:: -(-len(items) // most)]
+def _read_pictures(folder: str, home: str) -> list[bytes]:
+    with Cache(os.path.join(home, "pictures")) as cache:
+        data = Dataset(folder, file_filters=["*.jpg", "*.jpeg", "*.png"], cache=cache)
+        chosen = range(0, len(data), -(-len(data) // _PICTURES))
+        return [bytes(data[index][0]) for index in _progress(chosen, "Reading your images")]
 
 
-def _make_jpegs(root: str) -> str:
+def _make_pictures() -> list[bytes]:
     from PIL import Image
 
-    random, pictures = np.random.default_rng(0), []
-    for _ in range(100):
-        colours = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8))
+    generator, pictures = np.random.default_rng(0), []
+    for _ in range(_PICTURES):
+        colours = Image.fromarray(generator.integers(0, 256, (12, 16, 3), np.uint8))
         colours.resize((256, 192)).save(picture := io.BytesIO(), "JPEG", quality=90)
         pictures.append(picture.getvalue())
-    for number in _progress(range(_MOST_LOADED), "Making images"):
-        os.makedirs(folder := os.path.join(root, f"class{number % 10}"), exist_ok=True)
-        with open(os.path.join(folder, f"{number}.jpg"), "wb") as file:
-            file.write(pictures[number % len(pictures)])
-    return root
+    return pictures
