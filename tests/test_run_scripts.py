@@ -95,7 +95,8 @@ def test_every_library_and_loader_gives_the_same_batches_fetched_ahead(root, mou
         assert_cached(name, report, files[name])
     (line,) = [line for line in err.splitlines() if line.startswith("ssdcache:")]
     assert int(line.split()[2].replace(",", "")) > 2 * sum(files.values())
-    assert line.count("fetched ahead") == 1 and "Samples of Stream were not fetched ahead" in line
+    assert line.count("fetched ahead") == 1, line
+    assert "Samples of Stream were not fetched ahead" in line
 
 
 @pytest.mark.timeout(400)

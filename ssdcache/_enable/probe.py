@@ -28,6 +28,7 @@ _TRIALS = 3  # samples that run whole
 _MOST_EMPTY_TRIALS = 16
 _SHARE_OF_CPU = 0.05
 _ALWAYS_AFFORDABLE = 0.001  # seconds of CPU for a sample: less than one round trip to the source
+_MOST_TIMINGS, _MOST_NOISE = 8, 4  # a cost within this factor of the budget is timed again
 _MOST_SWALLOWED = 100
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -117,7 +118,11 @@ class _Learner:
             *((self._shrunk, self._shrunk), (self._first_samples, self._first_samples)),
             (self._real, self._keep),
         ):
-            pairs = [(real, self._trace(i, tried_with, count - 1)) for i, real in self._trials]
+            pairs: list[tuple[_Trace, _Trace]] = []
+            for _ in range(_MOST_TIMINGS):  # a new fork is slow at first, and a busy node at times
+                pairs += [(real, self._trace(i, tried_with, count - 1)) for i, real in self._trials]
+                if not budget < _cost(pairs, count - 1) < _MOST_NOISE * budget:
+                    break
             right = [place for place in range(count) if _agree(pairs, place)]
             places = [place for place in right if not place or _cost(pairs, place) <= budget]
             was_costly |= places != right
