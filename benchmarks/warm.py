@@ -30,7 +30,7 @@ def dali(bench):
         root = bench.files(count, size)
         readers = {
             "ssdcache": ours(root),
-            "ssdcache, mmap off": ours(root, dont_use_mmap=True),
+            "ssdcache, parallel=False": ours(root, parallel=False),
             "ssdcache, parallel=True": ours(root, parallel=True),
             "fn.readers.file, local copy, mmap on": native(root),
             "fn.readers.file, local copy, mmap off": native(root, dont_use_mmap=True),

@@ -199,7 +199,9 @@ def test_twenty_kills_lose_nothing_finished_and_leak_nothing(root, cache_dir, mo
     run(READER, source.path, 0, 1)
     assert source.counters()["reads"] == count - before
     assert disk_use(cache_dir) < 1.25 * count * 4000
-    assert not [*cache_dir.rglob("*.open"), *Path("/dev/shm").glob("*ssdcache*")]
+    in_memory = set(Path("/dev/shm").glob("*ssdcache*"))
+    in_memory -= set(Path("/dev/shm").glob("ssdcache-job-*"))  # of other tests, under `run`
+    assert not [*cache_dir.rglob("*.open"), *in_memory]
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])

@@ -11,6 +11,7 @@ from pathlib import Path
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from xxhash import xxh3_128_digest
 
 from ssdcache import Cache
 from ssdcache._base.settings import resolve_settings
@@ -107,3 +108,14 @@ class Model(RuleBasedStateMachine):
 
 TestModel = Model.TestCase
 TestModel.settings = settings(max_examples=40, stateful_step_count=40)
+
+
+def test_verify_drops_a_row_whose_key_is_damaged(root, cache_dir):
+    with Cache() as cache:
+        (root / "a").write_bytes(b"abc")
+        cache.read(root / "a")
+    [index] = cache_dir.rglob("index")
+    rows = index.read_bytes()
+    flip_byte(index, (rows.index(xxh3_128_digest(bytes(root / "a"))) + 0.5) / len(rows))
+    store = Store(resolve_settings(cache_dir), lambda *_: None)
+    assert [upkeep.verify(store).damaged for _ in range(2)] == [1, 0]

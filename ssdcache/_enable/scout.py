@@ -97,7 +97,8 @@ class _Courier:
                         self._ask(number, indices)
                 return
             except (OSError, EOFError, pickle.PickleError, AttributeError):
-                self._fail(number, "the dataset does not run in a forked copy of the process")
+                if self._sandbox.close.alive:  # else Python is exiting, and has ended it
+                    self._fail(number, "the dataset does not run in a forked copy of the process")
             finally:
                 self._sandbox.close()
         for _ in iter(work.get, None):

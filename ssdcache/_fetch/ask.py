@@ -99,7 +99,7 @@ class Asker:
                 return backend.read(ref.location, wanted, bool(known.version) or kind is Kind.SIZE)
             else:
                 stat, file = Stat(ref.length, ref.version), Stat(ref.size, ref.version)
-                is_in_member = request.blocks and request.blocks.name != ref.name
+                is_in_member = request.is_in_member
                 read = self._archives.read if is_in_member else backend.read_range
                 if request.pieces:
                     return stat, completed(request, partial(read, ref.location, file))

@@ -35,6 +35,7 @@ def range_request(file: Request, start: int, stop: int) -> Request:
     span = Ref(ref.location, ref.offset + start, stop - start, file.entry.version, size)
     request = Request(span, blocks.key_at(start, blocks.size_at(start, stop)), Kind.PART)
     request.blocks, request.start, request.screened = blocks, start, file.screened
+    request.is_in_member = bool(ref.member)
     return request
 
 

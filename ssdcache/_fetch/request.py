@@ -52,6 +52,7 @@ class Request:
     file: "Request | None" = None  #: the request that finishes with it
     blocks: Blocks | None = None
     start: int = 0
+    is_in_member: bool = False  #: its file is a member of an archive
     pieces: Sequence[Piece] = ()  #: what the store has of it already
 
     # While it is under way.

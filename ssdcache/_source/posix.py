@@ -104,7 +104,7 @@ class Posix:
 
     def native_plan(self) -> NativePlan:
         table, on_nfs4 = mounts.table(), _AFTER_CLOSE if _CLOSE_RENEWS_ATIME else _FROM_SERVER
-        if self._planned_for is not table:
+        if self._planned_for is not table or len(self._rechecks) != len(table.mounts):
             known = list(table.mounts.items())
             self._rechecks = {at: on_nfs4 if one.kind == "nfs4" else _BY_SIZE for at, one in known}
             self._planned_for = table

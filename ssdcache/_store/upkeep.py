@@ -59,12 +59,13 @@ def verify(store: Store) -> Verified:
         names = {key: name for key, _, name in store.reclaimer.records(pack)}
         named = names.values() if pack in on_disk else [names[key] for key in keys if key in names]
         result.examples += list(map(os.fsdecode, named))[: _EXAMPLES - len(result.examples)]
-        store.reclaimer.forget(keys)
     if store.index.is_malformed:
         result.damaged += 1
     if result.damaged:
         with store.index.writing():
             store.index.rebuild()
+    for keys in lost.values():  # only now can a row be found whose key was damaged
+        store.reclaimer.forget(keys)
     return result
 
 

@@ -130,7 +130,7 @@ class _Overrides(_Base):  # type: ignore[misc]
                 group.prefetch_queue_depth, min(self.py_num_workers, 8) + 2
             )
             queued = max(self._cpu_queue_size, self._gpu_queue_size) + depth * is_parallel
-            drop_in.reader.place(is_parallel, queued)
+            drop_in.reader.place(is_parallel, queued, lends_views=drop_in.parallel is False)
             group.feed = functools.partial(feed, weakref.proxy(group), drop_in.annotations)
         super()._setup_input_callbacks()
 

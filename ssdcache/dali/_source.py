@@ -137,10 +137,10 @@ class Reader(Source):
         self.place(in_workers=False, queued=2)
         self._checked_memory = False
 
-    def place(self, in_workers: bool, queued: int) -> None:
+    def place(self, in_workers: bool, queued: int, lends_views: bool = False) -> None:
         """Say where it will be called, and how many of its batches DALI holds at once."""
         self.is_parallel, self._queued = in_workers, queued
-        self._lender = Lender(queued, self.contents.is_plain)
+        self._lender = Lender(queued, self.contents.is_plain, lends_views)
 
     def __call__(self, info: Any) -> Any:
         """Return what `_transport.feed` turns into the outputs."""

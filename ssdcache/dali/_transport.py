@@ -123,20 +123,23 @@ class Block:
 class Lender:
     """The trainer's own batches. DALI reads them in place, some steps after they are fed."""
 
-    def __init__(self, queued: int, is_plain: bool) -> None:
-        self._queued, self._is_plain = queued, is_plain
+    def __init__(self, queued: int, is_plain: bool, lends_views: bool) -> None:
+        """A view saves a copy, but damage to the cache could reach it after it was checked."""
+        self._queued, self._is_plain, self._lends_views = queued, is_plain, lends_views
         self._lent: deque[Any] = deque()
         self._size = 0  # of the next block, or 0 for views
 
     def read(self, read: Callable[[Load], list[NDArray[Any]]]) -> Packed:
         memory = self._memory()
         block, is_copied = Block(memory), self._size > 0
-        arrays = read(block.read if is_copied else Packs.views)
+        apart = Packs.views if self._lends_views else Packs.copies
+        arrays = read(block.read if is_copied else apart)
         packed = block.end_to_end(arrays) if is_copied else None
         self._lent.append((memory, None if packed else arrays))
         if self._is_plain:
             size = len(packed[0]) if packed else sum(map(len, arrays))
-            self._size = size + size // 4 if size < _WORTH_COPYING * len(arrays) else 0
+            is_small = size < _WORTH_COPYING * len(arrays)
+            self._size = size + size // 4 if is_small or not self._lends_views else 0
         return packed or (list(map(np.asarray, arrays)) if is_copied else arrays, None)
 
     def _memory(self) -> Bytes:
