@@ -60,6 +60,7 @@ def test_check_and_status_on_a_real_node(public):
     ],
 )
 def test_check_names_each_fault(public, line, modes, config, expected):
+    need_root("files that root owns")
     hooks = Path(shutil.copytree(REPOSITORY / "deploy/slurm", public / "hooks"))
     (public / "ssd").mkdir()
     with open(hooks / "ssdcache.conf", "a") as file:
@@ -74,6 +75,7 @@ def test_check_names_each_fault(public, line, modes, config, expected):
 
 @pytest.mark.parametrize("shared_scratch", [False, True])
 def test_every_users_bytes_are_seen_and_freed_by_age_with_their_rights(public, shared_scratch):
+    need_root("other users")
     (ssd := public / "ssd").mkdir()
     ssd.chmod(0o1777)
     folders = {uid: ssd if shared_scratch else ssd / str(uid) for uid in (60001, 60002)}
