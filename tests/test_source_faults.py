@@ -8,6 +8,7 @@ import time
 import pytest
 
 from ssdcache import Cache, Dataset
+from ssdcache._fetch.limit import _FIRST_LIMIT
 from ssdcache._fetch.throttle import Throttle
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import READER, finish, result, start, wait_until
@@ -62,7 +63,7 @@ def test_passing_errors_are_retried(root, mount, code):
     assert [bytes(x) for x, _ in data.__getitems__(range(20))] == [
         contents_of(i, 1000) for i in range(20)
     ]
-    assert 20 <= data.cache.stats()["retries"] < 200
+    assert _FIRST_LIMIT <= data.cache.stats()["retries"] < 200  # the others wait their turn
 
 
 def test_a_lasting_error_is_raised_and_an_outdated_copy_is_not_served(root, mount):
