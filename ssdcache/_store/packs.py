@@ -84,8 +84,10 @@ class Packs:
             packs = {one: pack for one in ids if (pack := self._open.get(one))}  # held meanwhile
             descriptors = {one: pack.descriptor for one, pack in packs.items()}
             pieces = _native.loops.copy_hits(tuple(entries), descriptors, memory, checksum)
+        if type(None) not in map(type, pieces):  # `None in pieces` would compare each with it
+            return pieces
         start, view = 0, cast(Any, memory)
-        for number, entry in enumerate(entries) if _has_none(pieces) else ():
+        for number, entry in enumerate(entries):
             if pieces[number] is None:
                 pieces[number] = self.read(entry, b"", view[start : start + entry.length])
             start += entry.length
@@ -167,10 +169,6 @@ class Packs:
                 self._can_populate = False
         if os.fstat(pack.descriptor).st_size < offset + length:
             raise OSError(errno.EIO, "the pack is too short")
-
-
-def _has_none(pieces: list[Any]) -> bool:
-    return type(None) in map(type, pieces)  # `None in pieces` would compare each with it
 
 
 #: `Packs.copies`, `Packs.views` or the like
