@@ -10,15 +10,13 @@ import zipfile
 import numpy as np
 import pytest
 from nvidia.dali import Pipeline, fn
-from werkzeug.exceptions import NotFound
-from werkzeug.utils import send_file
 
 from ssdcache import Cache, Dataset, Schedule
 from ssdcache._slurm import comment
 from tests.support.archives import link, pack, tar_bytes, wds2idx, zip_bytes
 from tests.support.files import contents_of, images, numbered, shared, write
 from tests.support.processes import READER, cli, cli_json, result, start, wait_until
-from tests.support.servers import SECRET, s3_server, serving
+from tests.support.servers import SECRET, s3_server, serving_files
 
 
 def everything(data):
@@ -47,11 +45,7 @@ def tree(root):
 
 @pytest.fixture
 def web(tmp_path):
-    def application(environ, respond):
-        path = tmp_path / environ["PATH_INFO"].encode("latin-1").decode().lstrip("/")
-        return (send_file(path, environ) if path.is_file() else NotFound())(environ, respond)
-
-    with serving(application) as server:
+    with serving_files(tmp_path) as server:
         yield server
 
 

@@ -12,8 +12,6 @@ from email.utils import formatdate
 import fsspec
 import pytest
 from nvidia.dali import Pipeline
-from werkzeug.exceptions import NotFound
-from werkzeug.utils import send_file
 
 import ssdcache
 from ssdcache import Cache, Dataset
@@ -21,7 +19,7 @@ from ssdcache._base.location import location_of
 from ssdcache._source.source import Backends, is_silence, is_transient, retrying
 from tests.support.files import contents_of, write
 from tests.support.processes import cli_json, helpers, wait_until
-from tests.support.servers import SECRET, hub_server, s3_server, serving
+from tests.support.servers import SECRET, hub_server, s3_server, serving, serving_files
 
 ODD = ["a b", "a+b", "100%", "%20", "q?x=1", "h#1", "[a]*", "é中", "a::b", "x&y=<z>"]
 BIG = contents_of(0, 13 << 20)
@@ -52,11 +50,7 @@ def hub(monkeypatch):
 
 @pytest.fixture
 def web(root):
-    def application(environ, respond):
-        path = root / environ["PATH_INFO"].encode("latin-1").decode().lstrip("/")
-        return (send_file(path, environ) if path.is_file() else NotFound())(environ, respond)
-
-    with serving(application) as server:
+    with serving_files(root) as server:
         yield server
 
 

@@ -9,7 +9,9 @@ import uuid
 
 import boto3
 from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.exceptions import NotFound
 from werkzeug.serving import make_server
+from werkzeug.utils import send_file
 from werkzeug.wrappers import Request, Response
 
 KEY, SECRET = "AKIATESTTESTTESTTEST", "a-secret-that-must-not-leak"
@@ -120,3 +122,11 @@ def hub_server():
         server.root, server.commit = "hf://datasets/lab/pets", repository.commit
         server.options = {"endpoint": server.url, "token": False}
         yield server
+
+
+def serving_files(folder):
+    def application(environ, respond):
+        path = folder / environ["PATH_INFO"].encode("latin-1").decode().lstrip("/")
+        return (send_file(path, environ) if path.is_file() else NotFound())(environ, respond)
+
+    return serving(application)
