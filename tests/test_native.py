@@ -1,15 +1,19 @@
 """The C extension against the Python that it stands in for."""
 
 import errno
+import itertools
 import os
 import random
 import threading
 import time
 
+import numpy as np
 import pytest
+from xxhash import xxh3_64_intdigest
 
 from ssdcache import Cache, Dataset, _native
 from ssdcache._cache import runtime_of
+from ssdcache._source.posix import Posix
 from ssdcache._store.entry import NOTHING, Entry
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import finish, start
@@ -48,7 +52,12 @@ def test_rows_are_written_and_found_alike_even_when_damaged(cache_dir, monkeypat
     [path] = cache_dir.rglob("index")
     with open(path, "r+b", buffering=0) as file:
         for _ in range(4):
-            assert list(zip(*index.find_all(keys))) == list(map(index.find, keys))
+            assert list(zip(*index.find_all(keys))) == (found := list(map(index.find, keys)))
+            rows = index.rows(keys)
+            assert rows["slot"].tolist() == [slot for _, slot in found]
+            for name in set(rows.dtype.names) - {"slot"}:
+                column = rows[name].astype(np.uint64).tolist()
+                assert column == [getattr(entry, name) for entry, _ in found]
             for _ in range(50):
                 file.seek(generator.randrange(path.stat().st_size))
                 file.write(generator.randbytes(1))
@@ -56,23 +65,21 @@ def test_rows_are_written_and_found_alike_even_when_damaged(cache_dir, monkeypat
     assert index.find_all(keys)[0] == list(map(index.get, keys))
 
 
-@pytest.mark.parametrize("is_used", [True, False])
-def test_hits_are_copied_end_to_end_unless_they_are_damaged(root, cache_dir, monkeypatch, is_used):
-    monkeypatch.setattr(_native, "IS_USED", is_used)
+def test_hits_are_copied_end_to_end_unless_one_is_damaged(root, monkeypatch):
+    monkeypatch.setattr(_native, "IS_USED", True)
     files = {f"{n:02}": random.Random(n).randbytes(n * 7) for n in range(40)}
     runtime = runtime_of(cache := Cache())
     refs = runtime.resolver.refs([bytes(write(root, files) / name) for name in files])
     runtime.reader.read(refs)
-    entries = list(map(runtime.reader.entry, refs))
-    entries[20] = entries[20]._replace(checksum=1)
-    entries[30] = entries[30]._replace(offset=1 << 31)
-    entries[35] = entries[35]._replace(pack=1)
+    rows, wanted = runtime.store.index.rows(runtime.reader.keys_of(refs)), b"".join(files.values())
+    copy, memory = runtime.store.packs.copy_joined, np.zeros(len(wanted), np.uint8)
     for _ in range(2):  # the pack is closed, and then open
-        memory = bytearray(sum(map(len, files.values())))
-        pieces = runtime.store.packs.copy_into(entries, memoryview(memory))
-        wanted = [None if n in (20, 30, 35) else data for n, data in enumerate(files.values())]
-        assert [piece if piece is None else bytes(piece) for piece in pieces] == wanted
-        assert memory.startswith(b"".join(wanted[:20])) and memory.endswith(b"".join(wanted[36:]))
+        assert copy(rows, memory) and memory.tobytes() == wanted
+    assert not copy(rows, memory[:-1])
+    for byte in (16, 24, 31, 32, 56, 59):  # of its pack, length, checksum and offset
+        damaged = bytearray(rows.data.cast("B"))
+        damaged[20 * rows.itemsize + byte] ^= 0x80
+        assert not copy(np.frombuffer(damaged, rows.dtype), memory)
     cache.close()
 
 
@@ -89,24 +96,32 @@ def test_each_kind_of_file_has_its_outcome(root):
     (root / "link").symlink_to("small")
     names = ["empty", "small", "long", "gone", "small/below", "d", "fifo", "link"]
     port = (crew := loops.Crew(0.01)).port()
-    for recheck in range(3):
+    for way in itertools.product(range(3), (False, True)):
         files = [(n, bytes(root / name), 300_000) for n, name in enumerate(names)]
-        port.submit([*files, (8, bytes(root / "long"), 10)], {root.stat().st_dev: recheck}, False)
+        port.submit([*files, (8, bytes(root / "long"), 10)], {root.stat().st_dev: way}, False)
         crew.set_width(3)
         results = taken(port, 9)
         outcomes = [results[n][0] for n in range(9)]
         assert outcomes == [0, 0, 0, errno.ENOENT, errno.ENOTDIR, -2, -2, -2, 0]
         for n, name in enumerate(names[:3]):
-            path = root / name
-            assert results[n][3:] == [
-                path.stat().st_size,
-                path.stat().st_mtime_ns,
-                path.read_bytes(),
-            ]
-        assert (results[8][3], results[8][5]) == (300_000, None)
+            stat, data = Posix().read(bytes(root / name), bool, False)
+            assert results[n][3:] == [*stat, xxh3_64_intdigest(data), data]
+        assert results[8][3:] == [*results[2][3:5], 0, None]
     with pytest.raises(ValueError, match="null"):
         port.submit([(0, b"/a", 1), (1, b"/a\0b", 1)], {}, True)
     assert crew.load() == (0, 0)
+
+
+@pytest.mark.parametrize("age", [0, 1, 5, -5, 3_000_000_000])
+def test_an_mtime_in_whole_seconds_gives_the_same_version(root, age):
+    path = bytes(write(root, {"a": b"abc"}) / "a")
+    time.sleep(0.3 * (time.time() % 1 > 0.7))  # both must see the same second
+    os.utime(path, (0, int(time.time()) - age))
+    port = (crew := loops.Crew(0.01)).port()
+    port.submit([(1, path, 10)], {}, True)
+    crew.set_width(1)
+    version = taken(port, 1)[1][4]
+    assert version == Posix().read(path, bool, False)[0].version and bool(version) == (abs(age) > 2)
 
 
 def test_threads_share_a_crew_and_abandon_their_ports(root):
@@ -120,9 +135,9 @@ def test_threads_share_a_crew_and_abandon_their_ports(root):
             port.submit([(n, paths[n], 1000) for n in numbers], {}, True)
             crew.set_width(generator.randint(1, 12))
             port.cancel(numbers.pop())
-            port.running(), port.wake()
+            port.running(), port.wake(), port.gather(generator.randrange(30), 0.001)
             if generator.random() < 0.7:
-                got = {n: bytes(result[5]) for n, result in taken(port, 19).items()}
+                got = {n: bytes(result[6]) for n, result in taken(port, 19).items()}
                 wrong.extend([seed] * (got != {n: contents_of(n, 1000) for n in numbers}))
 
     threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
@@ -143,7 +158,7 @@ def test_a_child_leaves_its_parents_crew_alone(root, mount):
         del port, crew
         os._exit(not is_idle)
     assert os.waitpid(child, 0)[1] == 0
-    assert taken(port, 1)[1][5] == b"abc"
+    assert taken(port, 1)[1][6] == b"abc"
 
 
 @pytest.mark.parametrize("writer", ["0", "1"])

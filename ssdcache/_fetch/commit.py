@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ssdcache._base.location import holds_secret
 from ssdcache._fetch.request import Goal, Kind, Reply, Request
-from ssdcache._run.counters import BYTES_FETCHED, CHECKS, FETCHES, REPLACED, Counters
+from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._store import layout
 from ssdcache._store.appender import Address
 from ssdcache._store.entry import (
@@ -96,11 +96,7 @@ class Committer:
                 for piece in request.pieces:
                     size -= len(piece.data)
         if latencies:
-            self._counters.add_latencies(latencies)
-            row = self._counters.row
-            row[CHECKS] += checks
-            row[FETCHES] += len(latencies) - checks
-            row[BYTES_FETCHED] += size
+            self._counters.add_fetches(latencies, size, checks)
 
     def _settle(self, reply: Reply) -> Entry | None:
         """Return a reply's entry, or None if its bytes have yet to go into a pack."""

@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable
 
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.stall import Stall
+from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.request import Goal, Reply, Request
@@ -34,11 +35,12 @@ class DemandFetcher(Fetcher):
             self.close()
 
     def step(self, most: int = UNLIMITED) -> list[Request]:
-        began, is_waiting = time.monotonic_ns(), bool(self.asked or self._awaited)
+        began, is_waiting = time.monotonic_ns(), bool(self.under_way or self._awaited)
         if self._stall.seconds > _DOUBT_AFTER:
             self._serve_without_the_source()
+        unfinished = len(self)
         finished = super().step(most)
-        if finished or not self:
+        if finished or len(self) < unfinished or not self:
             self._stall.progress()
         self._stall.check()
         if self._first_reads:
@@ -84,7 +86,14 @@ class DemandFetcher(Fetcher):
         self._stall.progress()
         super()._finish(request, entry)
 
+    def _admit(self, lot: Lot, count: int) -> int:
+        self._state.late += (admitted := super()._admit(lot, count))
+        return admitted
+
     def _serve_without_the_source(self) -> None:
+        while self.lots:
+            lot = self.lots.popleft()
+            self.todo.extend(map(lot.request, range(lot.taken, len(lot.refs))))
         for request in [*self.asked, *self._awaited, *self.todo]:
             entry = self._store.index.get(request.key)
             is_down = entry.is_stored and self._health.is_down(request.ref.location)

@@ -1,10 +1,12 @@
 """One process's requests in flight, and what it has learned from their replies."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from itertools import repeat
 
 from ssdcache._fetch.ask import Asker
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.inbox import Inbox, NativeInbox
+from ssdcache._fetch.limit import Sample
 from ssdcache._fetch.patience import Link
 from ssdcache._fetch.pool import Pool
 from ssdcache._fetch.request import Kind, Reply
@@ -28,10 +30,15 @@ class Downloads:
             return NativeInbox(self._asker, self.pool, self._posix, self._health)
         return Inbox(self._asker, self.pool)
 
-    def learn(self, replies: Collection[Reply]) -> None:
+    def promise_not_to_fork(self) -> None:
+        """Say that this process will not fork while it fetches. Call it before the first fetch."""
+        self._posix.may_read_directly = True
+
+    def learn(self, replies: Collection[Reply], crowd: int) -> None:
+        """`crowd` is how many requests were under way with them."""
         if not replies:
             return
-        latencies, sizes, samples, file = [], [], [], Kind.FILE
+        latencies, sizes, samples, transfers, file = [], [], [], [], Kind.FILE
         for request, _, asked, seconds, _, data, _, error in replies:
             if not error:
                 size, kind = len(data) if data else 0, request.kind
@@ -43,6 +50,27 @@ class Downloads:
                 samples.append(
                     (asked / 1e9, seconds * _ONE_TRIP / size if is_long else seconds, sort)
                 )
+                transfers.append((seconds, size, max(crowd, request.crowd)))
+        self.link.learn(transfers)
+        self._learn(samples, latencies, sizes)
+
+    def learn_files(
+        self, asked: Sequence[int], latencies: Sequence[float], sizes: Sequence[int], crowd: int
+    ) -> None:
+        """Like `learn`, from whole files that were read from a mount."""
+        short, long = ((id(Kind.FILE), ord("/"), False, is_long) for is_long in (False, True))
+        samples: list[Sample] = [
+            (at / 1e9, seconds * _ONE_TRIP / size, long)
+            if size > _ONE_TRIP
+            else (at / 1e9, seconds, short)
+            for at, seconds, size in zip(asked, latencies, sizes)
+        ]
+        self.link.learn(zip(latencies, sizes, repeat(crowd)))
+        self._learn(samples, latencies, sizes)
+
+    def _learn(
+        self, samples: Sequence[Sample], latencies: Sequence[float], sizes: Sequence[int]
+    ) -> None:
         self.pool.learn(samples)
         self.latency = _moved(self.latency, latencies, _LATENCY_MEMORY)
         size = int(_moved(self.typical_size, sizes, _SIZE_MEMORY if self._is_sized else 1))

@@ -9,14 +9,16 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from ssdcache._base.processes import is_working
 from ssdcache._fetch import patience
+from ssdcache._fetch.bulk import Bulk, Lot
 from ssdcache._fetch.commit import Append, Committer
 from ssdcache._fetch.downloads import Downloads
+from ssdcache._fetch.inbox import NativeInbox
 from ssdcache._fetch.parts import Parts
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import REPAIRS, REPLACED, Counters
@@ -29,7 +31,8 @@ UNLIMITED = 1 << 40
 _MOST_STRAGGLERS = 16  # if more are late, the source is slow, and repeating them would not help
 _REVIEW_EVERY, _RENEW_EVERY = 0.25, 1.0
 # A step costs as much as several replies, so with many under way they are let pile up.
-_GATHER_FOR, _GATHER_FROM = 0.003, 32
+_GATHER_FOR, _GATHER_FOR_IN_BULK, _GATHER_FROM = 0.003, 0.02, 32
+_ROUNDS, _ROUNDS_IN_BULK = 2, 4  # that are under way, so the threads stay busy during a step
 _POLL, _POLL_IF_STARVED = 0.02, 0.002  # the second, while we wait for claims or for threads
 _LOOKUPS_AT_ONCE = 512
 _MEMORY_FOR_PARTS = 128 << 20
@@ -53,7 +56,7 @@ def _is_fresh(request: Request, entry: Entry, freshness: Freshness) -> bool:
 
 
 class Fetcher(ABC):
-    """Driven by one thread, which adds requests to `todo` and calls `step`."""
+    """Driven by one thread, which adds to `todo` or to `lots` and calls `step`."""
 
     def __init__(self, context: FetchContext, memory: int, overflow: Append | None = None) -> None:
         """`memory` bounds the bytes that are on their way."""
@@ -61,11 +64,15 @@ class Fetcher(ABC):
         self._memory = memory
         self._committer = Committer(self._store, self._counters, overflow)
         self.todo: deque[Request] = deque()
+        self.lots: deque[Lot] = deque()  #: they come after `todo`
         self.asked: dict[Request, Entry] = {}  #: with the copy that the cache had
         self._awaited: deque[Request] = deque()  # claimed by others
         self._parts = Parts(self.todo, self._give_up, self._store)
         self._repeated: set[Request] = set()
-        self._inbox = self._downloads.inbox()
+        self._inbox = inbox = self._downloads.inbox()
+        self._bulk = None
+        if isinstance(inbox, NativeInbox):
+            self._bulk = Bulk(self._store, self._downloads, self._counters, inbox, self.asked)
         self._finished: list[Request] = []
         self._working: dict[int, bool] = {}  # by claimant, until the next review
         self._review_at = time.monotonic() + _REVIEW_EVERY
@@ -73,16 +80,24 @@ class Fetcher(ABC):
         self._pid = os.getpid()
 
     def __len__(self) -> int:
-        return len(self.todo) + len(self.asked) + len(self._awaited)
+        return self.queued + self.under_way + len(self._awaited)
+
+    @property
+    def queued(self) -> int:
+        return len(self.todo) + sum(len(lot.refs) - lot.taken for lot in self.lots)
+
+    @property
+    def under_way(self) -> int:
+        return len(self.asked) + len(self._bulk or ())
 
     def step(self, most: int = UNLIMITED) -> list[Request]:
         """Commit a batch of replies and send at most `most` new requests. Return the finished."""
         store = self._store
         store.refresh(now=store.index.is_outdated())
         self._review()
-        replies = self._collect(wait=not (self.todo and min(most, self._room()) > 0))
+        replies = self._collect(wait=not ((self.todo or self.lots) and min(most, self._room()) > 0))
         entries = self._committer.write(replies)
-        wanted = self._look_up(min(most, self._room() + len(replies)))
+        wanted = self._look_up(self._open_lots(min(most, self._room() + len(replies))))
         if replies or wanted:
             with store.index.writing():
                 for reply in replies:
@@ -103,6 +118,8 @@ class Fetcher(ABC):
 
     def close(self) -> None:
         """Give up what is unfinished."""
+        if self._bulk:
+            self._bulk.hand_over_all()
         self._forget_outdated()
         for request in list(self.asked):
             self._give_up(request)
@@ -129,25 +146,48 @@ class Fetcher(ABC):
         """Tell whether the source may be asked now. If not, the request and all after it wait."""
         return True
 
+    def _admit(self, lot: Lot, count: int) -> int:
+        """Return how many of a lot's next files may go in bulk. If none, they get requests."""
+        return 0 if self._store.kept.is_full else count
+
+    def _open_lots(self, room: int) -> int:
+        """Send files off in bulk, until some need requests. Return how much room is left."""
+        lots, bulk = self.lots, self._bulk
+        while lots and room > 0 and not self.todo:
+            lot = lots[0]
+            numbers = range(lot.taken, len(lot.refs))
+            if bulk is not None and (count := self._admit(lot, min(room, len(numbers)))):
+                left: Sequence[int] = bulk.start(lot, numbers := numbers[:count])
+            else:
+                left = numbers
+            self.todo.extend(map(lot.request, left))
+            lot.taken, room = numbers.stop, room - len(numbers) + len(left)
+            if lot.taken == len(lot.refs):
+                lots.popleft()
+        return room
+
     def _room(self) -> int:
-        """Return how many more requests to queue: a second round for each thread, if it fits."""
+        """Return how many more requests to queue: some rounds for each thread, if they fit."""
         size = self.next_size()
         fitting = (
             min(self._memory, _MEMORY_FOR_PARTS) if size == PART_SIZE else self._memory
         ) // size
         threads = max(self._downloads.pool.width, _FEWEST_THREADS)
-        return min(2 * threads, max(fitting, 1)) - len(self.asked)
+        rounds = _ROUNDS_IN_BULK if self._bulk else _ROUNDS
+        return min(rounds * threads, max(fitting, 1)) - self.under_way
 
     def _collect(self, wait: bool) -> list[Reply]:
         replies: dict[Request, Reply] = {}
-        if wait and len(self.asked) + len(self._awaited) >= _GATHER_FROM:
-            time.sleep(_GATHER_FOR)
-        is_starved = self._awaited or len(self.asked) > self._downloads.pool.width
-        for reply in self._inbox.take(wait * (_POLL_IF_STARVED if is_starved else _POLL)):
+        bulk, under_way = self._bulk, self.under_way
+        if wait and (awaited := under_way + len(self._awaited)) >= _GATHER_FROM:
+            longest = _GATHER_FOR_IN_BULK if under_way > 2 * len(self.asked) else _GATHER_FOR
+            self._inbox.gather(awaited // _ROUNDS_IN_BULK, longest)
+        is_starved = self._awaited or under_way > self._downloads.pool.width
+        timeout = wait * (_POLL_IF_STARVED if is_starved else _POLL)
+        for reply in self._inbox.take(timeout, bulk.commit if bulk else list):
             if reply.request in self.asked:  # else it is the slower of two, or was given up
                 replies.setdefault(reply.request, reply)
-        self._downloads.learn(replies.values())
-        self._downloads.link.learn(replies.values(), len(self.asked))
+        self._downloads.learn(replies.values(), under_way)
         return list(replies.values())
 
     def _review(self) -> None:
@@ -155,6 +195,8 @@ class Fetcher(ABC):
         if (now := time.monotonic()) > self._review_at:
             self._review_at = now + _REVIEW_EVERY
             self._working.clear()
+            if self._bulk:
+                self._bulk.hand_over_slow()
             self._inbox.review()
             self._forget_outdated()
             self.todo.extendleft(reversed(self._awaited))
@@ -167,7 +209,7 @@ class Fetcher(ABC):
 
     def _see_to_the_slow(self, now: float) -> None:
         """Repeat what seems to hang, and renew the claims on what the link holds up."""
-        link, crowd, held_up = self._downloads.link, len(self.asked), []
+        link, crowd, held_up = self._downloads.link, self.under_way, []
         are_few = crowd <= _MOST_STRAGGLERS
         for request, known in self.asked.items():
             request.crowd = max(request.crowd, crowd)

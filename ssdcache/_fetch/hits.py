@@ -1,29 +1,46 @@
 """Reading a batch of hits. It needs no thread and no other process."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ssdcache._fetch.ref import Ref
 from ssdcache._run.state import RunState
-from ssdcache._store.entry import OVERFLOWED, PACKED
-from ssdcache._store.packs import Load
+from ssdcache._store.entry import OVERFLOWED, PACKED, Entry, Rows
+from ssdcache._store.packs import Bytes, Load
 from ssdcache._store.store import Store
+
+
+class Joined(NamedTuple):
+    """A batch's bytes, end to end."""
+
+    data: Bytes
+    sizes: NDArray[np.int64]
+
+
+#: It gives memory of at least some size, if it can.
+Allocate = Callable[[int], Bytes | None]
 
 
 class Batch:
     """Refs that are read together, each known by its number."""
 
-    __slots__ = ("claimed", "first_reads", "found", "keys", "misses", "refs", "unclaimed")
+    __slots__ = ("claimed", "first_reads", "found", "keys", "missed", "refs", "unclaimed")
 
-    def __init__(self, refs: Sequence[Ref], keys: Sequence[bytes]) -> None:
+    def __init__(self, refs: Sequence[Ref], keys: list[bytes]) -> None:
         self.refs, self.keys = refs, keys
         self.found: list[Any] = [None] * len(refs)
-        self.misses = 0
+        self.missed: set[int] = set()  #: the source was read for them, now or by prefetching
         self.first_reads: dict[bytes, int] = {}  #: prefetched keys, with the slots of their rows
         self.claimed: list[int] = []  #: what was not ready, and is being fetched by someone
         self.unclaimed: list[int] = []  #: the rest of what was not ready
+
+    def unfound(self) -> list[int]:
+        return [number for number, data in enumerate(self.found) if data is None]
 
 
 def read_hits(
@@ -50,5 +67,37 @@ def read_hits(
         if found[number] is None:
             (batch.claimed if entry.claimant else batch.unclaimed).append(number)
         elif entry.unread:
-            batch.misses += state.is_first_use(entry)
+            if state.is_first_use(entry):
+                batch.missed.add(number)
             batch.first_reads[keys[number]] = slot
+
+
+def read_joined(store: Store, state: RunState, batch: Batch, allocate: Allocate) -> Joined | None:
+    """Like `read_hits` for a whole batch, in C, but load nothing unless all of it is ready."""
+    rows = store.index.rows(batch.keys)
+    waiting = np.flatnonzero(~_are_ready(state, batch.refs, rows))
+    is_claimed = rows["claimant"][waiting] != 0
+    batch.claimed, batch.unclaimed = waiting[is_claimed].tolist(), waiting[~is_claimed].tolist()
+    if len(waiting):
+        return None
+    memory = allocate(size := int((sizes := rows["length"].copy()).sum()))
+    if memory is None or not store.packs.copy_joined(rows, memory):
+        return None
+    if (unread := rows["unread"]).any():
+        batch.missed.update(np.flatnonzero(unread * (rows["checked"] >= state.started)).tolist())
+        batch.first_reads.update(compress(zip(batch.keys, rows["slot"].tolist()), unread.tolist()))
+    return Joined(memory[:size], sizes)
+
+
+def _are_ready(state: RunState, refs: Sequence[Ref], rows: Rows) -> NDArray[np.bool_]:
+    since, until, _ = freshness = state.freshness()
+    kinds, times = rows["kind"], rows["checked"]
+    are_packed = (kinds >= PACKED) & (kinds <= OVERFLOWED)
+    ready: NDArray[np.bool_] = are_packed & (since <= times) & (times <= until)
+    if len(older := np.flatnonzero(are_packed & ~ready)):
+        found = zip(older.tolist(), rows["version"][older].tolist(), times[older].tolist())
+        ready[older] = [
+            freshness.holds(Entry(0, 0, 0, version, checked), refs[at].version, refs[at].location)
+            for at, version, checked in found
+        ]
+    return ready

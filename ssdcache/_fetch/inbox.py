@@ -2,22 +2,26 @@
 
 import itertools
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
-
-from xxhash import xxh3_64_intdigest
 
 from ssdcache._fetch.ask import Asker
 from ssdcache._fetch.health import SourceHealth
 from ssdcache._fetch.members import neighbours
 from ssdcache._fetch.pool import Pool
-from ssdcache._fetch.ref import WHOLE
+from ssdcache._fetch.ref import WHOLE, Ref
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._source.base import ChangedError, Stat
-from ssdcache._source.posix import Posix, settled_version
-from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._source.posix import Posix
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
 
 Asking = tuple[Request, Entry]  #: a request, with the copy that the cache has
+#: What C made of a file: its ticket, outcome, time of asking, seconds, size, version, checksum and
+#: its data, if that was read.
+Result = tuple[int, int, int, float, int, int, int, memoryview | None]
+#: It takes some results for itself, and returns the rest.
+Sieve = Callable[[list[Result]], list[Result]]
 
 _CHANGED, _UNUSUAL = -1, -2  # as in file.h
 _LOOK_ONLY, _ALL, _SLASH = -1, -1, ord("/")
@@ -37,7 +41,11 @@ class Inbox:
         for run in runs:
             self._pool.submit(self._ask_together, (run,), self._put_all)
 
-    def take(self, timeout: float) -> list[Reply]:
+    def gather(self, count: int, timeout: float) -> None:
+        """Let replies pile up for this long, or until there are known to be this many."""
+        time.sleep(timeout)
+
+    def take(self, timeout: float, sieve: Sieve = list) -> list[Reply]:
         """Return the replies that have come, waiting this long for the first."""
         replies: list[Reply] = []
         try:
@@ -84,25 +92,50 @@ class NativeInbox(Inbox):
                 sent[ticket] = asking
             else:
                 others.append(asking)
-        self._port.submit(files, plan.rechecks, plan.follows_links)
+        self._port.submit(files, plan.ways, plan.follows_links)
         super().start(others)
 
-    def take(self, timeout: float) -> list[Reply]:
-        results = self._port.take(timeout if self._replies.empty() else 0)
-        replies, in_doubt = super().take(0), self._health.is_in_doubt
-        for ticket, outcome, asked, seconds, size, mtime, data in results:
+    def plain_files(self, refs: Sequence[Ref], numbers: range) -> list[int]:
+        """Return the numbers of those that `start_plain` can take."""
+        allows = self._posix.native_plan().allows
+        return [
+            number
+            for number, ref in zip(numbers, refs[numbers.start : numbers.stop])
+            if ref[2] == WHOLE and ref[0][0] == _SLASH and allows(ref[0])
+        ]
+
+    def start_plain(self, paths: list[bytes]) -> list[int]:
+        """Queue files without requests. Their results must be sieved out, or they be adopted."""
+        plan, tickets = self._posix.native_plan(), [*itertools.islice(self._tickets, len(paths))]
+        files = list(zip(tickets, paths, itertools.repeat(LARGEST_PACKED)))
+        self._port.submit(files, plan.ways, plan.follows_links)
+        return tickets
+
+    def adopt(self, ticket: int, request: Request) -> None:
+        self._sent[ticket] = (request, NOTHING)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Each answer of the source has to be noted, which `take` does."""
+        return self._health.is_in_doubt
+
+    def gather(self, count: int, timeout: float) -> None:
+        self._port.gather(count, timeout)
+
+    def take(self, timeout: float, sieve: Sieve = list) -> list[Reply]:
+        results = sieve(self._port.take(timeout if self._replies.empty() else 0))
+        replies, in_doubt = super().take(0), self.is_in_doubt
+        for ticket, outcome, asked, seconds, size, version, checksum, data in results:
             request, known = self._sent.pop(ticket)
             if outcome:
                 self._pool.submit(self._ask, (request, known, _error(outcome)), self._put)
                 continue
             if in_doubt:
                 self._health.answered(request.ref.location)
-            version = settled_version(size, mtime, is_read=data is not None)
             if known is not NOTHING and version != known.version:
                 request.outdated = known
                 self._pool.submit(self._ask, (request, NOTHING), self._put)
                 continue
-            checksum = 0 if data is None else xxh3_64_intdigest(data)
             stat = _new(Stat, (size, version))
             replies.append(
                 _new(Reply, (request, known, asked, seconds, stat, data, checksum, None))
@@ -115,8 +148,8 @@ class NativeInbox(Inbox):
                 self._port.cancel(ticket)
                 del self._sent[ticket]
         for ticket, began, size in self._port.running():
-            request = self._sent[ticket][0]
-            request.began, request.size = began, size
+            if asking := self._sent.get(ticket):
+                asking[0].began, asking[0].size = began, size
 
     def close(self) -> None:
         self._port.cancel(_ALL)

@@ -4,9 +4,9 @@ On a slow link a request is late only because it shares the link, and repeating 
 worse. So one that is known to bring many bytes gets the time that all those on their way need.
 """
 
-from collections.abc import Collection
+from collections.abc import Iterable
 
-from ssdcache._fetch.request import Kind, Reply, Request
+from ssdcache._fetch.request import Kind, Request
 
 _BY_KIND, _USUAL = {Kind.LISTING: 600.0, Kind.PART: 12.0}, 3.0  # seconds
 _IN_LATENCIES, _IN_TRANSFERS = 6, 4
@@ -26,13 +26,9 @@ class Link:
     def __init__(self) -> None:
         self._seconds_per_byte = 0.0
 
-    def learn(self, replies: Collection[Reply], crowd: int) -> None:
-        """`crowd` is how many requests were under way with them."""
-        paces = [
-            reply.seconds / (len(reply.data) * max(crowd, reply.request.crowd))
-            for reply in replies
-            if reply.data is not None and len(reply.data) >= _MANY_BYTES
-        ]
+    def learn(self, transfers: Iterable[tuple[float, int, int]]) -> None:
+        """Take the seconds and size of each, and how many requests were under way with it."""
+        paces = [taken / (size * crowd) for taken, size, crowd in transfers if size >= _MANY_BYTES]
         if paces:
             self._seconds_per_byte = max(_MEMORY * self._seconds_per_byte, *paces)
 

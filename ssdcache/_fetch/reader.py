@@ -7,11 +7,14 @@ from time import monotonic_ns, sleep, thread_time_ns
 import numpy as np
 from xxhash import xxh3_128_digest
 
+from ssdcache import _native
+from ssdcache._base.processes import is_working
 from ssdcache._base.stall import profiled
+from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.demand import DemandFetcher
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
 from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.hits import Batch, read_hits
+from ssdcache._fetch.hits import Allocate, Batch, Joined, read_hits, read_joined
 from ssdcache._fetch.ref import Ref, keys_of
 from ssdcache._fetch.request import Goal, Kind, Request
 from ssdcache._fetch.staged import Staged
@@ -22,8 +25,9 @@ from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Load, Packs
 
 _LEAST_WAIT = 50_000  # ns; anything shorter is the clocks' noise
-# If the helper has claimed this many of a batch, watching the last is cheaper than a fetcher.
-_WORTH_AWAITING, _AWAIT_FOR, _AWAIT_POLL = 16, 100_000_000, 0.002
+_MANY = 16  # misses of a batch, which are cheaper to await or fetch in bulk and then read as hits
+# All in seconds.
+_AWAIT_FOR, _SHORTEST_POLL, _LOOK_AT_CLAIMANT_AFTER = 0.25, 0.002, 0.04
 
 
 class Reader:
@@ -39,21 +43,31 @@ class Reader:
         self, refs: Sequence[Ref], load: Load = Packs.copies, tally: Tally | None = None
     ) -> list[Bytes]:
         """Return each ref's bytes. Those that the store has ready are taken from it with `load`."""
-        tally = tally or Tally()
-        batch = self._read_hits(refs, load, tally)
-        if batch.unclaimed:
-            self._read_staged(batch)
-        if batch.claimed or batch.unclaimed:
+        return self._read(Batch(refs, self.keys_of(refs)), load, tally or Tally())
+
+    def read_joined(
+        self, refs: Sequence[Ref], allocate: Allocate, load: Load, tally: Tally
+    ) -> Joined | list[Bytes]:
+        """Like `read`, but in one piece of memory if that is quick, as it usually is."""
+        batch = Batch(refs, self.keys_of(refs))
+        if not _native.IS_USED:
+            return self._read(batch, load, tally)
+        joined = self._read_joined(batch, allocate, tally)
+        is_staged = any(refs[n].member and self.staged.holds(refs[n]) for n in batch.unclaimed)
+        if (batch.claimed or batch.unclaimed) and not is_staged:
             with profiled("wait for the source"), self.timed(tally):
-                self._read_misses(batch, load)
-        self._count(batch, tally)
-        return batch.found
+                self._bring(batch)
+            joined = self._read_joined(batch, allocate, tally)
+        if not joined:
+            return self._read(batch, load, tally)
+        self._count(batch, len(joined.data), tally)
+        return joined
 
     def read_if_hit(self, ref: Ref) -> Bytes | None:
-        batch = self._read_hits([ref], Packs.copies, tally := Tally())
+        self._read_hits(batch := Batch([ref], self.keys_of([ref])), Packs.copies, tally := Tally())
         data: Bytes | None = batch.found[0]
         if data is not None:
-            self._count(batch, tally)
+            self._count(batch, len(data), tally)
         return data
 
     def request(self, ref: Ref, goal: Goal = Goal.READ) -> Request:
@@ -64,6 +78,9 @@ class Reader:
 
     def key_of(self, ref: Ref) -> bytes:
         return ref.key(self._backends)
+
+    def keys_of(self, refs: Iterable[Ref]) -> list[bytes]:
+        return keys_of(refs, self._backends)
 
     def about(self, kind: Kind, location: bytes) -> Request:
         """Return a request for a listing, a resolved folder or a size."""
@@ -119,14 +136,30 @@ class Reader:
         """Count bytes that were fetched into an overflow pack, and that their reader skipped."""
         self._state.unread += size
 
-    def _read_hits(self, refs: Sequence[Ref], load: Load, tally: Tally) -> Batch:
-        batch = Batch(refs, keys_of(refs, self._backends))
+    def _read(self, batch: Batch, load: Load, tally: Tally) -> list[Bytes]:
+        self._read_hits(batch, load, tally)
+        if batch.unclaimed:
+            self._read_staged(batch)
+        if batch.claimed or batch.unclaimed:
+            with profiled("wait for the source"), self.timed(tally):
+                self._read_misses(batch, load)
+        self._count(batch, sum(map(len, batch.found)), tally)
+        return batch.found
+
+    def _read_hits(self, batch: Batch, load: Load, tally: Tally) -> None:
         began, busy = monotonic_ns(), thread_time_ns()
         self._store.refresh()
-        read_hits(self._store, self._state, batch, range(len(refs)), load)
+        read_hits(self._store, self._state, batch, batch.unfound(), load)
         tally.ssd_wait += self._count_idle(began, busy)
         self._mark_read(batch)
-        return batch
+
+    def _read_joined(self, batch: Batch, allocate: Allocate, tally: Tally) -> Joined | None:
+        began, busy = monotonic_ns(), thread_time_ns()
+        self._store.refresh()
+        joined = read_joined(self._store, self._state, batch, allocate)
+        tally.ssd_wait += self._count_idle(began, busy)
+        self._mark_read(batch)
+        return joined
 
     def _read_staged(self, batch: Batch) -> None:
         for number in batch.unclaimed:
@@ -134,29 +167,47 @@ class Reader:
         batch.unclaimed = [number for number in batch.unclaimed if batch.found[number] is None]
 
     def _read_misses(self, batch: Batch, load: Load) -> None:
-        if len(claimed := batch.claimed) >= _WORTH_AWAITING:
-            self._fetch_into(batch, batch.unclaimed)
-            self._await_briefly(batch.keys[claimed[-1]])
-            read_hits(self._store, self._state, batch, claimed, load)
+        if len(batch.claimed) + len(batch.unclaimed) >= _MANY:
+            self._bring(batch)
+            read_hits(self._store, self._state, batch, batch.unfound(), load)
             self._mark_read(batch)
         self._fetch_into(batch, sorted(batch.claimed + batch.unclaimed))
 
-    def _fetch_into(self, batch: Batch, numbers: list[int]) -> None:
-        requests = {batch.keys[n]: Request(batch.refs[n], batch.keys[n]) for n in numbers}
-        if requests:
-            self.fetch(requests.values())
-        for number in numbers:
-            request = requests[batch.keys[number]]
-            assert request.data is not None
-            batch.found[number] = np.frombuffer(request.data, np.uint8)
-            batch.misses += request.missed
+    def _bring(self, batch: Batch) -> None:
+        """Try to have a batch's misses in the store, or else found."""
+        self._fetch_into(batch, batch.unclaimed, in_bulk=len(batch.unclaimed) >= _MANY)
+        self._await_briefly([batch.keys[number] for number in batch.claimed])
 
-    def _await_briefly(self, key: bytes) -> None:
-        index, began = self._store.index, monotonic_ns()
-        while index.get(key).claimant and monotonic_ns() < began + _AWAIT_FOR:
-            sleep(_AWAIT_POLL)
-            index.refresh()
-        self._counters.this_thread.waited += monotonic_ns() - began
+    def _fetch_into(self, batch: Batch, numbers: list[int], in_bulk: bool = False) -> None:
+        """Find some of a batch, or `in_bulk` leave them in the store."""
+        if not numbers:
+            return
+        refs = {batch.keys[number]: batch.refs[number] for number in numbers}
+        lot, fetcher = Lot(list(refs.values()), list(refs)), self.fetcher()
+        if in_bulk:
+            fetcher.lots.append(lot)
+        wanted = () if in_bulk else map(lot.request, range(len(refs)))
+        requests = {request.key: request for request in self.fetched(wanted, fetcher)}
+        for number in numbers:
+            if request := requests.get(batch.keys[number]):
+                assert request.data is not None
+                batch.found[number] = np.frombuffer(request.data, np.uint8)
+            if not request or request.missed:
+                batch.missed.add(number)
+
+    def _await_briefly(self, keys: list[bytes]) -> None:
+        """Watch others' claims, the last first. That is cheaper than a fetcher, but not as sure."""
+        index, began, waited = self._store.index, monotonic_ns(), 0.0
+        while keys and waited < _AWAIT_FOR:
+            if not (claimant := index.get(keys[-1]).claimant):
+                keys = [key for key, now in zip(keys, index.find_all(keys)[0]) if now.claimant]
+            elif waited > _LOOK_AT_CLAIMANT_AFTER and not is_working(claimant):
+                break
+            else:
+                sleep(_SHORTEST_POLL + waited / 4)
+                index.refresh()
+            waited = (monotonic_ns() - began) / 1e9
+        self._counters.this_thread.waited += int(waited * 1e9)
 
     def _mark_read(self, batch: Batch) -> None:
         if batch.first_reads:
@@ -167,8 +218,8 @@ class Reader:
         idle = monotonic_ns() - began - (thread_time_ns() - busy)
         return self._counters.add_wait(SSD_WAIT, idle) if idle > _LEAST_WAIT else 0
 
-    def _count(self, batch: Batch, tally: Tally) -> None:
-        self._counters.add_reads(len(batch.found), batch.misses, sum(map(len, batch.found)))
+    def _count(self, batch: Batch, size: int, tally: Tally) -> None:
+        self._counters.add_reads(len(batch.found), len(batch.missed), size)
         self._notices.show()
         tally.samples += len(batch.found)
-        tally.hits += len(batch.found) - batch.misses
+        tally.hits += len(batch.found) - len(batch.missed)

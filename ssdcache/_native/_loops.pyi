@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Entry = TypeVar("_Entry", bound=tuple[int, ...])
@@ -13,13 +12,17 @@ def claim_rows(table: _Table, keys: list[bytes], locks: int, pid: int, now: int)
 def put_rows(table: _Table, keys: list[bytes], rows: list[_Entry], slots: list[int]) -> list[int]:
     """Write each row at its slot. Return the slots, with -1 where that failed."""
 
-def copy_hits(
-    entries: tuple[_Entry, ...],
-    descriptors: dict[int, int],
-    memory: memoryview,
-    checksum: Callable[[Any], int],
-) -> list[Any]:
-    """Read entries end to end into memory. Return the slice of each, or None if it is not sound."""
+def find_items(table: _Table, keys: list[bytes]) -> bytearray:
+    """Like `find_rows`, as an array of `FOUND`."""
+
+def mark_rows(table: _Table, keys: list[bytes], slots: list[int]) -> None:
+    """Clear `unread` in each row."""
+
+def copy_hits(found: Any, descriptors: Any, memory: Any) -> bool:
+    """Read the rows' bytes end to end, each from its descriptor. Tell whether all are sound."""
+
+def name_samples(setter: int, batch: int, names: Any) -> None:
+    """Call the C++ function at an address with the batch, each number and each name."""
 
 class Crew:
     """Threads that read whole files outside the GIL. In a forked child it does nothing."""
@@ -36,14 +39,20 @@ class Port:
     """One fetcher's files. Each is known by a ticket, a number of the caller's choice."""
 
     def submit(
-        self, files: list[tuple[int, bytes, int]], rechecks: dict[int, int], follows_links: bool
+        self,
+        files: list[tuple[int, bytes, int]],
+        ways: dict[int, tuple[int, bool]],
+        follows_links: bool,
     ) -> None:
         """Queue each ticket with its path, and the size up to which the file is to be read."""
 
+    def gather(self, count: int, timeout: float) -> None:
+        """Wait until this many files are done."""
+
     def take(
         self, timeout: float
-    ) -> list[tuple[int, int, int, float, int, int, memoryview | None]]:
-        """Wait for files: the ticket, outcome, time of asking, seconds, size, mtime and data."""
+    ) -> list[tuple[int, int, int, float, int, int, int, memoryview | None]]:
+        """Wait for files, and return the `Result` of each."""
 
     def wake(self) -> None:
         """End the current or next wait."""

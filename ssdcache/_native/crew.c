@@ -89,7 +89,7 @@ static void run_first(Crew *crew) {
     if (!job->port) return drop(&crew->running, job);
     jobs_remove(&crew->running, job);
     jobs_add(&job->port->done, job);
-    pthread_cond_signal(&job->port->ready);
+    if (job->port->done.count >= job->port->awaited) pthread_cond_signal(&job->port->ready);
 }
 
 static int is_called(Crew *crew) {
@@ -202,6 +202,16 @@ void port_wake(Port *port) {
     port->is_woken = 1;
     pthread_cond_signal(&port->ready);
     pthread_mutex_unlock(&port->crew->mutex);
+}
+
+void port_gather(Port *port, int count, double timeout) {
+    pthread_mutex_t *mutex = &port->crew->mutex;
+    struct timespec until = from_now(timeout);
+    pthread_mutex_lock(mutex);
+    port->awaited = count;
+    while (port->done.count < count && !pthread_cond_timedwait(&port->ready, mutex, &until)) {}
+    port->awaited = 0;
+    pthread_mutex_unlock(mutex);
 }
 
 Jobs port_take(Port *port, double timeout) {

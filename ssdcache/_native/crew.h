@@ -32,6 +32,7 @@ struct Port {
     pthread_cond_t ready;
     Jobs done;
     int is_woken;
+    int awaited; /* how many jobs must be done to signal `ready` */
 };
 
 /* What the jobs that were submitted together share. */
@@ -67,4 +68,5 @@ Port *port_new(Crew *crew);
 void port_free(Port *port);
 void port_wake(Port *port);
 void port_cancel(Port *port, int64_t ticket);
+void port_gather(Port *port, int count, double timeout);
 Jobs port_take(Port *port, double timeout);

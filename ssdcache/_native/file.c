@@ -4,10 +4,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/stat.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <time.h>
 #include <unistd.h>
+
+#include "hash.h"
 
 #ifndef AT_STATX_FORCE_SYNC
 #define AT_STATX_FORCE_SYNC 0x2000
@@ -47,10 +51,29 @@ static int compare_after_close(const File *file) {
     return outcome;
 }
 
-static Recheck recheck_for(const File *file, dev_t device) {
+static Mount mount_of(const File *file, dev_t device) {
     for (size_t i = 0; i < file->mount_count; i++)
-        if (file->mounts[i].device == device) return file->mounts[i].recheck;
-    return FROM_SERVER; /* it was just mounted, and may be of any kind */
+        if (file->mounts[i].device == device) return file->mounts[i];
+    return (Mount){device, FROM_SERVER}; /* it was just mounted, and may be of any kind */
+}
+
+static int read_all(File *file, int descriptor) {
+    for (int64_t done = 0, more; done < file->size; done += more)
+        if ((more = pread(descriptor, file->data + done, file->size - done, done)) <= 0)
+            return more ? errno : CHANGED;
+    return 0;
+}
+
+/* As `version_of` and `_settled_version` in Python. */
+static uint64_t version_of(const File *file) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    double age = now.tv_sec - file->mtime / BILLION + now.tv_nsec / 1e9;
+    if (file->data && file->mtime % BILLION == 0 && -2 < age && age < 2) return 0;
+    char text[48];
+    int length = sprintf(text, "%lld %lld", (long long)file->size, (long long)file->mtime);
+    uint64_t version = xxh3(text, length);
+    return version ? version : 1;
 }
 
 static int read_open_file(File *file, int descriptor, Recheck *recheck) {
@@ -61,10 +84,14 @@ static int read_open_file(File *file, int descriptor, Recheck *recheck) {
     file->mtime = before.st_mtim.tv_sec * BILLION + before.st_mtim.tv_nsec;
     if (file->size > file->largest) return 0;
     if (!(file->data = malloc(file->size + 1))) return UNUSUAL;
-    for (int64_t done = 0, more; done < file->size; done += more)
-        if ((more = pread(descriptor, file->data + done, file->size - done, done)) <= 0)
-            return more ? errno : CHANGED;
-    if ((*recheck = recheck_for(file, before.st_dev)) == AFTER_CLOSE) return 0;
+    Mount mount = mount_of(file, before.st_dev);
+    int is_direct = mount.is_direct && !fcntl(descriptor, F_SETFL, O_DIRECT);
+    int outcome = read_all(file, descriptor);
+    if (outcome == EINVAL && is_direct && !fcntl(descriptor, F_SETFL, 0)) /* it wants alignment */
+        outcome = read_all(file, descriptor);
+    if (outcome) return outcome;
+    file->checksum = xxh3(file->data, file->size);
+    if ((*recheck = mount.recheck) == AFTER_CLOSE) return 0;
     if (*recheck == BY_SIZE && file->size <= ONE_REQUEST) return compare_by_fstat(file, descriptor);
     return compare_by_statx(file, descriptor, AT_STATX_FORCE_SYNC, STATX_BASIC_STATS);
 }
@@ -82,5 +109,6 @@ void read_file(File *file) {
     if (file->outcome) {
         free(file->data);
         file->data = NULL;
-    }
+    } else
+        file->version = version_of(file);
 }

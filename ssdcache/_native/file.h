@@ -11,6 +11,7 @@ typedef enum { BY_SIZE, AFTER_CLOSE, FROM_SERVER } Recheck;
 typedef struct {
     dev_t device;
     Recheck recheck;
+    int is_direct; /* its files are read past the page cache */
 } Mount;
 
 typedef struct {
@@ -24,6 +25,7 @@ typedef struct {
     _Atomic int64_t size; /* the only result that may be looked at while it is being read */
     int64_t mtime;        /* in ns since 1970 */
     char *data;           /* from malloc, if it was read */
+    uint64_t version, checksum;
 } File;
 
 void read_file(File *file);

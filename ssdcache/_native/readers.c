@@ -52,24 +52,26 @@ static void free_object(Object *self) {
     PyObject_Free(self);
 }
 
-static Mounts *mounts_of(PyObject *rechecks) {
-    Mounts *mounts = calloc(1, sizeof *mounts + PyDict_GET_SIZE(rechecks) * sizeof(Mount));
+static Mounts *mounts_of(PyObject *ways) {
+    Mounts *mounts = calloc(1, sizeof *mounts + PyDict_GET_SIZE(ways) * sizeof(Mount));
     if (!mounts) return (Mounts *)PyErr_NoMemory();
     mounts->users = 1;
-    PyObject *device, *recheck;
-    for (Py_ssize_t at = 0; PyDict_Next(rechecks, &at, &device, &recheck);)
+    PyObject *device, *way;
+    int recheck, is_direct;
+    for (Py_ssize_t at = 0;
+         PyDict_Next(ways, &at, &device, &way) && PyArg_ParseTuple(way, "ip", &recheck, &is_direct);)
         mounts->mounts[mounts->count++] =
-            (Mount){PyLong_AsUnsignedLongLong(device), PyLong_AsLong(recheck)};
+            (Mount){PyLong_AsUnsignedLongLong(device), recheck, is_direct};
     return mounts;
 }
 
 static PyObject *submit(Object *self, PyObject *arguments) {
-    PyObject *files, *rechecks;
+    PyObject *files, *ways;
     Mounts *mounts;
     int follows_links;
-    if (!PyArg_ParseTuple(arguments, "O!O!p", &PyList_Type, &files, &PyDict_Type, &rechecks,
+    if (!PyArg_ParseTuple(arguments, "O!O!p", &PyList_Type, &files, &PyDict_Type, &ways,
                           &follows_links) ||
-        !(mounts = mounts_of(rechecks)))
+        !(mounts = mounts_of(ways)))
         return NULL;
     Jobs jobs = {0};
     for (Py_ssize_t i = 0; i < PyList_GET_SIZE(files) && !PyErr_Occurred(); i++) {
@@ -108,9 +110,9 @@ static PyObject *take(Object *self, PyObject *argument) {
     Py_ssize_t number = 0;
     for (Job *job = done.first; results && job; job = job->next) {
         PyObject *result = Py_BuildValue(
-            "LiLdLLN", (long long)job->ticket, job->file.outcome, (long long)job->asked,
-            job->seconds, (long long)job->file.size, (long long)job->file.mtime,
-            take_data(&job->file));
+            "LiLdLKKN", (long long)job->ticket, job->file.outcome, (long long)job->asked,
+            job->seconds, (long long)job->file.size, (unsigned long long)job->file.version,
+            (unsigned long long)job->file.checksum, take_data(&job->file));
         if (result)
             PyList_SET_ITEM(results, number++, result);
         else
@@ -118,6 +120,18 @@ static PyObject *take(Object *self, PyObject *argument) {
     }
     jobs_free(&done);
     return results;
+}
+
+static PyObject *gather(Object *self, PyObject *arguments) {
+    int count;
+    double timeout;
+    if (!PyArg_ParseTuple(arguments, "id", &count, &timeout)) return NULL;
+    if (is_ours(self)) {
+        Py_BEGIN_ALLOW_THREADS;
+        port_gather(self->port, count, timeout);
+        Py_END_ALLOW_THREADS;
+    }
+    Py_RETURN_NONE;
 }
 
 static PyObject *wake(Object *self, PyObject *unused) {
@@ -162,6 +176,7 @@ static PyTypeObject port_type = {
     .tp_basicsize = sizeof(Object),
     .tp_dealloc = (destructor)free_object,
     .tp_methods = (PyMethodDef[]){{"submit", (PyCFunction)submit, METH_VARARGS, NULL},
+                                  {"gather", (PyCFunction)gather, METH_VARARGS, NULL},
                                   {"take", (PyCFunction)take, METH_O, NULL},
                                   {"wake", (PyCFunction)wake, METH_NOARGS, NULL},
                                   {"cancel", (PyCFunction)cancel, METH_O, NULL},

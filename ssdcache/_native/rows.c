@@ -2,37 +2,17 @@
 #include "module.h"
 
 #include <fcntl.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <unistd.h>
 
-#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "Rows are little-endian"
-#endif
+#include "row.h"
 
-enum { PAGE = 4096, KEY = 16, ENTRY_FIELDS = 11 };
+enum { PAGE = 4096, ENTRY_FIELDS = 11 };
 static const int64_t BUCKET_LOCKS = INT64_C(1) << 32;
-
-typedef struct {
-    uint8_t key[KEY];
-    uint64_t pack, length, checksum, version, checked;
-    uint32_t offset, claimant, claimed;
-    uint8_t kind, used, spare[2];
-    uint32_t crc;
-    uint8_t unread, end[3];
-} Row;
-_Static_assert(sizeof(Row) == 80 && offsetof(Row, crc) == 72, "as in entry.py");
 
 typedef struct {
     int descriptor;
     long long buckets, base; /* a slot is an offset plus `base` */
 } Table;
-
-typedef struct {
-    Row row;
-    long long slot;
-    int is_sound;
-} Item;
 
 static uint32_t crc_steps[4][256];
 
@@ -202,8 +182,10 @@ static PyObject *claim_rows(PyObject *module, PyObject *arguments) {
     Py_BEGIN_ALLOW_THREADS;
     for (Item *item = items; item < items + count; item++) {
         int64_t lock = BUCKET_LOCKS + bucket_of(&table, item->row.key);
+        /* After a key that has a row the next is likely to, and seeing that takes no lock. */
+        if (item > items && item[-1].is_sound) find(&table, item);
         item->slot = -1;
-        if (!set_lock(locks, lock, F_WRLCK)) continue;
+        if (item->is_sound || !set_lock(locks, lock, F_WRLCK)) continue;
         find(&table, item);
         item->row.claimant = claimant, item->row.claimed = claimed;
         if (item->is_sound || !put(&table, item)) item->slot = -1;
@@ -230,7 +212,45 @@ static PyObject *put_rows(PyObject *module, PyObject *arguments) {
     return slots_of(items, count);
 }
 
+static PyObject *find_items(PyObject *module, PyObject *arguments) {
+    Table table;
+    PyObject *keys;
+    Item *items;
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!", TABLE, &PyList_Type, &keys) ||
+        !(items = items_of(keys, NULL)))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    Py_BEGIN_ALLOW_THREADS;
+    for (Py_ssize_t i = 0; i < count; i++) find(&table, &items[i]);
+    Py_END_ALLOW_THREADS;
+    PyObject *found = PyByteArray_FromStringAndSize((char *)items, count * sizeof *items);
+    PyMem_Free(items);
+    return found;
+}
+
+static PyObject *mark_rows(PyObject *module, PyObject *arguments) {
+    Table table;
+    PyObject *keys, *slots;
+    Item *items;
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!O!", TABLE, &PyList_Type, &keys, &PyList_Type,
+                          &slots) ||
+        !(items = items_of(keys, slots)))
+        return NULL;
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    Py_BEGIN_ALLOW_THREADS;
+    for (Item *item = items; item < items + count; item++) {
+        if (!has(&table, item->slot)) find(&table, item);
+        off_t at = item->slot - table.base + offsetof(Row, unread);
+        if (has(&table, item->slot) && pwrite(table.descriptor, "", 1, at) < 0) break;
+    }
+    Py_END_ALLOW_THREADS;
+    PyMem_Free(items);
+    Py_RETURN_NONE;
+}
+
 PyMethodDef row_functions[] = {
+    {"find_items", find_items, METH_VARARGS, NULL},
+    {"mark_rows", mark_rows, METH_VARARGS, NULL},
     {"find_rows", find_rows, METH_VARARGS, NULL},
     {"claim_rows", claim_rows, METH_VARARGS, NULL},
     {"put_rows", put_rows, METH_VARARGS, NULL},

@@ -1,7 +1,9 @@
 """The helper's queues of files to fetch, each for one reader and in its order of use."""
 
+import bisect
 import heapq
 import itertools
+import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -10,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Kind, Request
@@ -48,8 +51,24 @@ class Surroundings(NamedTuple):
 @dataclass(slots=True, eq=False)
 class Wish(Request):
     feed: "Feed | None" = None
-    step: float = 0
+    step: int = 0
     turn: int = 0  #: its place among all that the helper has taken
+
+
+@dataclass(slots=True, eq=False, kw_only=True)
+class Wishes(Lot):
+    feed: "Feed"
+    wanted_at: int
+    step: int
+    turn: int = 0  #: of the first
+
+    def request(self, number: int) -> Wish:
+        wish = Wish(self.refs[number], self.keys[number], Kind.FILE, self.goal, 0, self.wanted_at)
+        wish.feed, wish.step, wish.turn = self.feed, self.step, self.turn + number
+        return wish
+
+    def stored(self, size: int) -> None:
+        self.feed.note(size)
 
 
 class Feed(ABC):
@@ -65,7 +84,7 @@ class Feed(ABC):
         self.heard_at = surroundings.clock.now
 
     @abstractmethod
-    def take(self) -> list[Wish] | None:
+    def take(self) -> list[Wishes] | None:
         """Return the next few files, or None if none should be fetched yet."""
 
     def is_paused(self) -> bool:
@@ -75,8 +94,8 @@ class Feed(ABC):
         """Tell whether it may be forgotten when it has nothing to give."""
         return True
 
-    def has_passed(self, wish: Wish) -> bool:
-        """Tell whether a file will never be read for this wish, if it has not been."""
+    def has_passed(self, step: int) -> bool:
+        """Tell whether a file will never be read for this step, if it has not been."""
         return self.is_abandoned
 
     def note(self, entry_length: int) -> None:
@@ -89,10 +108,9 @@ class Feed(ABC):
     def mean_size(self) -> int:
         return self._bytes // max(1, self._sized)
 
-    def _wish(self, ref: Ref, wanted_at: int, step: float = 0) -> Wish:
-        wish = Wish(ref, self._surroundings.reader.key_of(ref), Kind.FILE, Goal.AHEAD, 0, wanted_at)
-        wish.feed, wish.step = self, step
-        return wish
+    def _wishes(self, refs: list[Ref], wanted_at: int, step: int = 0) -> Wishes:
+        keys = self._surroundings.reader.keys_of(refs)
+        return Wishes(refs, keys, Goal.AHEAD, feed=self, wanted_at=wanted_at, step=step)
 
     def _own(self, samples: Samples | None, wanted: Any, shift: int = 0) -> list[Ref]:
         """Return this lane's part of the files, but for members of archives that are cached."""
@@ -107,28 +125,30 @@ class Prefetches(Feed):
 
     def __init__(self, surroundings: Surroundings) -> None:
         super().__init__(surroundings)
-        self._queue: deque[Iterator[list[Wish]]] = deque()
+        self._queue: deque[Iterator[list[Wishes]]] = deque()
 
     def add(self, samples: Samples | None, news: Announcement) -> None:
         self._queue.append(self._pieces(samples, news))
 
-    def take(self) -> list[Wish] | None:
+    def take(self) -> list[Wishes] | None:
         while self._queue:
             if (wishes := next(self._queue[0], None)) is not None:
                 return wishes
             self._queue.popleft()
         return None
 
-    def _pieces(self, samples: Samples | None, news: Announcement) -> Iterator[list[Wish]]:
+    def _pieces(self, samples: Samples | None, news: Announcement) -> Iterator[list[Wishes]]:
         for start in range(0, len(news.wanted), AT_ONCE):
-            refs = self._own(samples, news.wanted[start : start + AT_ONCE])
-            yield [self._wish(ref, news.at) for ref in refs]
+            yield [self._wishes(self._own(samples, news.wanted[start : start + AT_ONCE]), news.at)]
 
 
 class Coming(NamedTuple):
-    step: float
+    """Some files of one step."""
+
+    step: int
     serial: int
-    ref: Ref
+    skipped: int  #: how many of its serial's files come before these
+    refs: list[Ref]
     wanted_at: int
 
 
@@ -142,25 +162,29 @@ class Paced(Feed):
         self.position = 0  #: the steps before this one are being read, or have been
         self._coming: list[Coming] = []  # a heap
         self._ahead: deque[Coming] = deque()  # taken, and not yet reached
-        self._reached = 0  # files
+        self._files_ahead = self._reached = 0
         self._serials = itertools.count()
         self._gap = 0  # the ticks between its last two moves
 
-    def take(self) -> list[Wish] | None:
+    def take(self) -> list[Wishes] | None:
         """Give a step at a time, so that readers who move together take turns."""
         self._find_more()
         coming, wishes, now = self._coming, [], time.time_ns()
-        room, until = self._most_ahead() - len(self._ahead), coming[0].step + 1 if coming else 0
-        while coming and (step := coming[0].step) < until and (room > 0 or step < self.position):
+        room, step = self._most_ahead() - self._files_ahead, coming[0].step if coming else 0
+        while coming and coming[0].step == step and (room > 0 or step < self.position):
             one = heapq.heappop(coming)
             if step < self.position:
-                self._reached += 1
+                self._reached += len(one.refs)
             else:
+                if rest := one.refs[room:]:
+                    heapq.heappush(coming, one._replace(skipped=one.skipped + room, refs=rest))
+                    one = one._replace(refs=one.refs[:room])
                 self._ahead.append(one)
-                room -= 1
+                self._files_ahead += len(one.refs)
+                room -= len(one.refs)
             # Any reading so far of a file that is this far ahead was for an earlier use.
             is_far = step > self.position + _EARLY_STEPS
-            wishes.append(self._wish(one.ref, now if is_far else one.wanted_at, step))
+            wishes.append(self._wishes(one.refs, now if is_far else one.wanted_at, step))
         return wishes or None
 
     def is_paused(self) -> bool:
@@ -170,31 +194,38 @@ class Paced(Feed):
     def is_spent(self) -> bool:
         return self.is_paused()
 
-    def has_passed(self, wish: Wish) -> bool:
-        return self.is_abandoned or wish.step < self.position - STRAGGLER_STEPS
+    def has_passed(self, step: int) -> bool:
+        return self.is_abandoned or step < self.position - STRAGGLER_STEPS
 
     @abstractmethod
     def _find_more(self) -> None:
         """Call `_expect` for whatever may be needed before the first in `_coming`."""
 
     def _expect(self, refs: list[Ref], first: float, stop: float, wanted_at: int) -> None:
-        each = (stop - first) / max(1, len(refs))
-        for number, ref in enumerate(refs):
-            one = Coming(first + number * each, next(self._serials), ref, wanted_at)
+        """Spread files evenly over some steps."""
+        each, start = (stop - first) / max(1, len(refs)), 0
+
+        def step_of(number: int) -> int:
+            return math.floor(first + number * each)
+
+        while start < len(refs):
+            end = bisect.bisect(range(len(refs)), step := step_of(start), start, key=step_of)
+            one = Coming(step, next(self._serials), 0, refs[start:end], wanted_at)
             heapq.heappush(self._coming, one)
+            start = end
 
     def _move(self, position: int) -> None:
         clock, ahead = self._surroundings.clock, self._ahead
         clock.now += 1
         self._gap, self.heard_at = clock.now - self.heard_at, clock.now
         if self.has_lost:
-            self.has_lost = False
+            self.has_lost, self._files_ahead = False, 0
             while ahead:
                 heapq.heappush(self._coming, ahead.pop())
         self.position = max(self.position, position)
         while ahead and ahead[0].step < self.position:
-            ahead.popleft()
-            self._reached += 1
+            self._reached += (count := len(ahead.popleft().refs))
+            self._files_ahead -= count
 
     def _most_ahead(self) -> int:
         """Return how many files may be taken beyond the position."""

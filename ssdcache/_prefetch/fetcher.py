@@ -3,12 +3,13 @@
 Nothing is asked for unless it could be put somewhere, even if the cache is full when it comes.
 """
 
+from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
 from ssdcache._fetch.request import Request
-from ssdcache._prefetch.feeds import Feed, Wish
+from ssdcache._prefetch.feeds import Feed, Wish, Wishes
 from ssdcache._prefetch.overflow import Overflow
 from ssdcache._run.counters import BYTES_FETCHED
-from ssdcache._store.entry import NOTHING, OVERFLOWED, PART_SIZE, Entry
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, OVERFLOWED, PART_SIZE, Entry
 
 _WASTE_SHARE = 32  # of what the run fetches
 
@@ -20,13 +21,14 @@ def _wish_of(request: Request) -> Wish:
 
 
 class AheadFetcher(Fetcher):
-    """Its requests are Wishes."""
+    """Each of its requests is a `Wish`, and each lot is `Wishes`."""
 
     def __init__(self, context: FetchContext, memory: int, overflow: Overflow) -> None:
         super().__init__(context, memory, overflow.append)
         self._overflow = overflow
         self._reserved: dict[Request, int] = {}  # the room that each may need
         self._total_reserved = 0
+        self._size_in_bulk = 0  # the room that each file in bulk may need
         self._waiting: Request | None = None  # for room, at the head of `todo`
         self._has_split = False
 
@@ -34,14 +36,15 @@ class AheadFetcher(Fetcher):
         """Make what room can be made, and tell whether the next request can be dealt with."""
         self._overflow.tidy(is_short=self._waiting is not None)
         self._reserved = {one: size for one, size in self._reserved.items() if one in self.asked}
-        self._total_reserved = sum(self._reserved.values())
+        unreserved = self.under_way - len(self._reserved)  # they set out in bulk
+        self._total_reserved = sum(self._reserved.values()) + unreserved * self._size_in_bulk
         if self.todo and (request := self.todo[0]) is self._waiting:
             entry = self._store.index.get(request.key)
             is_over = request.done or self._is_pointless(request, entry)
             if not (is_over or self._fits(self._size(request, entry))):
                 return False
         self._waiting = None
-        return bool(self.todo)
+        return bool(self.todo or self.lots)
 
     def step(self, most: int = UNLIMITED) -> list[Request]:
         finished = super().step(most)
@@ -55,6 +58,17 @@ class AheadFetcher(Fetcher):
             self.todo.clear()
             self.todo.extend(in_order)
         return finished
+
+    def _admit(self, lot: Lot, count: int) -> int:
+        assert isinstance(lot, Wishes)
+        size, overflow = lot.feed.mean_size, self._overflow
+        if not 0 < size <= LARGEST_PACKED or overflow.is_failing or lot.feed.has_passed(lot.step):
+            return 0
+        free = max(0, overflow.share - overflow.used - self._total_reserved)
+        if count := super()._admit(lot, min(count, free // size)):
+            self._size_in_bulk = size
+            self._total_reserved += count * size
+        return count
 
     def _load(self, request: Request, entry: Entry, slot: int) -> bool:
         return self._store.packs.exists(entry, request.name)
@@ -93,7 +107,7 @@ class AheadFetcher(Fetcher):
         wish, overflow, kept = _wish_of(request), self._overflow, self._store.kept
         feed = wish.feed
         assert feed
-        if feed.has_passed(wish):
+        if feed.has_passed(wish.step):
             return True
         if entry is not NOTHING:  # a reader who could not wait may have had it already
             was_fetched = not entry.is_stored and entry.checked > request.wanted_at

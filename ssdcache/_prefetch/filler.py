@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ssdcache._base.location import show
+from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
@@ -43,6 +44,14 @@ class Progress:
         self.invalid |= other.invalid
 
 
+@dataclass(slots=True, eq=False, kw_only=True)
+class _Files(Lot):
+    sizes: list[int]  #: of those that were stored in bulk, until they are counted
+
+    def stored(self, size: int) -> None:
+        self.sizes.append(size)
+
+
 class Filler:
     def __init__(self, context: FetchContext, reader: Reader, bytes_per_second: int | None) -> None:
         self._store, self._downloads, _, self._counters = context
@@ -53,14 +62,16 @@ class Filler:
         self._refused: list[Request] = []  # fetched but not kept, perhaps for a passing reason
         self._retried: set[bytes] = set()
         self._is_full = False
+        self._sizes: list[int] = []
+        self._downloads.promise_not_to_fork()
 
     def run(self, work: Any, report: Callable[[Progress], None], stop: Any) -> None:
         """Take lists of Refs from the queue `work` until it gives None, or `stop[0]` is set."""
         fetcher, more, report_at = self._fetcher, True, 0.0
         while (more or fetcher or self._refused) and not stop[0]:
-            if self._refused and not fetcher.asked:
+            if self._refused and not fetcher.under_way:
                 self._reconsider()
-            while more and len(fetcher.todo) < _QUEUED:
+            while more and fetcher.queued < _QUEUED:
                 try:
                     refs = work.get(not fetcher, _POLL)
                 except queue.Empty:
@@ -69,6 +80,8 @@ class Filler:
                 self._add(refs or [])
             for request in fetcher.step(self._allowed()) if fetcher else ():
                 self._note(request)
+            self._news.counts.update(fetched=len(self._sizes), bytes=sum(self._sizes))
+            self._sizes.clear()
             if time.monotonic() > report_at:
                 report_at = time.monotonic() + REPORT_EVERY
                 report(self._news)
@@ -78,11 +91,13 @@ class Filler:
         report(self._news)
 
     def _add(self, refs: list[Ref]) -> None:
-        for ref in refs:
-            if self._is_full and not self._reader.entry(ref).is_stored:
-                self._news.counts["did_not_fit"] += 1
-            else:
-                self._fetcher.todo.append(self._reader.request(ref, Goal.KEEP))
+        if self._is_full:
+            stored = [ref for ref in refs if self._reader.entry(ref).is_stored]
+            self._news.counts["did_not_fit"] += len(refs) - len(stored)
+            refs = stored
+        if refs:
+            keys = self._reader.keys_of(refs)
+            self._fetcher.lots.append(_Files(refs, keys, Goal.KEEP, sizes=self._sizes))
 
     def _reconsider(self) -> None:
         """Find out whether the cache is really full, once the store is willing to look again."""
@@ -107,7 +122,7 @@ class Filler:
         self._paid_until = max(self._paid_until, now - _LONGEST_BURST)
         self._paid_until += (fetched - self._paid_for) / self._rate
         self._paid_for, credit = fetched, (now - self._paid_until) * self._rate
-        return int(credit // self._fetcher.next_size()) + 1 - len(self._fetcher.asked)
+        return int(credit // self._fetcher.next_size()) + 1 - self._fetcher.under_way
 
     def _note(self, request: Request) -> None:
         request.data, counts = None, self._news.counts

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import pickle
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -40,14 +39,15 @@ class Helper:
         self._fetcher = AheadFetcher(context, _MEMORY, self._overflow)
         self._feeds: dict[bytes | int, Feed] = {}  # by subject, or by pass
         self._unpickled = functools.lru_cache(_SUBJECTS_KEPT)(self._unpickle)
-        self._turns = itertools.count()
+        self._turn = 0
+        self._downloads.promise_not_to_fork()
         self.inbox: SimpleQueue[Message | None] = SimpleQueue()
 
     def serve(self) -> None:
         fetcher = self._fetcher
         while not self._state.closed:
             self._refill()
-            if (can_go_on := fetcher.can_go_on()) or fetcher.asked:
+            if (can_go_on := fetcher.can_go_on()) or fetcher.under_way:
                 self._receive(0)
                 fetcher.step(UNLIMITED if can_go_on else 0)
             else:
@@ -98,8 +98,8 @@ class Helper:
     def _refill(self) -> None:
         """Take from the feeds in turn."""
         idle: list[bytes | int] = []
-        todo, feeds = self._fetcher.todo, self._feeds
-        while len(todo) < _QUEUED and len(idle) < len(feeds):
+        queued, feeds = self._fetcher.queued, self._feeds
+        while queued < _QUEUED and len(idle) < len(feeds):
             key = next(iter(feeds))
             feed = feeds[key] = feeds.pop(key)
             try:
@@ -110,9 +110,10 @@ class Helper:
                 idle.append(key)
                 continue
             idle.clear()
-            for wish, turn in zip(wishes, self._turns):
-                wish.turn = turn
-            todo.extend(wishes)
+            for lot in wishes:
+                lot.turn, self._turn = self._turn, self._turn + len(lot.refs)
+                queued += len(lot.refs)
+            self._fetcher.lots.extend(lot for lot in wishes if lot.refs)
         if len(idle) > _IDLE_FEEDS_KEPT:
             self._forget([key for key in idle if feeds[key].is_spent()])
 

@@ -101,7 +101,7 @@ class Overflow:
             key, length, wish = files[0]
             entry = self._store.index.get(key)
             if entry.unread and entry.pack == number:
-                if not feed.has_passed(wish):
+                if not feed.has_passed(wish.step):
                     pack.seen_unread = time.time_ns()
                     return
                 self._state.unread += 0 if feed.is_abandoned else length

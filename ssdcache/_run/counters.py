@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,7 +50,12 @@ class Counters:
         row[MISSES] += misses
         row[BYTES_READ] += size
 
-    def add_latencies(self, seconds: list[float]) -> None:
+    def add_fetches(self, seconds: Sequence[float], size: int, checks: int = 0) -> None:
+        """Count replies, of which some were only `checks`."""
+        row = self.row
+        row[CHECKS] += checks
+        row[FETCHES] += len(seconds) - checks
+        row[BYTES_FETCHED] += size
         numbers = _BIN_STARTS.searchsorted(seconds, "right")
         self._histogram += np.bincount(numbers, minlength=_BINS)
 

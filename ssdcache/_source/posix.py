@@ -74,16 +74,16 @@ def _after_close(location: bytes) -> Attributes:
         os.close(descriptor)
 
 
-def settled_version(size: int, mtime_ns: int, is_read: bool) -> int:
-    """Return a file's version, or none for bytes that could still change under it."""
-    return 0 if is_read and is_unsettled(mtime_ns) else version_of(size, mtime_ns)
+def _settled_version(size: int, mtime_ns: int) -> int:
+    """Return the version of bytes that were read, or none if they could still change under it."""
+    return 0 if is_unsettled(mtime_ns) else version_of(size, mtime_ns)
 
 
 class NativePlan(NamedTuple):
     """What the C extension must know to do as `Posix.read` does."""
 
     allows: Callable[[bytes], bool]  #: the way to this file needs no revalidating
-    rechecks: dict[int, int]  #: by device, as in file.h
+    ways: dict[int, tuple[int, bool]]  #: by device: its recheck and whether reads are direct
     follows_links: bool
 
 
@@ -94,8 +94,10 @@ class Posix:
         self._revalidator = Revalidator()
         self._lookup_threads = threading.Semaphore(min(connections - 1, MOST_LOOKUP_THREADS))
         self._planned_for: object = None
-        self._rechecks: dict[int, int] = {}
+        self._ways: dict[int, tuple[int, bool]] = {}
         self.archives = OpenArchives()
+        #: Only for a process that does not fork meanwhile, which could spoil a direct read.
+        self.may_read_directly = False
 
     def forget(self) -> None:
         """Revalidate each folder and open each archive again, at its next use."""
@@ -104,12 +106,18 @@ class Posix:
 
     def native_plan(self) -> NativePlan:
         table, on_nfs4 = mounts.table(), _AFTER_CLOSE if _CLOSE_RENEWS_ATIME else _FROM_SERVER
-        if self._planned_for is not table or len(self._rechecks) != len(table.mounts):
-            known = list(table.mounts.items())
-            self._rechecks = {at: on_nfs4 if one.kind == "nfs4" else _BY_SIZE for at, one in known}
+        if self._planned_for is not table or len(self._ways) != len(table.mounts):
+            # Through FUSE's page cache, a file costs a copy more, and memory that the packs need.
+            self._ways = {
+                at: (
+                    on_nfs4 if one.kind == "nfs4" else _BY_SIZE,
+                    self.may_read_directly and one.kind.startswith("fuse"),
+                )
+                for at, one in list(table.mounts.items())
+            }
             self._planned_for = table
         allows = self._revalidator.has_folder_of if table.has_nfs else bool
-        return NativePlan(allows, self._rechecks, not table.has_nfs)
+        return NativePlan(allows, self._ways, not table.has_nfs)
 
     def _open(self, location: bytes) -> int:
         self._revalidator.folder(parent(location))
@@ -143,7 +151,7 @@ class Posix:
         size, mtime_ns, _ = after or _after_close(location)
         if (size, mtime_ns, len(data)) != (stat.size, before.st_mtime_ns, stat.size):
             raise ChangedError
-        return Stat(size, settled_version(size, mtime_ns, is_read=True)), data
+        return Stat(size, _settled_version(size, mtime_ns)), data
 
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         descriptor = self._open(location)

@@ -4,6 +4,8 @@ import struct
 import zlib
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from ssdcache._store import layout
@@ -26,6 +28,16 @@ UNREAD_AT = 76
 _BODY = struct.Struct("<16sQQQQQIIIBB2x")
 _TAIL = struct.Struct("<IB3x")
 ROW = struct.Struct("<16xQQQQQIIIB3xIB3x")
+#: Rows as C finds them for a batch, each with its slot. One that is not there is all zeros.
+FOUND = np.dtype(
+    {
+        "names": "pack length version checked claimant kind unread slot".split(),  # noqa: SIM905
+        "formats": ["<u8", "<i8", "<u8", "<i8", "<u4", "u1", "u1", "<i8"],
+        "offsets": [16, 24, 40, 48, 60, 68, UNREAD_AT, ROW_SIZE],
+        "itemsize": 96,
+    }
+)
+Rows = NDArray[np.void]  #: of FOUND
 
 
 class Entry(NamedTuple):

@@ -27,6 +27,7 @@ from ssdcache._store import layout
 from ssdcache._store.descriptors import Held
 from ssdcache._store.entry import (
     CHECKED_SIZE,
+    FOUND,
     NOTHING,
     ROW,
     ROW_SIZE,
@@ -34,6 +35,7 @@ from ssdcache._store.entry import (
     UNREAD_AT,
     USED_AT,
     Entry,
+    Rows,
     encode,
 )
 from ssdcache._store.folder import CacheFolder
@@ -147,6 +149,11 @@ class Index:
         found = [self.find(key, read) for key in keys]
         return [entry for entry, _ in found], [slot for _, slot in found]
 
+    def rows(self, keys: list[bytes]) -> Rows:
+        """Like `find_all`, with no object for each. It needs the C extension."""
+        table = self._table
+        return np.frombuffer(_native.loops.find_items(table.for_c, keys), FOUND)
+
     def claim_new(self, keys: list[bytes], pid: int, now: int) -> list[int]:
         """Claim keys that have no row, inside `writing`, and return their slots.
 
@@ -168,10 +175,12 @@ class Index:
     def mark_read(self, slots: dict[bytes, int]) -> None:
         """Clear `unread` for some keys, given with the slots at which they were found."""
         with self.writing(), contextlib.suppress(OSError):
-            table, write = self._table, os.pwrite if _native.IS_USED else libc.pwrite
+            table = self._table
+            if _native.IS_USED:
+                return _native.loops.mark_rows(table.for_c, list(slots), list(slots.values()))
             for key, slot in slots.items():
                 if table.has(slot) or table.has(slot := self.find(key)[1]):
-                    write(table.descriptor, b"\0", slot - table.base + UNREAD_AT)
+                    libc.pwrite(table.descriptor, b"\0", slot - table.base + UNREAD_AT)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:

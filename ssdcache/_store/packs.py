@@ -1,12 +1,13 @@
 """Reading packs. Nothing leaves here unless its checksum matches."""
 
+import array
 import contextlib
 import errno
 import mmap
 import os
 import resource
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 from ssdcache import _native
 from ssdcache._base import libc, limits
 from ssdcache._store.descriptors import Held
-from ssdcache._store.entry import OVERFLOWED, PACKED, PART, PART_SIZE, Entry
+from ssdcache._store.entry import OVERFLOWED, PACKED, PART, PART_SIZE, Entry, Rows
 from ssdcache._store.folder import CacheFolder
 
 Bytes = NDArray[np.uint8]
@@ -76,22 +77,18 @@ class Packs:
     def views(self, entries: Sequence[Entry]) -> list[Bytes | None]:
         return list(map(self.view, entries))
 
-    def copy_into(self, entries: Sequence[Entry], memory: memoryview) -> list[Bytes | None]:
-        """Like `copies`, for packed entries, which are laid end to end in memory that fits them."""
-        pieces: list[Any] = [None] * len(entries)
-        if _native.IS_USED:
-            ids = {entry[0] for entry in entries}
-            packs = {one: pack for one in ids if (pack := self._open.get(one))}  # held meanwhile
-            descriptors = {one: pack.descriptor for one, pack in packs.items()}
-            pieces = _native.loops.copy_hits(tuple(entries), descriptors, memory, checksum)
-        if type(None) not in map(type, pieces):  # `None in pieces` would compare each with it
-            return pieces
-        start, view = 0, cast(Any, memory)
-        for number, entry in enumerate(entries):
-            if pieces[number] is None:
-                pieces[number] = self.read(entry, b"", view[start : start + entry.length])
-            start += entry.length
-        return pieces
+    def copy_joined(self, rows: Rows, memory: Bytes) -> bool:
+        """Like `read` for a batch of packed rows, end to end, in C. Tell whether all are sound."""
+        ids = rows["pack"].tolist()
+        try:
+            packs = {  # held meanwhile
+                one: self._open.get(one) or self._opened(Entry(one, kind=kind), b"")
+                for one, kind in dict(zip(ids, rows["kind"].tolist())).items()
+            }
+        except (OSError, ValueError):
+            return False
+        descriptors = array.array("i", [packs[one].descriptor for one in ids])
+        return _native.loops.copy_hits(rows, descriptors, memory)
 
     def view(self, entry: Entry) -> Bytes | None:
         """Like `read`, but without a copy where the pack is mapped."""

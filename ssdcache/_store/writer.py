@@ -7,7 +7,11 @@ then fails, which reads as a miss.
 import contextlib
 import errno
 import os
+from binascii import hexlify
+from bisect import bisect
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from operator import add
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -20,8 +24,11 @@ from ssdcache._store.folder import CacheFolder
 from ssdcache._store.packs import Bytes
 
 _ALIGNMENT = 64  # so that a view can be cast to any array type
-_PADDING = bytes(_ALIGNMENT)
+_PADDINGS = [bytes(size) for size in range(_ALIGNMENT)]
+_RECORD = b"%s %d %s\0"
 _IOV_MAX = 1024
+# A longer write takes huge pages, which a virtual machine may first have to get back from its host.
+_LONGEST_WRITE = 256 << 10
 
 Length = TypeVar("Length", int, NDArray[np.int64])
 
@@ -37,7 +44,7 @@ def padded(length: Length) -> Length:
 
 
 def name_record(key: bytes, length: int, name: bytes) -> bytes:
-    return b"%s %d %s\0" % (key.hex().encode(), length, name)
+    return _RECORD % (hexlify(key), length, name)
 
 
 def read_names(folder: CacheFolder, pack: int) -> bytes:
@@ -74,12 +81,20 @@ def seal(folder: CacheFolder, pack: int, used: int | None = None) -> None:
 
 
 def write_all(descriptor: int, buffers: Sequence[bytes | Bytes], offset: int) -> None:
-    for start in range(0, len(buffers), _IOV_MAX):
-        group = buffers[start : start + _IOV_MAX]
-        size = sum(map(len, group))
-        if os.pwritev(descriptor, group, offset) != size:  # type: ignore[arg-type,unused-ignore]
+    if max(map(len, buffers), default=0) > _LONGEST_WRITE:
+        buffers = [piece for buffer in buffers for piece in _cut(buffer)]
+    starts, first = list(accumulate(map(len, buffers), initial=offset)), 0
+    while first < len(buffers):
+        stop = min(bisect(starts, starts[first] + _LONGEST_WRITE) - 1, first + _IOV_MAX)
+        group: Any = buffers[first:stop]
+        if os.pwritev(descriptor, group, starts[first]) != starts[stop] - starts[first]:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        offset += size
+        first = stop
+
+
+def _cut(buffer: Any) -> list[Any]:
+    view = memoryview(buffer)
+    return [view[at : at + _LONGEST_WRITE] for at in range(0, len(view), _LONGEST_WRITE)]
 
 
 class PackWriter:
@@ -104,28 +119,22 @@ class PackWriter:
         """Write as many of the files as fit, and return their offsets."""
         if libc.linked_size(self._descriptor) != self.size:
             return []
-        offsets, records = [], []
-        buffers: list[bytes | Bytes] = []
-        end, names_end = self.used, self._names_used
-        has_names = self.kind == PACKED
-        for key, name, data in files:
-            spare = -(length := len(data)) % _ALIGNMENT
-            record = name_record(key, length, name) if has_names else b""
-            if end + length + spare > self.size or names_end + len(record) > self._names_size:
-                break
-            offsets.append(end)
-            records.append(record)
-            buffers.append(data)
-            if spare:
-                buffers.append(_PADDING[:spare])
-            end += length + spare
-            names_end += len(record)
-        # The names go first, so that sealing after a kill never cuts off an indexed file.
+        lengths = [len(file[2]) for file in files]
+        spares = [-length % _ALIGNMENT for length in lengths]
+        offsets = list(accumulate(map(add, lengths, spares), initial=self.used))
+        count, names = bisect(offsets, self.size) - 1, b""
         if self.kind == PACKED:
-            libc.pwrite(self._names, b"".join(records), self._names_used)
+            some = zip(files[:count], lengths)
+            records = [_RECORD % (hexlify(key), length, name) for (key, name, _), length in some]
+            count = bisect([*accumulate(map(len, records))], self._names_size - self._names_used)
+            # The names go first, so that sealing after a kill never cuts off an indexed file.
+            libc.pwrite(self._names, names := b"".join(records[:count]), self._names_used)
+        buffers = [_PADDINGS[0]] * (2 * count)
+        buffers[::2] = [file[2] for file in files[:count]]
+        buffers[1::2] = [_PADDINGS[spare] for spare in spares[:count]]
         write_all(self._descriptor, buffers, self.used)
-        self.used, self._names_used = end, names_end
-        return offsets
+        self.used, self._names_used = offsets[count], self._names_used + len(names)
+        return offsets[:count]
 
     def close(self) -> None:
         if self.kind != PACKED:

@@ -1,5 +1,6 @@
 """The callbacks that `fn.external_source` calls, in a worker or in the trainer."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -8,7 +9,7 @@ import resource
 import secrets
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -19,16 +20,17 @@ from ssdcache._base.notices import Notice
 from ssdcache._base.processes import exit_with
 from ssdcache._cache import runtime_of
 from ssdcache._dataset import Dataset, Indexed, samples_of
-from ssdcache._fetch.ref import Ref
+from ssdcache._fetch import reader as core
+from ssdcache._fetch.hits import Allocate, Joined
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
 from ssdcache._prefetch.feeds import STRAGGLER_STEPS
 from ssdcache._prefetch.rest import Rest
 from ssdcache._prefetch.window import Plan, steps_before_rest
 from ssdcache._run.counters import Tally
-from ssdcache._store.packs import Bytes, Load, Packs
+from ssdcache._store.packs import Load, Packs
 from ssdcache.dali._contents import Contents
-from ssdcache.dali._transport import NOTHING, Block, Lender
+from ssdcache.dali._transport import Block, Lender, with_gaps
 
 
 class Batch(NamedTuple):
@@ -67,7 +69,9 @@ class Source:
             raise StopIteration
         batch = self._batch(info.epoch_idx, info.iteration)
         refs = samples_of(self.data).refs(batch.indices, runtime_of(self.data.cache).resolver)
-        return self._read(batch, refs, Packs.views), list(labels_of(self.data, batch.indices))
+        with self._reading(batch) as (reader, tally):
+            samples = reader.read(refs, Packs.views, tally)
+        return samples, list(labels_of(self.data, batch.indices))
 
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""
@@ -79,7 +83,9 @@ class Source:
     def _indices(self, epoch: int, step: int) -> Indices:
         return self.schedule.batch(epoch, step)
 
-    def _read(self, batch: Batch, refs: Sequence[Ref], load: Load) -> list[Bytes]:
+    @contextlib.contextmanager
+    def _reading(self, batch: Batch) -> Iterator[tuple[core.Reader, Tally]]:
+        """Around the reading of a batch, keep the helper and the epoch's figures informed."""
         epoch, step, _, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
         runtime, steps = runtime_of(self.data.cache), len(self.schedule)
@@ -93,12 +99,11 @@ class Source:
         if self._called_in != os.getpid():
             self._called_in = os.getpid()
             self._enter_worker()
-        samples = runtime.reader.read(refs, load, tally)
+        yield runtime.reader, tally
         self._rest.add_step(runtime.counters, blocks_read != before)
         if is_planned and is_deferred and not self._rest.has_begun:
             runtime.helper.send(news)
         runtime.epochs.add_batch(self._id, epoch, steps, began, tally)
-        return samples
 
     @functools.cached_property
     def _rest(self) -> Rest:
@@ -151,23 +156,27 @@ class Reader(Source):
         )
         refs, names = self.contents.pieces(batch.indices, runtime_of(self.data.cache).resolver)
 
-        def read(load: Load) -> list[NDArray[Any]]:
-            pieces = self._read(batch, present := list(filter(None, refs)), load)
+        def read(load: Load, allocate: Allocate | None) -> Joined | list[NDArray[Any]]:
+            present = list(filter(None, refs))
+            with self._reading(batch) as (reader, tally):
+                if allocate and self.contents.is_plain:
+                    pieces = reader.read_joined(present, allocate, load, tally)
+                else:
+                    pieces = reader.read(present, load, tally)
             if len(present) < len(refs):
-                found = iter(pieces)
-                pieces = [next(found) if ref else NOTHING for ref in refs]
+                pieces = with_gaps(pieces, list(map(bool, refs)))
+            if isinstance(pieces, Joined):
+                return pieces
             return self.contents.arrays(batch.indices, pieces)
 
         if self.is_parallel:
             block = Block.for_this_task(len(refs), len(names), self.contents.is_plain)
-            arrays = read(block.read)
+            packed = block.pack(read(block.read, block.whole))
             if not self._checked_memory:
                 self._checked_memory = True
-                self._check_shared_memory(sum(array.nbytes for array in arrays))
-            packed = block.pack(arrays)
-        else:
-            packed = self._lender.read(read)
-        return *packed, np.frombuffer(names, np.uint8), batch.indices
+                self._check_shared_memory(packed[0].nbytes)
+            return *packed, np.frombuffer(names, np.uint8), batch.indices
+        return *self._lender.read(read), np.frombuffer(names, np.uint8), batch.indices
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache import _native
 from ssdcache._order.permutation import Indices
 
 Texts = NDArray[np.uint8]  #: one for each sample, each ended by a NUL
@@ -67,13 +68,19 @@ def _name_tensors(setter: Any, tensors: list[Any], names: Texts) -> None:
 def _batch(resize: Any, setter: Any, joined: NDArray[Any], sizes: Indices, names: Texts) -> Any:
     from nvidia.dali.tensors import TensorListCPU
 
-    sizes, strings = np.ascontiguousarray(sizes, np.int64), _strings(names)
-    assert sizes.sum() == len(joined) and len(sizes) == len(strings)  # or C++ would throw
+    sizes = np.ascontiguousarray(sizes, np.int64)
+    assert sizes.sum() == len(joined)  # or C++ would throw
+    assert len(sizes) == len(names) - np.count_nonzero(names)
     pointer = _pointer(batch := TensorListCPU(joined[None]))
     start = sizes.ctypes.data
     end = start + sizes.nbytes
     resize(pointer, (ctypes.c_int64 * 4)(start, end, end, len(sizes) | 1 << 32))
-    deque(map(setter, repeat(pointer), range(len(sizes)), _addresses(strings)), 0)
+    if _native.IS_USED:
+        address: Any = ctypes.cast(setter, ctypes.c_void_p).value
+        _native.loops.name_samples(address, pointer.value or 0, names)
+    else:
+        strings = _strings(names)
+        deque(map(setter, repeat(pointer), range(len(sizes)), _addresses(strings)), 0)
     return batch
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache._fetch.hits import Allocate, Joined
 from ssdcache._order.permutation import Indices
 from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Load, Packs
@@ -24,9 +25,11 @@ from ssdcache.dali._tensors import Texts, named_batch, named_tensors
 
 #: Gives an output that needs no file, from a batch's indices, as a list that owns its memory.
 Annotation = Callable[[Indices], Any]
-#: One array that holds a batch's pieces, and a row of each one's start, size and shape; or just
-#: the pieces.
-Packed = tuple[NDArray[Any], Indices] | tuple[list[NDArray[Any]], None]
+#: One array that holds a batch's pieces, and a row of each one's start, size and shape.
+InOne = tuple[NDArray[Any], Indices]
+Packed = InOne | tuple[list[NDArray[Any]], None]
+#: Reads a batch: into one piece of memory if it is given any and can, else with the `Load`.
+Read = Callable[[Load, Allocate | None], Joined | list[NDArray[Any]]]
 
 NOTHING: Bytes = np.empty(0, np.uint8)
 
@@ -57,13 +60,29 @@ def _follow_tasks() -> None:
         WorkerContext.get_task = noting
 
 
+def with_gaps(pieces: Joined | list[Bytes], are_present: list[bool]) -> Joined | list[Bytes]:
+    """Put an empty piece wherever a sample has none."""
+    if isinstance(pieces, Joined):
+        sizes = np.zeros(len(are_present), np.int64)
+        sizes[are_present] = pieces.sizes
+        return Joined(pieces.data, sizes)
+    found = iter(pieces)
+    return [next(found) if is_present else NOTHING for is_present in are_present]
+
+
+def _described(joined: Joined) -> InOne:
+    data, sizes = joined
+    rows = np.empty((len(sizes), 3), np.int64)
+    rows[:, 1] = rows[:, 2] = sizes
+    rows[:, 0] = sizes.cumsum() - sizes
+    return data, rows
+
+
 class Block:
     """The memory in which one batch is laid out."""
 
     def __init__(self, memory: Bytes, alignment: int = 1) -> None:
         self._memory, self._alignment, self._used = memory, alignment, 0
-        self._view: Any = memory.data  # quicker than an array to slice, and to read into
-        self._size = len(memory)
         self._pieces: list[Bytes | None] = []
 
     @classmethod
@@ -73,33 +92,31 @@ class Block:
         usable = memory[: -_SPARE - _SPARE_PER_PIECE * pieces - names_size]
         return cls(usable, 1 if is_plain else _ALIGNMENT)
 
-    def read(self, packs: Packs, entries: Sequence[Entry]) -> list[Bytes | None]:
-        start, end = self._used, self._used + sum([entry[1] for entry in entries])
-        if self._alignment > 1 or end > self._size:
-            return [packs.read(entry, b"", self._take(entry.length)) for entry in entries]
-        pieces = packs.copy_into(entries, self._view[start:end])
-        self._used = end
-        self._pieces += pieces
-        return pieces
+    def whole(self, size: int) -> Bytes | None:
+        return self._memory if size <= len(self._memory) else None
 
-    def end_to_end(self, arrays: Sequence[NDArray[Any]]) -> Packed | None:
+    def read(self, packs: Packs, entries: Sequence[Entry]) -> list[Bytes | None]:
+        return [packs.read(entry, b"", self._take(entry.length)) for entry in entries]
+
+    def end_to_end(self, arrays: Joined | Sequence[NDArray[Any]]) -> InOne | None:
         """Describe the arrays if they were all read here, in order, as in every warm batch."""
-        read = arrays
+        if isinstance(arrays, Joined):
+            return _described(arrays)
+        read: Sequence[NDArray[Any]] = arrays
         if len(read) > len(self._pieces):
             read = [array for array in arrays if array is not NOTHING]
         if len(read) != len(self._pieces) or not all(map(is_, read, self._pieces)):
             return None
-        rows = np.empty((len(arrays), 3), np.int64)
-        rows[:, 1] = rows[:, 2] = sizes = np.fromiter(map(len, arrays), np.int64, len(arrays))
-        rows[:, 0] = sizes.cumsum() - sizes
-        return self._memory[: self._used], rows
+        sizes = np.array([len(array) for array in arrays], np.int64)
+        return _described(Joined(self._memory[: self._used], sizes))
 
-    def pack(self, arrays: Sequence[NDArray[Any]]) -> Packed:
+    def pack(self, arrays: Joined | Sequence[NDArray[Any]]) -> InOne:
         """Describe the arrays, after copying in those that lie elsewhere."""
         if self._alignment == 1 and (packed := self.end_to_end(arrays)):
             return packed
         rows, base = [], self._memory.ctypes.data
-        for array in (arrays := list(map(np.asarray, arrays))):
+        assert not isinstance(arrays, Joined)
+        for array in arrays:
             start = array.ctypes.data - base
             if not 0 <= start < len(self._memory):  # it came from the source, or was converted
                 start = self._used
@@ -129,18 +146,18 @@ class Lender:
         self._lent: deque[Any] = deque()
         self._size = 0  # of the next block, or 0 for views
 
-    def read(self, read: Callable[[Load], list[NDArray[Any]]]) -> Packed:
+    def read(self, read: Read) -> Packed:
         memory = self._memory()
         block, is_copied = Block(memory), self._size > 0
         apart = Packs.views if self._lends_views else Packs.copies
-        arrays = read(block.read if is_copied else apart)
+        arrays: Any = read(block.read, block.whole) if is_copied else read(apart, None)
         packed = block.end_to_end(arrays) if is_copied else None
         self._lent.append((memory, None if packed else arrays))
         if self._is_plain:
             size = len(packed[0]) if packed else sum(map(len, arrays))
-            is_small = size < _WORTH_COPYING * len(arrays)
+            is_small = size < _WORTH_COPYING * len(packed[1] if packed else arrays)
             self._size = size + size // 4 if is_small or not self._lends_views else 0
-        return packed or (list(map(np.asarray, arrays)) if is_copied else arrays, None)
+        return packed or (arrays, None)
 
     def _memory(self) -> Bytes:
         """Reuse the oldest block, unless a view of it is alive: DALI 1.53 hands one to the user."""
