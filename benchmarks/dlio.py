@@ -30,12 +30,20 @@ SETTINGS = {
     "train.epochs": 2,
 }
 STEP = 0.04755  # seconds of simulated compute
+OPEN_MPI = dict.fromkeys(  # MPICH needs no leave for any of these
+    (
+        "OMPI_ALLOW_RUN_AS_ROOT",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM",
+        "OMPI_MCA_rmaps_base_oversubscribe",
+    ),
+    "1",
+)
 
 
 def _dlio(folder, out, accelerators, files, before=(), **more):
     settings = SETTINGS | {"dataset.data_folder": folder, "dataset.num_files_train": files}
     settings |= {"output.folder": out, "checkpoint.checkpoint_folder": out} | more
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n"]
+    launcher = ["mpiexec", "--bind-to", "none", "-n"]
     command = [*before, *launcher, accelerators, sys.executable, "-m", "dlio_benchmark.main"]
     command += [f"++workload.{name}={value}" for name, value in settings.items()]
     ended = subprocess.run([*map(str, command), f"hydra.run.dir={out}"], capture_output=True)
@@ -56,10 +64,11 @@ def retinanet(bench):
         (empty := bench.work / "empty").mkdir()
         (empty / "tensorflow.py").touch()
         os.environ["PYTHONPATH"] = f"{empty}:{os.environ.get('PYTHONPATH', '.')}"
+    os.environ.update(OPEN_MPI, CUDA_VISIBLE_DEVICES="")  # the accelerators are simulated
     counts = bench.options.accelerators
     options = {"workflow.generate_data": True, "workflow.train": False}
     local, most = bench.work / "dlio", max(counts)
-    _dlio(local, bench.work / "dlio-out", most, most * STEPS * BATCH, **options)
+    _dlio(local, bench.work / "dlio-out", os.cpu_count(), most * STEPS * BATCH, **options)
     size = next(local.glob("train/*")).stat().st_size
     with slow_mount(local, 2) as mount:
         contenders = {

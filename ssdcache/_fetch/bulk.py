@@ -38,7 +38,7 @@ class Lot:
         return Request(self.refs[number], self.keys[number], Kind.FILE, self.goal)
 
     def stored(self, size: int) -> None:
-        """Hear of a file that was fetched and kept, and so never gets a Request."""
+        """Hear of a file that is in a pack now, and never gets a Request."""
 
 
 class Bulk:

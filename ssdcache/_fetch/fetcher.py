@@ -150,6 +150,10 @@ class Fetcher(ABC):
         """Return how many of a lot's next files may go in bulk. If none, they get requests."""
         return 0 if self._store.kept.is_full else count
 
+    def _sift(self, lot: Lot, numbers: Sequence[int]) -> Sequence[int]:
+        """Dispose of those of a lot's files that need no request, and return the others."""
+        return numbers
+
     def _open_lots(self, room: int) -> int:
         """Send files off in bulk, until some need requests. Return how much room is left."""
         lots, bulk = self.lots, self._bulk
@@ -160,7 +164,7 @@ class Fetcher(ABC):
                 left: Sequence[int] = bulk.start(lot, numbers := numbers[:count])
             else:
                 left = numbers
-            self.todo.extend(map(lot.request, left))
+            self.todo.extend(map(lot.request, self._sift(lot, left)))
             lot.taken, room = numbers.stop, room - len(numbers) + len(left)
             if lot.taken == len(lot.refs):
                 lots.popleft()

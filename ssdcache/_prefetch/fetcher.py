@@ -3,13 +3,15 @@
 Nothing is asked for unless it could be put somewhere, even if the cache is full when it comes.
 """
 
+from collections.abc import Sequence
+
 from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
 from ssdcache._fetch.request import Request
 from ssdcache._prefetch.feeds import Feed, Wish, Wishes
 from ssdcache._prefetch.overflow import Overflow
 from ssdcache._run.counters import BYTES_FETCHED
-from ssdcache._store.entry import LARGEST_PACKED, NOTHING, OVERFLOWED, PART_SIZE, Entry
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
 
 _WASTE_SHARE = 32  # of what the run fetches
 
@@ -69,6 +71,19 @@ class AheadFetcher(Fetcher):
             self._size_in_bulk = size
             self._total_reserved += count * size
         return count
+
+    def _sift(self, lot: Lot, numbers: Sequence[int]) -> Sequence[int]:
+        """A fresh copy in a pack only has to come into the page cache."""
+        exists, holds, others = self._store.packs.exists, self._state.freshness().holds, []
+        entries, _ = self._store.index.find_all([lot.keys[number] for number in numbers])
+        for number, entry in zip(numbers, entries):
+            ref = lot.refs[number]
+            is_fresh = entry.kind == PACKED and holds(entry, ref.version, ref.location)
+            if is_fresh and exists(entry, b""):
+                lot.stored(entry.length)
+            else:
+                others.append(number)
+        return others
 
     def _load(self, request: Request, entry: Entry, slot: int) -> bool:
         return self._store.packs.exists(entry, request.name)
