@@ -1,8 +1,8 @@
 """The helper's process: it fetches ahead, so that its threads never slow the trainer's.
 
-It serves each run that it is handed in a thread, and exits when the last has ended. One process
-manages some 5,000 files a second. Where cores are to spare it forks into lanes, each of which hears
-every message and fetches an equal part of what is asked for.
+It serves each run that it is handed in a thread, and exits when the last has ended. Where cores are
+to spare it forks into lanes, each of which hears every message and fetches an equal part of what is
+asked for.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any, NoReturn
 
 from ssdcache._base.processes import exit_with
+from ssdcache._base.tuning import tune_for_fetching
 from ssdcache._prefetch.client import Message, peer
 from ssdcache._prefetch.helper import Helper
 from ssdcache._prefetch.process import Briefing, control_pair
@@ -162,8 +163,7 @@ def main() -> None:
     control, others, first = socket.socket(fileno=descriptor), [], os.getpid()
     control.setblocking(True)
     threading.excepthook = _give_up
-    gc.freeze()
-    gc.set_threshold(50_000)  # it makes many short-lived objects, and hardly a cycle
+    tune_for_fetching()
     for lane in range(1, lanes):
         ours, theirs = control_pair()
         if not os.fork():

@@ -12,6 +12,7 @@ import click
 from ssdcache._base.launcher import node_share, spare_cores
 from ssdcache._base.location import as_folder, location_of, parent
 from ssdcache._base.settings import resolve_settings
+from ssdcache._base.tuning import tune_for_fetching
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._cli import output
 from ssdcache._fetch.reader import Reader
@@ -133,6 +134,7 @@ def run(
             refuse_cache_inside(as_folder(recipe.root), resolve_settings(cache_dir).directory)
     processes = 1 if bwlimit or dry_run else processes or max(1, min(spare_cores(), 8))
     watcher = _Watcher(deadline)
+    tune_for_fetching()
     with Cache(cache_dir, max_size=max_size, max_in_flight=max_in_flight, mmap=False) as cache:
 
         def find(recipe: Recipe) -> Iterator[list[Ref]]:
@@ -142,7 +144,11 @@ def run(
                 if _is_file(runtime.reader, ref):  # with a final slash, its members are meant
                     yield [ref] if share[0] == 0 else []
                     return
-            yield from runtime.lister(recipe).find(share)
+            found = 0
+            for refs in runtime.lister(recipe).find(share):
+                if not dry_run:  # now, while the index has few rows to move
+                    runtime.store.index.grow_for(found := found + len(refs))
+                yield refs
 
         def new_filler() -> Filler:
             return Filler(runtime_of(cache).context, runtime_of(cache).reader, bwlimit)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 from ssdcache._base.location import show
@@ -66,7 +67,10 @@ class Filler:
         self._downloads.promise_not_to_fork()
 
     def run(self, work: Any, report: Callable[[Progress], None], stop: Any) -> None:
-        """Take lists of Refs from the queue `work` until it gives None, or `stop[0]` is set."""
+        """Take lists from the queue `work` until it gives None, or `stop[0]` is set.
+
+        They hold Refs as plain tuples, which are several times quicker to pickle.
+        """
         fetcher, more, report_at = self._fetcher, True, 0.0
         while (more or fetcher or self._refused) and not stop[0]:
             if self._refused and not fetcher.under_way:
@@ -77,7 +81,7 @@ class Filler:
                 except queue.Empty:
                     break
                 more = refs is not None
-                self._add(refs or [])
+                self._add(list(map(tuple.__new__, repeat(Ref), refs or ())))
             for request in fetcher.step(self._allowed()) if fetcher else ():
                 self._note(request)
             self._news.counts.update(fetched=len(self._sizes), bytes=sum(self._sizes))

@@ -19,13 +19,6 @@ from ssdcache._run.state import Run
 
 _LONGEST_BRIEFING = 1 << 20
 
-# Or glibc gives each reply's memory back to the kernel, and faults it in again for the next.
-_REUSING_MEMORY = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
-}
-
 
 class Briefing(NamedTuple):
     """What a helper is told of a run."""
@@ -78,7 +71,7 @@ def hand_over(
     """Give a run to this process's helper, or to a new one if that cannot take it."""
     global _child
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    environment = {**_REUSING_MEMORY, **os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
     start = _Start(os.getpid(), briefing.run.trainer, lanes, environment)
     if _child and _child.start == start and is_working(_child.process.pid):
         with contextlib.suppress(OSError):  # its last run has just ended

@@ -70,7 +70,7 @@ def warm(
 
     def put(refs: list[Ref]) -> None:
         if only_look_up is None:
-            return work.put(refs)  # type: ignore[no-any-return]
+            return work.put(list(map(tuple, refs)))  # type: ignore[no-any-return]
         sizes = [entry.length for entry in map(only_look_up, refs) if entry.is_stored]
         news.put(Progress(Counter(cached=len(sizes), bytes=sum(sizes))))
 
