@@ -72,7 +72,15 @@ def test_hits_are_copied_end_to_end_unless_one_is_damaged(root, monkeypatch):
     refs = runtime.resolver.refs([bytes(write(root, files) / name) for name in files])
     runtime.reader.read(refs)
     rows, wanted = runtime.store.index.rows(runtime.reader.keys_of(refs)), b"".join(files.values())
-    copy, memory = runtime.store.packs.copy_joined, np.zeros(len(wanted), np.uint8)
+    are_fresh, has_unread, size, kinds = loops.survey(rows, 0, time.time_ns())
+    assert (are_fresh, has_unread, size) == (True, False, len(wanted))
+    assert not loops.survey(rows, int(rows["checked"].min()) + 1, time.time_ns())[0]
+    assert not loops.survey(rows, 0, int(rows["checked"].max()) - 1)[0]
+    memory = np.zeros(size, np.uint8)
+
+    def copy(rows, memory):
+        return runtime.store.packs.copy_joined(rows, kinds, memory)
+
     for _ in range(2):  # the pack is closed, and then open
         assert copy(rows, memory) and memory.tobytes() == wanted
     assert not copy(rows, memory[:-1])

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache import _native
 from ssdcache._fetch.ref import Ref
-from ssdcache._run.state import RunState
+from ssdcache._run.state import Freshness, RunState
 from ssdcache._store.entry import OVERFLOWED, PACKED, Entry, Rows
 from ssdcache._store.packs import Bytes, Load
 from ssdcache._store.store import Store
@@ -74,23 +75,24 @@ def read_hits(
 
 def read_joined(store: Store, state: RunState, batch: Batch, allocate: Allocate) -> Joined | None:
     """Like `read_hits` for a whole batch, in C, but load nothing unless all of it is ready."""
-    rows = store.index.rows(batch.keys)
-    waiting = np.flatnonzero(~_are_ready(state, batch.refs, rows))
-    is_claimed = rows["claimant"][waiting] != 0
-    batch.claimed, batch.unclaimed = waiting[is_claimed].tolist(), waiting[~is_claimed].tolist()
-    if len(waiting):
+    rows, freshness = store.index.rows(batch.keys), state.freshness()
+    are_ready, has_unread, size, kinds = _native.loops.survey(rows, *freshness[:2])
+    batch.claimed, batch.unclaimed = [], []
+    if not are_ready and len(waiting := np.flatnonzero(~_are_ready(freshness, batch.refs, rows))):
+        is_claimed = rows["claimant"][waiting] != 0
+        batch.claimed, batch.unclaimed = waiting[is_claimed].tolist(), waiting[~is_claimed].tolist()
         return None
-    memory = allocate(size := int((sizes := rows["length"].copy()).sum()))
-    if memory is None or not store.packs.copy_joined(rows, memory):
+    if (memory := allocate(size)) is None or not store.packs.copy_joined(rows, kinds, memory):
         return None
-    if (unread := rows["unread"]).any():
+    if has_unread:
+        unread = rows["unread"]
         batch.missed.update(np.flatnonzero(unread * (rows["checked"] >= state.started)).tolist())
         batch.first_reads.update(compress(zip(batch.keys, rows["slot"].tolist()), unread.tolist()))
-    return Joined(memory[:size], sizes)
+    return Joined(memory[:size], rows["length"])
 
 
-def _are_ready(state: RunState, refs: Sequence[Ref], rows: Rows) -> NDArray[np.bool_]:
-    since, until, _ = freshness = state.freshness()
+def _are_ready(freshness: Freshness, refs: Sequence[Ref], rows: Rows) -> NDArray[np.bool_]:
+    since, until, _ = freshness
     kinds, times = rows["kind"], rows["checked"]
     are_packed = (kinds >= PACKED) & (kinds <= OVERFLOWED)
     ready: NDArray[np.bool_] = are_packed & (since <= times) & (times <= until)

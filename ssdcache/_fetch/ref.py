@@ -1,7 +1,8 @@
 """A reference to some bytes of the source. A sample is a list of them."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
@@ -53,9 +54,28 @@ class Ref(NamedTuple):
         return xxh3_128_digest(b"%s %d+%d %d" % (key, self.offset, self.length, self.version))
 
 
+class MountedFiles(Sequence[Ref]):
+    """Whole files on a mount. Their Refs are made on first need, which a warm batch never has."""
+
+    def __init__(self, locations: list[bytes], versions: list[int] | None) -> None:
+        self.locations, self._versions = locations, versions
+
+    def __len__(self) -> int:
+        return len(self.locations)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self._refs[place]
+
+    @functools.cached_property
+    def _refs(self) -> list[Ref]:
+        return whole_files(self.locations, self._versions)
+
+
 def keys_of(refs: Iterable[Ref], backends: Backends) -> list[bytes]:
     """Return each one's key, without a call for a whole file on a mount."""
     digest = xxh3_128_digest
+    if type(refs) is MountedFiles:
+        return list(map(digest, refs.locations))
     return [
         digest(ref[0]) if ref[2] == WHOLE and ref[0][0] == _SLASH else ref.key(backends)
         for ref in refs

@@ -18,8 +18,15 @@ def find_items(table: _Table, keys: list[bytes]) -> bytearray:
 def mark_rows(table: _Table, keys: list[bytes], slots: list[int]) -> None:
     """Clear `unread` in each row."""
 
-def copy_hits(found: Any, descriptors: Any, memory: Any) -> bool:
-    """Read the rows' bytes end to end, each from its descriptor. Tell whether all are sound."""
+def survey(found: Any, since: int, until: int) -> tuple[int, int, int, dict[int, int]]:
+    """Sum up some rows.
+
+    Return whether all are in packs and were checked between those times, whether any is unread,
+    their total length, and the kind of each of their packs.
+    """
+
+def copy_hits(found: Any, descriptors: dict[int, int], memory: Any) -> bool:
+    """Read the rows' bytes end to end, given each pack's descriptor. Tell whether all are sound."""
 
 def name_samples(setter: int, batch: int, names: Any) -> None:
     """Call the C++ function at an address with the batch, each number and each name."""

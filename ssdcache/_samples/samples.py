@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ssdcache._base.location import is_absolute, is_url, join, location_of, show
-from ssdcache._fetch.ref import Ref, member_ref, whole_files
+from ssdcache._fetch.ref import MountedFiles, Ref, member_ref, whole_files
 from ssdcache._order.permutation import Indices
 from ssdcache._samples.manifest import NO_ARCHIVE, Manifest
 from ssdcache._samples.resolver import Resolver
@@ -23,7 +23,7 @@ class Samples(NamedTuple):
 
     def refs(self, indices: Indices | Sequence[int], resolver: Resolver) -> list[Ref]:
         """Return the Refs of some samples, one sample after another. A plain file has one."""
-        manifest, versions, is_listed = self.manifest, None, self.listed >= resolver.follow_run()
+        manifest, is_listed = self.manifest, self.listed >= resolver.follow_run()
         if manifest.archives:
             if not is_listed:
                 resolver.archives.require(manifest)
@@ -33,9 +33,16 @@ class Samples(NamedTuple):
                 for number, ref in zip(outside, resolver.refs([refs[n].location for n in outside])):
                     refs[number] = ref
             return refs
-        if len(manifest.versions) and is_listed:
-            versions = manifest.versions[indices].tolist()
-        return whole_files(self._locations(manifest.names(indices), resolver), versions)
+        locations = self._locations(manifest.names(indices), resolver)
+        return whole_files(locations, self._versions(indices, resolver))
+
+    def named_refs(self, indices: Indices, resolver: Resolver) -> tuple[list[bytes], Sequence[Ref]]:
+        """Return some samples' names, and their `refs`."""
+        manifest, names = self.manifest, self.manifest.names(indices)
+        if manifest.archives or not manifest.is_plain or is_url(self.root):
+            return names, self.refs(indices, resolver)
+        versions = self._versions(indices, resolver)
+        return names, MountedFiles(self._locations(names, resolver), versions)
 
     def stored_refs(self, indices: Indices) -> list[Ref]:
         """Return Refs by the manifest alone, with no link resolved and no archive checked."""
@@ -70,6 +77,10 @@ class Samples(NamedTuple):
             refs = self.stored_refs(np.array([index]))
             return show(refs[0].path) if refs else self.name(index)
         return show(self.location(self.manifest.name(index)))
+
+    def _versions(self, indices: Indices | Sequence[int], resolver: Resolver) -> list[int] | None:
+        is_listed = self.listed >= resolver.follow_run() and len(self.manifest.versions)
+        return self.manifest.versions[indices].tolist() if is_listed else None
 
     def _locations(self, names: list[bytes], resolver: Resolver) -> list[bytes]:
         root = self.root

@@ -1,6 +1,5 @@
 """Reading packs. Nothing leaves here unless its checksum matches."""
 
-import array
 import contextlib
 import errno
 import mmap
@@ -77,17 +76,19 @@ class Packs:
     def views(self, entries: Sequence[Entry]) -> list[Bytes | None]:
         return list(map(self.view, entries))
 
-    def copy_joined(self, rows: Rows, memory: Bytes) -> bool:
-        """Like `read` for a batch of packed rows, end to end, in C. Tell whether all are sound."""
-        ids = rows["pack"].tolist()
+    def copy_joined(self, rows: Rows, kinds: dict[int, int], memory: Bytes) -> bool:
+        """Like `read` for a batch, end to end, in C. Tell whether all are sound.
+
+        `kinds` says of each of their packs whether it is PACKED or OVERFLOWED.
+        """
         try:
             packs = {  # held meanwhile
                 one: self._open.get(one) or self._opened(Entry(one, kind=kind), b"")
-                for one, kind in dict(zip(ids, rows["kind"].tolist())).items()
+                for one, kind in kinds.items()
             }
         except (OSError, ValueError):
             return False
-        descriptors = array.array("i", [packs[one].descriptor for one in ids])
+        descriptors = {one: pack.descriptor for one, pack in packs.items()}
         return _native.loops.copy_hits(rows, descriptors, memory)
 
     def view(self, entry: Entry) -> Bytes | None:

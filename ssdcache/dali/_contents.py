@@ -35,8 +35,8 @@ class Files(Contents):
         self._samples, self._spelling = samples_of(data), spelling
 
     def pieces(self, indices: Indices, resolver: Resolver) -> tuple[Sequence[Ref | None], bytes]:
-        names = self._spelling.joined(indices, self._samples.manifest.names(indices))
-        return self._samples.refs(indices, resolver), names
+        names, refs = self._samples.named_refs(indices, resolver)
+        return refs, self._spelling.joined(indices, names)
 
 
 class Arrays(Files):

@@ -22,6 +22,7 @@ from ssdcache._cache import runtime_of
 from ssdcache._dataset import Dataset, Indexed, samples_of
 from ssdcache._fetch import reader as core
 from ssdcache._fetch.hits import Allocate, Joined
+from ssdcache._fetch.ref import MountedFiles
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
 from ssdcache._prefetch.feeds import STRAGGLER_STEPS
@@ -157,7 +158,7 @@ class Reader(Source):
         refs, names = self.contents.pieces(batch.indices, runtime_of(self.data.cache).resolver)
 
         def read(load: Load, allocate: Allocate | None) -> Joined | list[NDArray[Any]]:
-            present = list(filter(None, refs))
+            present = refs if isinstance(refs, MountedFiles) else list(filter(None, refs))
             with self._reading(batch) as (reader, tally):
                 if allocate and self.contents.is_plain:
                     pieces = reader.read_joined(present, allocate, load, tally)
