@@ -2,11 +2,10 @@
 #include "crew.h"
 
 #include <sched.h>
-#include <signal.h>
 #include <stdlib.h>
 #include <time.h>
 
-enum { STACK = 2 << 20 }; /* it also holds the thread-local data of every loaded library */
+#include "thread.h"
 
 void jobs_add(Jobs *jobs, Job *job) {
     job->next = NULL, job->previous = jobs->last;
@@ -115,17 +114,9 @@ static void *work(void *argument) {
 
 static int start(Crew *crew) {
     pthread_t thread;
-    pthread_attr_t attributes;
-    sigset_t all, before;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, STACK);
-    sigfillset(&all); /* signals are for the script's own threads */
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, &attributes, work, crew);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    pthread_attr_destroy(&attributes);
-    return !error;
+    if (!start_thread(&thread, work, crew)) return 0;
+    pthread_detach(thread);
+    return 1;
 }
 
 void crew_submit(Crew *crew, Jobs *jobs) {

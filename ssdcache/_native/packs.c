@@ -5,8 +5,10 @@
 
 #include "hash.h"
 #include "row.h"
+#include "thread.h"
 
 enum { PACKED = 1, OVERFLOWED = 2 };
+enum { WORTH_A_THREAD = 2 << 20 }; /* bytes, which take ten times as long as starting one */
 
 static int note_pack(PyObject *packs, const Row *row) {
     PyObject *pack = PyLong_FromUnsignedLongLong(row->pack), *kind = PyLong_FromLong(row->kind);
@@ -33,45 +35,65 @@ static PyObject *survey(PyObject *module, PyObject *arguments) {
     return Py_BuildValue("iiKN", are_fresh, has_unread, size, packs);
 }
 
-static int copy(const Item *items, const int *packs, size_t count, char *to, size_t room) {
-    for (size_t i = 0; i < count; i++) {
-        const Row *row = &items[i].row;
-        if (row->length > room ||
-            pread(packs[i], to, row->length, row->offset) != (ssize_t)row->length ||
-            xxh3(to, row->length) != row->checksum)
-            return 0;
-        to += row->length, room -= row->length;
+typedef struct {
+    const Row *row;
+    int pack; /* its descriptor */
+    char *to;
+} Hit;
+
+typedef struct {
+    Hit *hits;
+    size_t count;
+    _Atomic size_t next;
+    _Atomic int has_failed;
+} Work;
+
+static void *copy(void *argument) {
+    Work *work = argument;
+    for (size_t i; !work->has_failed && (i = work->next++) < work->count;) {
+        const Hit *hit = &work->hits[i];
+        const Row *row = hit->row;
+        if (pread(hit->pack, hit->to, row->length, row->offset) != (ssize_t)row->length ||
+            xxh3(hit->to, row->length) != row->checksum)
+            work->has_failed = 1;
     }
-    return 1;
+    return NULL;
 }
 
-/* Return the descriptor of each item's pack, or -1 where there is none. */
-static int *descriptors_of(const Item *items, size_t count, PyObject *by_pack) {
-    int *descriptors = PyMem_Calloc(count + 1, sizeof(int));
-    if (!descriptors) return (int *)PyErr_NoMemory();
-    for (size_t i = 0; i < count && !PyErr_Occurred(); i++) {
-        PyObject *pack = PyLong_FromUnsignedLongLong(items[i].row.pack);
+/* Give each hit its pack and its place. Return how much of the memory they take. */
+static size_t lay_out(Work *work, const Item *items, PyObject *by_pack, const Py_buffer *memory) {
+    size_t used = 0;
+    for (size_t i = 0; i < work->count && !work->has_failed; i++) {
+        const Row *row = &items[i].row;
+        PyObject *pack = PyLong_FromUnsignedLongLong(row->pack);
         PyObject *descriptor = pack ? PyDict_GetItemWithError(by_pack, pack) : NULL;
-        descriptors[i] = descriptor ? PyLong_AsLong(descriptor) : -1;
+        work->hits[i] = (Hit){row, descriptor ? PyLong_AsLong(descriptor) : -1,
+                              (char *)memory->buf + used};
         Py_XDECREF(pack);
+        if (work->hits[i].pack < 0 || row->length > memory->len - used) work->has_failed = 1;
+        used += row->length;
     }
-    return descriptors;
+    return used;
 }
 
 static PyObject *copy_hits(PyObject *module, PyObject *arguments) {
     Py_buffer found, memory;
     PyObject *by_pack;
     if (!PyArg_ParseTuple(arguments, "y*O!w*", &found, &PyDict_Type, &by_pack, &memory)) return NULL;
-    size_t count = found.len / sizeof(Item);
-    int *packs = descriptors_of(found.buf, count, by_pack), are_sound = 0;
-    if (!PyErr_Occurred()) {
+    Work work = {.count = found.len / sizeof(Item)};
+    if ((work.hits = PyMem_Calloc(work.count + 1, sizeof(Hit)))) {
+        size_t size = lay_out(&work, found.buf, by_pack, &memory);
         Py_BEGIN_ALLOW_THREADS;
-        are_sound = copy(found.buf, packs, count, memory.buf, memory.len);
+        pthread_t second;
+        int is_shared = size >= WORTH_A_THREAD && start_thread(&second, copy, &work);
+        copy(&work);
+        if (is_shared) pthread_join(second, NULL);
         Py_END_ALLOW_THREADS;
-    }
-    PyMem_Free(packs);
+    } else
+        PyErr_NoMemory();
+    PyMem_Free(work.hits);
     PyBuffer_Release(&found), PyBuffer_Release(&memory);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(are_sound);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(!work.has_failed);
 }
 
 PyMethodDef pack_functions[] = {

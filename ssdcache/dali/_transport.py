@@ -37,6 +37,7 @@ _KNOWN_LAYOUT = ("1.53.", "2.4.")  # with other versions of DALI, a batch is cop
 # What follows the batch must fit as well, or DALI would move the chunk before it copies.
 _SPARE, _SPARE_PER_PIECE = 64 << 10, 528
 _ALIGNMENT = 64
+_KEPT_BY_MALLOC = 16 << 20
 _WORTH_COPYING = 24_000  # bytes in the mean piece; above that, a view of each is cheaper
 
 _chunk: Any = None
@@ -145,6 +146,8 @@ class Lender:
         self._queued, self._is_plain, self._lends_views = queued, is_plain, lends_views
         self._lent: deque[Any] = deque()
         self._size = 0  # of the next block, or 0 for views
+        # Having freed this much at once, glibc keeps what DALI frees of each batch for the next.
+        np.empty(_KEPT_BY_MALLOC, np.uint8)
 
     def read(self, read: Read) -> Packed:
         memory = self._memory()
