@@ -4,6 +4,8 @@ import contextlib
 import json
 import os
 import random
+import time
+import types
 
 import numpy as np
 import psutil
@@ -12,6 +14,7 @@ import torch
 from torch.utils import data
 
 import ssdcache
+from ssdcache._enable import probe
 from tests.support.files import contents_of, number_in, numbered, write
 from tests.support.processes import wait_until
 
@@ -219,6 +222,55 @@ def test_nearby_keeps_torchs_lengths_and_returns_samples_to_their_rank(drop_last
         assert lengths(one) == lengths(theirs)
         assert len(set(np.concatenate(one[0] + one[1]))) == 1001 - drop_last
     assert ours[0] != ours[1] and returning(*plain) < 0.6 < 0.85 < returning(*ours)
+
+
+class Costly:
+    """It works for a while before it opens its file, and keeps its names as `shape` says."""
+
+    def __init__(self, folder, shape):
+        self.folder = folder
+        self.names = [str(path.relative_to(folder)) for path in sorted(folder.glob("c*/*"))]
+        self.inner = types.SimpleNamespace(decoy=self.names[::-1], table=shape(folder, self.names))
+        self.names = "\0".join(self.names)
+
+    def __len__(self):
+        return 600
+
+    def __getitem__(self, index):
+        until = time.thread_time() + 0.0005
+        while time.thread_time() < until:
+            pass
+        return number_in((self.folder / self.names.split("\0")[index]).read_bytes())
+
+
+SHAPES = {
+    "names": lambda _, names: names,
+    "paths": lambda folder, names: tuple(folder / name for name in names),
+    "array": lambda _, names: np.array([f"./elsewhere//{name}" for name in names], "S"),
+    "pairs by index": lambda _, names: {i: (0, name) for i, name in enumerate(names)},
+    "records": lambda _, names: [{"label": 1, "file": name} for name in names],
+    "none": lambda _, names: None,
+    "right only at first": lambda _, names: names[:20] + names[:19:-1],
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_costly_datasets_names_are_read_from_its_table(root, mount, shape, monkeypatch):
+    def trace(self, index, *arguments):
+        self._connection.send((probe.FETCH, [f"ran {index}"]))
+        return real(self, index, *arguments)
+
+    told, real, source = [], probe._Learner._trace, mount(numbered(root, 600, classes=100))
+    monkeypatch.setattr(probe._Learner, "_trace", trace)
+    monkeypatch.setattr(ssdcache.Cache, "prefetch", lambda _, paths: told.extend(paths))
+    paths = list(map(str, sorted(source.path.glob("*/*"))))
+    with ssdcache.enable(source.path):
+        dataset = Costly(source.path, SHAPES[shape])
+        seen = epoch(dataset, lambda: wait_until(lambda: paths[-1] in told), shuffle=False)
+    assert seen == list(range(600))
+    ran = {one for one in told if one.startswith("ran")}
+    assert len(ran) > 500 if shape in ("none", "right only at first") else len(ran) < 20
+    assert [one for one in told if one not in ran][-500:] == paths[-500:]
 
 
 def test_no_probe_outlives_its_pass(source):

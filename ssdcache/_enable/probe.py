@@ -2,6 +2,7 @@
 
 A few samples run whole, which shows how many files there are. The others are stopped as they open
 their last. Their earlier files are replaced by the cheapest stand-ins that led to the same names.
+Where even the way to a sample's only file is costly, its name is read from the dataset's own table.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ssdcache._base import libc
-from ssdcache._enable import state
+from ssdcache._enable import column, state
 
 # What the probe tells the trainer. A lent file lasts until the next is lent, a kept one for good.
 FETCH, LEND, KEEP, PARTLY, HOPELESS, DONE = range(6)
@@ -29,6 +30,8 @@ _MOST_EMPTY_TRIALS = 16
 _SHARE_OF_CPU = 0.05
 _ALWAYS_AFFORDABLE = 0.001  # seconds of CPU for a sample: less than one round trip to the source
 _MOST_TIMINGS, _MOST_NOISE = 8, 4  # a cost within this factor of the budget is timed again
+_NOT_WORTH_A_COLUMN = 0.0002  # seconds of CPU for a sample
+_CHECKED_EVERY = 64  # samples, of which one still runs, to show that the column holds
 _MOST_SWALLOWED = 100
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -68,6 +71,7 @@ class _Learner:
         self._tiny: dict[str, str] = {}
         self._supply: Supply | None = None
         self._places: list[int] = []  # of the files whose names can be foreseen
+        self._column: column.Column | None = None
 
     def run(self, start: Callable[[], None]) -> None:
         """Run code that is no sample. If it fails, the samples will show whether that matters."""
@@ -84,9 +88,15 @@ class _Learner:
         # With real files, those in each place are fetched together before the next is sought.
         for last in self._places if self._supply == self._real else self._places[-1:]:
             found = []
-            for index in untried:
+            for number, index in enumerate(untried):
+                listed = self._column and self._column.path(index)
+                if listed and number % _CHECKED_EVERY:
+                    found.append(listed)
+                    continue
                 paths = self._trace(index, self._supply, last).paths
                 found += [paths[place] for place in self._places if place < len(paths)]
+                if listed and paths != [listed]:
+                    self._column = None
             self._connection.send((FETCH, found))
 
     def _try_whole(self, index: Any) -> None:
@@ -128,6 +138,10 @@ class _Learner:
             was_costly |= places != right
             if len(places) > len(self._places):
                 self._supply, self._places = supply, places
+            if places == [0] and count == 1 and _cost(pairs, 0) > _NOT_WORTH_A_COLUMN:
+                with contextlib.suppress(TypeError):  # its indices cannot be hashed
+                    paths = {index: trace.paths[0] for index, trace in self._trials}
+                    self._column = column.find(self._dataset, paths)
             if len(places) == count:
                 return
         cause = "cost too much to work out" if was_costly else "differ from one call to the next"
