@@ -93,7 +93,7 @@ def no_model(bench):
     with slow_mount(local := _photos(bench), 2) as mount:
         root, names = mount.path, names_in(local)
         contenders = {
-            "ssdcache, parallel=False": lambda _: epochs(loaders.ours(root, parallel=False)),
+            "ssdcache": lambda _: epochs(loaders.ours(root)),
             "ssdcache, parallel=True": lambda _: epochs(loaders.ours(root, parallel=True)),
             "fn.readers.file": lambda _: on_the_mount(loaders.native(root), 2),
             "write-through callback, 8 workers": lambda scratch: on_the_mount(

@@ -7,7 +7,7 @@ SWITCH = "SSDCACHE_NATIVE"  #: set to 0 for the Python path
 
 try:
     from ssdcache._native import _loops as loops
-except ImportError:  # there was no compiler at installation
+except ImportError:  # there was no compiler at installation, or xxhash hides its C functions
     IS_BUILT = False
     if not TYPE_CHECKING:
         loops = None
