@@ -13,7 +13,7 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 import ssdcache
 from ssdcache.dali import readers
 from tests.support.files import images, number_in, numbered, write
-from tests.support.processes import wait_until
+from tests.support.processes import finish, start, wait_until
 
 MOST = 40
 SHUFFLES = [{}, {"random_shuffle": True}, {"shuffle_after_epoch": True}]
@@ -117,6 +117,19 @@ def test_native_placement_gives_the_native_batches(cases):
         assert history(replaced) == history([(fn.readers, {})] * 2)
 
     check()
+
+
+def test_labels_may_go_unused_in_the_first_pipelines_of_a_process(cases):
+    script = """
+import sys, ssdcache
+from nvidia.dali import Pipeline
+for _ in range(4):
+    with (pipe := Pipeline(1, 1, None)):
+        names = {"file_root": sys.argv[1], "files": ["case_007_x.npy"]}
+        pipe.set_outputs(ssdcache.dali.readers.file(**names, placement="native")[0])
+    print(pipe.run()[0].as_array()[0, -1])
+"""
+    assert finish(start(script, cases)).split() == ["7"] * 4
 
 
 def test_our_own_orders_keep_the_native_invariants(cases):

@@ -79,7 +79,9 @@ def seed_placeholder(number: int) -> Any:
     from nvidia.dali import Pipeline, fn
 
     with Pipeline(1, 1, None):
-        return fn.random.coin_flip(name=f"__ssdcache_seed_{number}").source
+        operator = fn.random.coin_flip(name=f"__ssdcache_seed_{number}").source
+    operator._id = -1 - number  # or it might have that of an unused output, which then seems used
+    return operator
 
 
 class _Step(NamedTuple):
