@@ -129,7 +129,7 @@ for _ in range(4):
         pipe.set_outputs(ssdcache.dali.readers.file(**names, placement="native")[0])
     print(pipe.run()[0].as_array()[0, -1])
 """
-    assert finish(start(script, cases)).split() == ["7"] * 4
+    assert finish(start(script, cases))[0].split() == ["7"] * 4
 
 
 def test_our_own_orders_keep_the_native_invariants(cases):
