@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 docs = Path(__file__).parents[1] / "docs"
 table = (docs / "benchmarks.md").read_text().partition("| No model |")[2].partition("\n\n")[0]
 rows = re.findall(r"^\| ([^|]+) \| ([\d,]+)", table, re.MULTILINE)
-rows = [(name.removesuffix(", parallel=False"), rate) for name, rate in rows if "=True" not in name]
+rows = [(name, rate) for name, rate in rows if "parallel=" not in name]
 names, rates = zip(*reversed(rows))
 
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ssdcache"})
