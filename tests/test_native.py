@@ -65,9 +65,10 @@ def test_rows_are_written_and_found_alike_even_when_damaged(cache_dir, monkeypat
     assert index.find_all(keys)[0] == list(map(index.get, keys))
 
 
-def test_hits_are_copied_end_to_end_unless_one_is_damaged(root, monkeypatch):
+@pytest.mark.parametrize("step", [7, 4001])  # with the second, a batch takes two threads
+def test_hits_are_copied_end_to_end_unless_one_is_damaged(root, monkeypatch, step):
     monkeypatch.setattr(_native, "IS_USED", True)
-    files = {f"{n:02}": random.Random(n).randbytes(n * 7) for n in range(40)}
+    files = {f"{n:02}": random.Random(n).randbytes(n * step) for n in range(40)}
     runtime = runtime_of(cache := Cache())
     refs = runtime.resolver.refs([bytes(write(root, files) / name) for name in files])
     runtime.reader.read(refs)

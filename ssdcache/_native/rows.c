@@ -144,18 +144,25 @@ static PyObject *slots_of(Item *items, Py_ssize_t count) {
 
 #define TABLE &table.descriptor, &table.buckets, &table.base
 
+/* Return an item for each key, with what the table has of it. */
+static Item *look_up(const Table *table, PyObject *keys) {
+    Py_ssize_t count = PyList_GET_SIZE(keys);
+    Item *items = items_of(keys, NULL);
+    Py_BEGIN_ALLOW_THREADS;
+    for (Py_ssize_t i = 0; items && i < count; i++) find(table, &items[i]);
+    Py_END_ALLOW_THREADS;
+    return items;
+}
+
 static PyObject *find_rows(PyObject *module, PyObject *arguments) {
     Table table;
     PyObject *keys, *nothing;
-    Item *items;
     if (!PyArg_ParseTuple(arguments, "(iLL)O!O!", TABLE, &PyList_Type, &keys, &PyTuple_Type,
-                          &nothing) ||
-        !(items = items_of(keys, NULL)))
+                          &nothing))
         return NULL;
     Py_ssize_t count = PyList_GET_SIZE(keys);
-    Py_BEGIN_ALLOW_THREADS;
-    for (Py_ssize_t i = 0; i < count; i++) find(&table, &items[i]);
-    Py_END_ALLOW_THREADS;
+    Item *items = look_up(&table, keys);
+    if (!items) return NULL;
     PyObject *entries = PyList_New(count);
     for (Py_ssize_t i = 0; entries && i < count; i++) {
         PyObject *entry =
@@ -215,15 +222,10 @@ static PyObject *put_rows(PyObject *module, PyObject *arguments) {
 static PyObject *find_items(PyObject *module, PyObject *arguments) {
     Table table;
     PyObject *keys;
-    Item *items;
-    if (!PyArg_ParseTuple(arguments, "(iLL)O!", TABLE, &PyList_Type, &keys) ||
-        !(items = items_of(keys, NULL)))
-        return NULL;
-    Py_ssize_t count = PyList_GET_SIZE(keys);
-    Py_BEGIN_ALLOW_THREADS;
-    for (Py_ssize_t i = 0; i < count; i++) find(&table, &items[i]);
-    Py_END_ALLOW_THREADS;
-    PyObject *found = PyByteArray_FromStringAndSize((char *)items, count * sizeof *items);
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!", TABLE, &PyList_Type, &keys)) return NULL;
+    Py_ssize_t size = PyList_GET_SIZE(keys) * sizeof(Item);
+    Item *items = look_up(&table, keys);
+    PyObject *found = items ? PyByteArray_FromStringAndSize((char *)items, size) : NULL;
     PyMem_Free(items);
     return found;
 }
