@@ -77,15 +77,15 @@ def _end(pid: int, parent: int) -> None:
         with contextlib.suppress(OSError):
             if os.waitpid(pid, os.WNOHANG) == (0, 0):
                 os.kill(pid, signal.SIGKILL)
-                _unreaped.append(pid)  # a large process takes a while to go, so it is not awaited
+                _unreaped.add(pid)  # a large process takes a while to go, so it is not awaited
         for killed in list(_unreaped):
             with contextlib.suppress(ChildProcessError):
                 if os.waitpid(killed, os.WNOHANG) == (0, 0):
                     continue
-            _unreaped.remove(killed)
+            _unreaped.discard(killed)  # another thread may have been quicker
 
 
-_unreaped: list[int] = []
+_unreaped: set[int] = set()
 
 
 def _isolate(kept: int) -> None:
