@@ -1,5 +1,6 @@
 """Readers of parallel lists, such as images and their masks, stay in step."""
 
+import gc
 import io
 
 import numpy as np
@@ -37,7 +38,7 @@ def numbers(pipe, steps):
 @pytest.mark.parametrize("shuffle", SHUFFLES[1:], ids=str)
 def test_a_pair_takes_the_order_that_its_first_reader_has_alone(folders, shuffle, warned):
     for shard in range(2):
-        order = {"shard_id": shard, "num_shards": 2, "seed": 1, **shuffle}
+        order = {"shard_id": shard, "num_shards": 2, "seed": 30, **shuffle}
         (alone,) = numbers(pipeline(folders[0], **order), 9)
         assert numbers(pipeline(*folders, **order), 9) == [alone, alone]
     assert not warned()
@@ -50,6 +51,17 @@ def test_two_pipelines_that_would_be_in_step_natively_are_warned_of(folders, war
     assert ['one pipeline, or give both placement="native"' in x for x in warned()] == [True]
     first, second = (pipeline(folder, placement="native", **order) for folder in folders)
     assert numbers(first, 6) == numbers(second, 6) and len(warned()) == 1
+
+
+def test_a_dropped_pipeline_is_no_partner_even_before_it_is_collected(folders, warned):
+    gc.disable()
+    try:
+        dropped = pipeline(folders[0], random_shuffle=True, seed=33)
+        dropped.cycle = dropped
+        del dropped
+        assert numbers(pipeline(folders[1], random_shuffle=True, seed=33), 1) and not warned()
+    finally:
+        gc.enable()
 
 
 def test_pipelines_that_are_not_a_pair_are_not_warned_of(folders, root, warned):

@@ -1,5 +1,6 @@
 """Dealing each epoch's samples to the shards."""
 
+import gc
 import logging
 import operator
 import weakref
@@ -180,8 +181,15 @@ def warn_if_out_of_step(schedule: Schedule, remedy: str, family: Hashable = None
         return
     arguments = (schedule.seed, schedule.placement, schedule.shard_id, schedule.num_shards)
     count, homes = schedule.__ssdcache__
-    other = _live.setdefault((family, count, schedule.batch_size, *arguments), schedule)
-    if not are_alike(other.__ssdcache__.homes, homes):
+    key = (family, count, schedule.batch_size, *arguments)
+
+    def is_in_step() -> bool:
+        return are_alike(_live.setdefault(key, schedule).__ssdcache__.homes, homes)
+
+    if is_in_step():
+        return
+    gc.collect()  # the other may be part of a pipeline that has been dropped
+    if not is_in_step():
         log.warning(
             "Two shuffles of %d samples have the same seed but different orders, because "
             "placement=%r follows the files' names. If they are meant to stay in step, as images "
