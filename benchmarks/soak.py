@@ -1,8 +1,8 @@
 """Eight readers under random faults, with every read compared with the source.
 
 The cache is on a small disk of its own, with room for about two thirds of the data. Readers 0 and
-1 are never killed, so their memory and descriptors show any leak. Five read loose files, one a
-tar, one a zip, and one runs an unchanged script under `ssdcache run`, again and again.
+1 are never killed, so their memory and descriptors show any leak. Four read loose files, one feeds
+them to DALI, one reads a tar, one a zip, and one runs an unchanged script under `ssdcache run`.
 """
 
 import contextlib
@@ -25,12 +25,14 @@ from collections import Counter
 import psutil
 
 import ssdcache
+from benchmarks import loaders
 from benchmarks.harness import private_mb, table
 from tests.support.files import contents_of, flip_byte, number_in, numbered
 from tests.support.processes import CLI, small_disk
 from tests.support.slowfs import slow_mount
 
 COUNT, MEMBERS, SIZE, READERS, CAP = 2400, 300, 20_000, 8, "48M"
+CLASSES, BATCH = 4, 120  # DALI's batch is large enough to be copied in two threads
 ARCHIVES = COUNT  # where their version is, among the files'
 SCRIPT = """
 import json, sys, pathlib, torch
@@ -89,6 +91,27 @@ def _archive_reader(path, number, counts, settled):
                 print(f"reader {number}: {error}", flush=True)
 
 
+def _dali_reader(root, number, counts, settled):
+    """An epoch must have each sample once, with its own label."""
+    cache = ssdcache.Cache(max_size=CAP)
+    while True:
+        oldest, seen = settled[:], set()
+        cache.refresh()
+        try:
+            pipe = loaders.pipeline(loaders.ours(root, cache=cache), BATCH)
+            for samples, labels in (pipe.run() for _ in range(COUNT // BATCH)):
+                for sample, (label,) in zip(samples.as_array(), labels.as_array()):
+                    version, index = divmod(number_in(found := bytes(sample)), COUNT)
+                    is_stale = version < oldest[index] and not cache.stats()["unchecked"]
+                    is_amiss = index in seen or int(label) != index * CLASSES // COUNT or is_stale
+                    counts[3 * number + WRONG] += found != _version(index, version) or is_amiss
+                    counts[3 * number + READS] += 1
+                    seen.add(index)
+        except (OSError, RuntimeError) as error:
+            counts[3 * number + ERRORS] += 1
+            print(f"reader {number}: {error}", flush=True)
+
+
 def _script_reader(root, number, counts, settled):
     command = [*CLI, "run", "--root", root, "--max-size", CAP, "--", sys.executable, "-c", SCRIPT]
     while True:
@@ -106,6 +129,7 @@ def _script_reader(root, number, counts, settled):
 def _reader(top, number, counts, settled):
     logging.disable(logging.WARNING)
     read, name = {
+        4: (_dali_reader, "files"),
         5: (_archive_reader, "all.tar"),
         6: (_archive_reader, "all.zip"),
         7: (_script_reader, "files"),
@@ -222,7 +246,7 @@ def _helpers(readers):
 
 
 def soak(bench):
-    _write_archives(local := numbered(bench.work / "soak/files", COUNT, SIZE).parent, 0)
+    _write_archives(local := numbered(bench.work / "soak/files", COUNT, SIZE, CLASSES).parent, 0)
     counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT + 1)
     with slow_mount(local, 1) as mount, small_disk(bench.work / "ssd", "128m") as disk:
 
