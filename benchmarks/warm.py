@@ -147,6 +147,10 @@ def arrays(bench):
 def watching(bench):
     """The counters' cost is far below a run's noise, so both forms take turns in one process."""
 
+    def read(source, batch, refs):
+        with source._reading(batch) as (reader, tally):
+            reader.read(refs, Packs.views, tally)
+
     def share(_):
         data = ssdcache.Dataset(bench.files(COUNT, 16_000))
         source = ssdcache.dali.Source(data, ssdcache.Schedule(data, BATCH))
@@ -165,7 +169,7 @@ def watching(bench):
                 for step in range(COUNT // BATCH):
                     batch = source._batch(epoch, step)
                     refs = data._samples.refs(batch.indices, runtime_of(data.cache).resolver)
-                    times[epoch % 2].append(seconds(source._read, batch, refs, Packs.views))
+                    times[epoch % 2].append(seconds(read, source, batch, refs))
         batch = np.median(times[0]) - np.median(times[1])
         tick = np.median(
             [seconds(data.cache.__ssdcache__.runtime.monitor._save, True) for _ in range(99)]
