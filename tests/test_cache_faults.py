@@ -14,6 +14,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ssdcache import Cache, Dataset
@@ -179,15 +180,23 @@ def test_twenty_kills_lose_nothing_finished_and_leak_nothing(root, cache_dir, mo
     source, pick, count = mount(numbered(root, 4000, size=4000), 5), random.Random(0), 4000
     env, left_open = {"SSDCACHE_MAX_IN_FLIGHT": "8"}, 0
     for kill in range(20):
+        earlier = set(cache_dir.rglob("*.open"))
         if kill % 4 == 3:
             job = spawn([*CLI, "warm", source.path, "--processes", pick.randint(1, 2)], env)
             time.sleep(pick.uniform(0.2, 0.8))
         else:
             (job := start(TRAINER, source.path, env=env)).stdout.readline()
-            time.sleep(pick.uniform(0, 0.4))
+            if kill % 2 == 0:  # it checks the files that it has before it writes any
+                wait_until(lambda earlier=earlier: set(cache_dir.rglob("*.open")) - earlier)
+            time.sleep(pick.uniform(0, 0.2))
         assert job.poll() is None, job.communicate()
-        pick.choice(started_here()).kill()
-        time.sleep(0.05)
+        if kill % 2:
+            pick.choice(started_here()).kill()
+            time.sleep(0.05)
+        else:  # all at once, as Slurm does, so that no survivor seals the pack
+            for process in reversed(started_here()):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
         job.kill()
         wait_until(lambda: not started_here(), 10)
         assert "AssertionError" not in job.communicate()[1]
