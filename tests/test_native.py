@@ -22,7 +22,7 @@ loops = _native.loops
 
 
 def test_it_was_built():
-    assert _native.IS_BUILT, "run scripts/build-native"
+    assert not _native.WHY_MISSING, "run scripts/build-native"
 
 
 def random_entry(generator):

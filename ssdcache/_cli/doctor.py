@@ -34,9 +34,8 @@ from ssdcache._store.store import Store
 
 _LOOPS = {
     "c": "the C extension",
-    "python, by choice": f"Python, because {_native.SWITCH}=0",
-    "python": "Python, which takes more CPU. For the C extension, install ssdcache again with "
-    "a C compiler and Python's headers at hand",
+    "python, by choice": f"Python, because {_native.SWITCH} is off",
+    "python": f"Python, which takes more CPU. The C extension is missing: {_native.WHY_MISSING}",
 }
 _LEVELS = (1, 4, 16, 64, 128)
 _SECONDS_A_LEVEL, _SECONDS_LISTING, _SECONDS_SILENT = 1.0, 3.0, 8.0
@@ -58,7 +57,7 @@ def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool
     facts["limits"] = {"shm_free_bytes": shutil.disk_usage("/dev/shm").free}
     facts["limits"] |= {"descriptors": soft, "descriptors_hard": hard}
     facts["ranks"] = ranks()._asdict()
-    python = "python, by choice" if _native.IS_BUILT else "python"
+    python = "python" if _native.WHY_MISSING else "python, by choice"
     facts["read_loop"] = "c" if _native.IS_USED else python
     facts |= _advice(facts)
     output.emit(as_json, facts, _lines(facts))

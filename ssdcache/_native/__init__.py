@@ -1,19 +1,22 @@
 """The C extension, if it was built and is wanted. Every caller has the same loop in Python."""
 
 import os
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-SWITCH = "SSDCACHE_NATIVE"  #: set to 0 for the Python path
+from ssdcache._base import parse
 
+SWITCH = "SSDCACHE_NATIVE"  #: turn it off for the Python path
+_NOT_BUILT = "it was not built. Install ssdcache again with a C compiler and Python's headers"
+
+WHY_MISSING = ""
 try:
     from ssdcache._native import _loops as loops
-except ImportError:  # there was no compiler at installation, or xxhash hides its C functions
-    IS_BUILT = False
+except ImportError as error:
+    WHY_MISSING = str(error) if find_spec(f"{__name__}._loops") else _NOT_BUILT
     if not TYPE_CHECKING:
         loops = None
-else:
-    IS_BUILT = True
 
-IS_USED = IS_BUILT and os.environ.get(SWITCH) != "0"
+IS_USED = parse.switch(os.environ.get(SWITCH, "").strip() or "on", SWITCH) and not WHY_MISSING
 
-__all__ = ["IS_BUILT", "IS_USED", "SWITCH", "loops"]
+__all__ = ["IS_USED", "SWITCH", "WHY_MISSING", "loops"]
