@@ -1,7 +1,11 @@
 """Fetching ahead is bounded, goes on when the cache is full, and fetches nothing twice."""
 
+import contextlib
 import itertools
+import os
+import signal
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given, settings
@@ -46,12 +50,22 @@ def loader_on(source, cache, batch_size, **options):
     return DataLoader(data, batch_size, sampler=sampler, collate_fn=numbers, **options)
 
 
+def waits_for_the_disk(pid):
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        with contextlib.suppress(OSError):
+            if "\nState:\tD" in (task / "status").read_text():
+                return True
+    return False
+
+
 def late_in(batches, source, cache, quiet=0.02):
     """Return how many files a slow consumer has to ask the source for by itself."""
     state = runtime_of(cache).state
     before = state.late
     for _ in batches:
         settled(source, quiet)
+        while waits_for_the_disk(state.helper):  # which another test can keep busy for seconds
+            settled(source, quiet)
     return state.late - before
 
 
@@ -99,6 +113,21 @@ def test_a_pass_that_is_left_does_not_stop_fetching_ahead_for_the_next(root, mou
     assert source.peek("bytes") - sent < 1.05 * 800 * 50_000
     if not is_dropped:
         assert late_in(check, source, cache) < 200  # of about 450 that did not fit
+
+
+def test_a_helper_that_fell_behind_fetches_nothing_twice_after_the_index_is_rebuilt(root, mount):
+    source, cache = mount(hollow(root, 1000, 50_000), 0), Cache(max_size="20M")
+    runtime, batches = runtime_of(cache), iter(loader_on(source.path, cache, 8))
+    late_in(itertools.islice(batches, 70), source, cache)
+    os.kill(runtime.state.helper, signal.SIGSTOP)
+    try:
+        list(itertools.islice(batches, 10))
+        with runtime.store.index.writing():
+            runtime.store.index.rebuild()
+    finally:
+        os.kill(runtime.state.helper, signal.SIGCONT)
+    assert late_in(batches, source, cache) < 180  # of 360
+    assert source.peek("bytes") < 1.03 * 1000 * 50_000  # with the start of the next epoch
 
 
 def test_large_files_are_fetched_ahead_when_the_cache_is_full(root, mount):

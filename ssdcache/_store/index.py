@@ -47,6 +47,7 @@ _ROWS = _PAGE // ROW_SIZE
 _FEWEST_BUCKETS = 4
 _ROWS_AFTER_REBUILD = 18  # a bucket's mean; one of them is full when the mean nears 30
 _ROWS_WHEN_EXPECTED = 25
+_TRACES_KEPT = 2  # a bucket's mean, beside the live rows
 _CAP_PER_EXPECTED_BYTE = 256  # the rows may never come, so they get little of the cap
 _BUCKETS_AT_ONCE = 1024
 _MOST_READ_AHEAD, _READ_AHEAD_STEP = 512 << 20, 128 << 10  # the kernel cuts a longer hint short
@@ -58,9 +59,9 @@ _HASH = struct.Struct(">I").unpack_from
 _new = tuple.__new__
 _FIELDS = np.dtype(
     {
-        "names": ["hash", "pack", "length", "claimed", "kind"],
-        "formats": [">u4", "<u8", "<u8", "<u4", "u1"],
-        "offsets": [0, 16, 24, 64, 68],
+        "names": ["hash", "pack", "length", "checked", "claimed", "kind"],
+        "formats": [">u4", "<u8", "<u8", "<u8", "<u4", "u1"],
+        "offsets": [0, 16, 24, 48, 64, 68],
         "itemsize": ROW_SIZE,
     }
 )
@@ -277,7 +278,8 @@ class Index:
             with open(self._folder.at(name), "r+b", buffering=0) as file:
                 share = buckets // old.pieces
                 for piece, rows in enumerate(self._scan(old)):
-                    for bucket, data in _by_bucket(_live(rows, packs), buckets):
+                    kept = (_live(rows, packs), _latest_traces(rows, share * _TRACES_KEPT))
+                    for bucket, data in _by_bucket(np.concatenate(kept), buckets):
                         if bucket // share == piece:  # else it is junk, out of its place
                             libc.pwrite(file.fileno(), data, bucket * _PAGE)
             os.rename(self._folder.at(name), self._folder.at(layout.INDEX))
@@ -302,7 +304,7 @@ class Index:
                 self._folder.damaged("its index holds junk")
             rows = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
             fields = rows.view(_FIELDS)
-            yield rows[(fields["pack"] != 0) | (fields["claimed"] != 0)]
+            yield rows[(fields["pack"] | fields["checked"] | fields["claimed"]) != 0]
 
 
 def _open(path: str) -> int:
@@ -321,10 +323,18 @@ def _live(rows: NDArray[Any], packs: NDArray[np.uint64]) -> NDArray[Any]:
     return kept
 
 
+def _latest_traces(rows: NDArray[Any], count: int) -> NDArray[Any]:
+    """Return rows of files that were read but not kept. They tell the helper not to fetch those."""
+    fields = rows.view(_FIELDS)
+    are_traces = (fields["pack"] | fields["claimed"]) == 0
+    latest: NDArray[Any] = rows[are_traces][np.argsort(fields["checked"][are_traces])[-count:]]
+    return latest
+
+
 def _by_bucket(rows: NDArray[Any], buckets: int) -> Iterator[tuple[int, bytes]]:
-    """Yield each bucket that gets any of the rows, with those. It is the top bits of a key."""
-    bucket = rows.view(_FIELDS)["hash"].astype(np.int64) * buckets >> 32
-    data = rows[np.argsort(bucket)].tobytes()
+    """Yield each bucket that gets any of the rows, with the first that fit in it."""
+    bucket = rows.view(_FIELDS)["hash"].astype(np.int64) * buckets >> 32  # a key's top bits
+    data = rows[np.argsort(bucket, kind="stable")].tobytes()
     numbers, counts = np.unique(bucket, return_counts=True)
     start = 0
     for number, count in zip(numbers.tolist(), counts.tolist()):
