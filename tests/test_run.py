@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from ssdcache._store import layout
 from tests.support.files import numbered, write
 from tests.support.minislurm import slurm_cluster
 from tests.support.processes import CLI, finish, spawn
@@ -69,6 +70,37 @@ def test_signals_arrive_once_and_the_line_still_comes(root, number):
     (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
     _, err = finish(process, 41 if number == signal.SIGUSR1 else -number)
     assert "3 files read through the cache" in err
+
+
+def test_the_line_counts_reads_from_before_the_cache_was_closed_and_opened_again(root):
+    code = f"""if True:
+        import atexit
+        atexit.register(exec, {READ!r}, {{}})  # which runs after the cache's own handler
+        {READ}
+    """
+    _, err = finish(under_run(numbered(root, 5), *python(code, root)))
+    assert "10 files read through the cache, 50% from the SSD" in err
+
+
+def test_fetching_ahead_does_not_open_the_cache_again_while_python_exits(root, cache_dir):
+    code = """if True:
+        import atexit, pathlib, sys, time, torch
+        atexit.register(time.sleep, 3)
+        paths = sorted(pathlib.Path(sys.argv[1]).glob("*/*"))
+
+        class Slow:
+            def __len__(self):
+                return len(paths)
+
+            def __getitem__(self, index):
+                time.sleep(0.01)
+                return len(paths[index].read_bytes())
+
+        next(batches := iter(torch.utils.data.DataLoader(Slow(), 20)))
+    """
+    _, err = finish(under_run(numbered(root, 600), *python(code, root)))
+    assert err.count("\n") == 1 and err.endswith(" s waiting for the source.\n")
+    assert len(list(cache_dir.rglob(f"*{layout.RECORD}"))) == 1
 
 
 def test_it_says_why_nothing_was_read(root, tmp_path):

@@ -17,11 +17,12 @@ from typing import Any
 
 from torch.utils.data._utils import worker
 
-from ssdcache._cache import runtime_of
+from ssdcache._cache import handle_of
 from ssdcache._enable import copies, probe, state
 from ssdcache._prefetch.passes import current_span, entered
 from ssdcache._prefetch.window import SAMPLES_AHEAD
 from ssdcache._run.counters import CHECKS, FETCHES
+from ssdcache._runtime import Runtime
 from ssdcache.torch import _ahead
 from ssdcache.torch._sandbox import Sandbox
 
@@ -126,9 +127,14 @@ class _Courier:
                 if quiet <= _QUIET_SAMPLES:
                     yield piece
 
-    def _requests(self) -> int:
+    @property
+    def _runtime(self) -> Runtime:
+        """It may be closed, as it is while Python exits. Only the script's reads may reopen it."""
         assert self._state.cache
-        counters = runtime_of(self._state.cache).context.counters
+        return handle_of(self._state.cache).latest
+
+    def _requests(self) -> int:
+        counters = self._runtime.counters
         return counters.total(FETCHES) + counters.total(CHECKS)
 
     def _ask(self, number: int, indices: list[Any]) -> None:
@@ -141,7 +147,8 @@ class _Courier:
                     raise TimeoutError
                 kind, value = connection.recv()
                 if kind == probe.FETCH:
-                    cache.prefetch(self._state.wanted(value))
+                    if not self._runtime.state.closed:
+                        cache.prefetch(self._state.wanted(value))
                 elif kind in (probe.LEND, probe.KEEP):
                     lent.close()
                     connection.send(self._lend(value, self._kept if kind == probe.KEEP else lent))
@@ -155,6 +162,8 @@ class _Courier:
                     return
 
     def _lend(self, path: str, until: contextlib.ExitStack) -> str:
+        if self._runtime.state.closed:
+            return os.fspath(path)
         local = until.enter_context(copies.local_name(path, is_sample=True))
         self._state.lent += bool(local)
         return local or os.fspath(path)

@@ -230,17 +230,16 @@ class State:
         import multiprocessing.util
         import pickle
 
+        from ssdcache._enable.counts import Counts
+
         pid, name = os.getpid(), f"counts-{os.urandom(8).hex()}"
-        before, stopped, saving = cache.stats(), threading.Event(), threading.Lock()
+        counts, stopped, saving = Counts(cache), threading.Event(), threading.Lock()
         offered = self.job.get(f"cache-{pid}")
         self.job.put(f"cache-{pid}", pickle.dumps(cache))
 
         def save() -> None:
             with saving, unpatched():
-                now = cache.stats()
-                hits, *rest = (
-                    now[key] - before[key] for key in ("hits", "misses", "source_wait_s")
-                )
+                hits, *rest = counts.so_far()
                 self.job.put(name, json.dumps([max(0, hits - self.lent), *rest]).encode())
 
         def keep_saving() -> None:

@@ -8,6 +8,7 @@ way ahead of the loader, and drops them if the pass is abandoned. Any other pref
 import contextlib
 import os
 import secrets
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -49,6 +50,8 @@ class Announcement(NamedTuple):
 class Pass:
     """One pass of a loader over its data."""
 
+    _is_python_ending = staticmethod(sys.is_finalizing)  # by then, modules may have been emptied
+
     def __init__(self, position: int = 0) -> None:
         self.progress = Progress(secrets.randbits(60), position)
         self.listeners: set[Send] = set()
@@ -63,6 +66,8 @@ class Pass:
 
     def end(self, is_finished: bool) -> None:
         """A finalizer may call this, in any process and while any lock is held."""
+        if self._is_python_ending():
+            return
         state = State.FINISHED if is_finished else State.ABANDONED
         self.progress = self.progress._replace(state=state)
         if self.listeners and os.getpid() == self._pid:
