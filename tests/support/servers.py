@@ -21,7 +21,8 @@ SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Reduce your request rate.</Me
 class Server:
     """Wraps a WSGI application. `before(method, path, environ)` may return an error status.
 
-    Such an error is sent with `error_headers`.
+    Such an error is sent with `error_headers`. `requests` leaves out the probes of its health,
+    which come whenever a reply happens to take a second.
     """
 
     def __init__(self, application):
@@ -30,7 +31,8 @@ class Server:
 
     def __call__(self, environ, respond):
         method, path = environ["REQUEST_METHOD"], environ["PATH_INFO"]
-        self.requests.append("LIST" if "list-type" in environ["QUERY_STRING"] else method)
+        if "/.ssdcache-probe-" not in path:
+            self.requests.append("LIST" if "list-type" in environ["QUERY_STRING"] else method)
         if status := self.before(method, path, environ):
             respond(status, [("Content-Length", str(len(SLOW_DOWN))), *self.error_headers.items()])
             return [SLOW_DOWN]
