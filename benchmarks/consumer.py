@@ -34,6 +34,7 @@ def busy(bench):
         root = mount.path
         contenders = {
             "ssdcache, cold": lambda _: _epoch(loaders.ours(root)),
+            "ssdcache, cold, parallel=True": lambda _: _epoch(loaders.ours(root, parallel=True)),
             "ssdcache, a second run that checks each file": second_run,
             "fn.readers.file": lambda _: _epoch(loaders.native(root), 4),
         }
