@@ -20,7 +20,7 @@ from tests.support.files import (
     numbered,
     write,
 )
-from tests.support.processes import CLI, cli, cli_json, finish, spawn, started_here, wait_until
+from tests.support.processes import CLI, cli, cli_json, finish, run, spawn, started_here, wait_until
 from tests.support.root import need_root
 from tests.support.slowfs import slow_mount
 
@@ -41,6 +41,18 @@ def test_a_rerun_fetches_only_what_is_missing_changed_or_damaged(root, mount, ca
     time.sleep(1.1)  # the mount caches attributes for a second
     second = cli_json("warm", source.path, "--processes", processes)
     assert (second["fetched"], second["cached"], source.counters()["reads"]) == (3, 600, 3)
+
+
+def test_warm_is_complete_though_its_processes_end_before_the_listing_is_reported(root):
+    code = """
+        import runpy, time
+        from ssdcache._prefetch.filler import Progress
+
+        Progress.__getstate__ = lambda self: time.sleep(self.listed) or vars(self)
+        runpy.run_module("ssdcache", run_name="__main__")
+    """
+    facts = run(code, "warm", "--json", "--processes", 2, numbered(root, 20))
+    assert (facts["complete"], facts["files"], facts["fetched"]) == (True, 20, 20)
 
 
 def test_after_warming_a_parent_a_job_reads_nothing_and_can_run_unmounted(root, tmp_path):

@@ -17,6 +17,7 @@ from ssdcache._prefetch.filler import REPORT_EVERY, Filler, Progress
 from ssdcache._store.entry import Entry
 
 _TIME_TO_STOP = 0.8  # seconds for the processes to put away what they have
+_LISTER_ENDED = "the lister has ended"  # this may arrive after the last word of every process
 
 Found = Iterator[list[Ref]]  #: lists one source as it is read
 
@@ -78,18 +79,21 @@ def warm(
         try:
             _list(sources, put, news)
         finally:
+            news.put(_LISTER_ENDED)
             for _ in workers:
                 work.put(None)
 
     threading.Thread(target=list_all, daemon=True).start()
-    total, running, give_up = Progress(), len(workers), float("inf")
-    while running and time.monotonic() < give_up:
+    total, running, is_listing, give_up = Progress(), len(workers), True, float("inf")
+    while (running or (is_listing and not stop[0])) and time.monotonic() < give_up:
         try:
             some = news.get(timeout=REPORT_EVERY)
         except queue.Empty:
             some = Progress()
         running -= some is None
-        total.add(some or Progress())
+        is_listing &= some != _LISTER_ENDED
+        if isinstance(some, Progress):
+            total.add(some)
         if any(getattr(worker, "exitcode", None) for worker in workers) and not stop[0]:
             total.errors.append("A fetching process was killed.")
             stop[0] = 1
