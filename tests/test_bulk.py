@@ -3,6 +3,7 @@
 Every test holds on the Python path too, where each file gets a request.
 """
 
+import contextlib
 import errno
 import os
 import random
@@ -93,6 +94,33 @@ def test_rows_survive_the_growth_of_the_index_and_names_are_written_once(root, m
     assert sorted(name for _, _, name in listed) == [ref.location for ref in refs]
     assert read_joined(runtime, refs) == list(files.values())
     assert source.counters()["opens"] == 2500
+
+
+def test_a_fetch_is_counted_before_others_can_read_it(root, mount, runtime, monkeypatch):
+    @contextlib.contextmanager
+    def writing():
+        with real():
+            yield
+        stored = sum(runtime.reader.entry(ref).is_stored for ref in refs)
+        uncounted.append(stored - runtime.stats()["fetches"])
+
+    files, source, real = some_files(root, 100), mount(root), runtime.store.index.writing
+    refs, uncounted = refs_in(source, files), []
+    runtime.store.index.grow_for(1000)
+    monkeypatch.setattr(runtime.store.index, "writing", writing)
+    list(fetcher_of(runtime, refs).run())
+    assert max(uncounted) == 0 and runtime.stats()["fetches"] == 100
+
+
+def test_a_fetch_is_counted_once_though_its_row_is_refused(root, mount, runtime, monkeypatch):
+    files, source, index = some_files(root, 100), mount(root), runtime.store.index
+    index.grow_for(1000)
+    monkeypatch.setattr(index, "put_at", lambda keys, *_: [-1] * len(keys))
+    monkeypatch.setattr(index, "put", lambda *_: False)
+    assert len(list(fetcher_of(runtime, refs_in(source, files)).run())) == 100
+    counted = source.counters()
+    assert runtime.stats()["fetches"] == counted["opens"] == 100
+    assert runtime.stats()["bytes_fetched"] == counted["bytes"]
 
 
 def test_a_file_that_hangs_among_many_is_asked_for_again(root, mount, runtime):

@@ -16,7 +16,7 @@ from ssdcache._fetch.downloads import Downloads
 from ssdcache._fetch.inbox import NativeInbox, Result
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Kind, Request
-from ssdcache._run.counters import REPLACED, Counters
+from ssdcache._run.counters import BYTES_FETCHED, FETCHES, REPLACED, Counters
 from ssdcache._store.entry import NOTHING, PACKED, Entry
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
@@ -105,6 +105,8 @@ class Bulk:
                 results, filter(None, addresses), files
             )
         ]
+        # Before the rows, or the count would lag behind a reader, and a kill would lose it.
+        self._counters.add_fetches([one[3] for one in results], sum(one[4] for one in results))
         with store.index.writing():
             slots = store.index.put_at([one[2] for one in files], rows, [one[4] for one in files])
             if -1 in slots:  # the table was written anew
@@ -112,11 +114,13 @@ class Bulk:
                     slot >= 0 or self._put(file[2], Entry(*row))
                     for file, row, slot in zip(files, rows, slots)
                 ]
+                refused = [one[4] for one, is_set in zip(results, are_set) if not is_set]
+                self._counters.row[FETCHES] -= len(refused)  # their Requests will count them
+                self._counters.row[BYTES_FETCHED] -= sum(refused)
                 files, results = list(compress(files, are_set)), list(compress(results, are_set))
         store.kept.indexed()
         if results:
             _, _, asked, seconds, sizes, _, _, _ = zip(*results)
-            self._counters.add_fetches(seconds, sum(sizes))
             self._downloads.learn_files(asked, seconds, sizes, len(self) + len(self._asked))
         for file, one in zip(files, results):
             del self._files[one[0]]
