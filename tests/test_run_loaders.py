@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import threading
 import time
 import types
 
@@ -286,6 +287,23 @@ def test_no_probe_outlives_its_pass(source):
         epoch(Files(source.path))
         next(iter(data.DataLoader(Files(source.path))))
         wait_until(lambda: children() <= before, 10)
+
+
+@pytest.mark.parametrize("has_own_cache", [False, True])
+def test_a_probe_that_lags_past_the_end_asks_nothing_of_the_source(source, tmp_path, has_own_cache):
+    class Lagging(Files):
+        def __getitem__(self, index):
+            if os.getpid() != trainer:
+                wait_until((tmp_path / "ended").exists)
+            return super().__getitem__(index)
+
+    trainer, before = os.getpid(), set(threading.enumerate())
+    with ssdcache.enable(source.path, cache=ssdcache.Cache() if has_own_cache else None):
+        epoch(Lagging(source.path))
+        (courier,) = {one for one in threading.enumerate() if "scout" in one.name} - before
+    (tmp_path / "ended").touch()
+    courier.join(30)
+    assert source.counters()["opens"] == COUNT and not courier.is_alive()
 
 
 def test_probing_rests_on_cached_data_and_wakes_at_the_first_miss(source, monkeypatch):

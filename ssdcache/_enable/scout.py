@@ -85,6 +85,10 @@ def _explain(current: state.State, part: Any, what: str) -> None:
     current.explain(f"Samples of {type(part).__name__} {what}.")
 
 
+class _Ended(Exception):
+    """The script has done with the cache, and the probe is behind it."""
+
+
 class _Courier:
     def __init__(self, sandbox: Sandbox, parts: list[Any], current: state.State) -> None:
         self._sandbox, self._parts, self._state = sandbox, parts, current
@@ -97,6 +101,8 @@ class _Courier:
                     with entered(span):
                         self._ask(number, indices)
                 return
+            except _Ended:
+                pass
             except (OSError, EOFError, pickle.PickleError, AttributeError):
                 if self._sandbox.close.alive:  # else Python is exiting, and has ended it
                     self._fail(number, "the dataset does not run in a forked copy of the process")
@@ -146,9 +152,9 @@ class _Courier:
                 if not connection.poll(_PATIENCE):
                     raise TimeoutError
                 kind, value = connection.recv()
+                self._stop_if_ended()
                 if kind == probe.FETCH:
-                    if not self._runtime.state.closed:
-                        cache.prefetch(self._state.wanted(value))
+                    cache.prefetch(self._state.wanted(value))
                 elif kind in (probe.LEND, probe.KEEP):
                     lent.close()
                     connection.send(self._lend(value, self._kept if kind == probe.KEEP else lent))
@@ -162,11 +168,14 @@ class _Courier:
                     return
 
     def _lend(self, path: str, until: contextlib.ExitStack) -> str:
-        if self._runtime.state.closed:
-            return os.fspath(path)
         local = until.enter_context(copies.local_name(path, is_sample=True))
         self._state.lent += bool(local)
+        self._stop_if_ended()  # which may be why there is no local copy
         return local or os.fspath(path)
+
+    def _stop_if_ended(self) -> None:
+        if self._state.is_finished or self._runtime.state.closed:
+            raise _Ended
 
     def _fail(self, number: int, reason: str) -> None:
         _explain(self._state, self._parts[number], f"were not fetched ahead: {reason}")

@@ -103,6 +103,7 @@ class State:
         self.plan, self.job, self.roots = plan, job, Roots(plan.roots)
         self.roots.exclude(job.folder)
         self.lent = 0  #: reads that were ours, and not the script's
+        self.is_finished = False
         self._outer = None if cache else outer
         self._cache: Cache | None = None
         self._written: Written | None = None
@@ -163,6 +164,7 @@ class State:
                 self.job.explain(reason)
 
     def finish(self) -> None:
+        self.is_finished = True
         self._finish()
 
     def _marks(self) -> Written:
