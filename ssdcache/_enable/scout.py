@@ -86,7 +86,7 @@ def _explain(current: state.State, part: Any, what: str) -> None:
 
 
 class _Ended(Exception):
-    """The script has done with the cache, and the probe is behind it."""
+    """The script has finished with the cache, and the probe is behind it."""
 
 
 class _Courier:
