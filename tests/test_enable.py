@@ -131,7 +131,7 @@ def test_a_changed_file_reads_back_new(root, change, monkeypatch):
     os.symlink("a", root / "link")
     with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache):
         if change != "shell":  # as in a loader, where the source is not asked
-            monkeypatch.setattr("ssdcache._enable.state.loading", [None])
+            monkeypatch.setattr("ssdcache._enable.state.is_worker", True)
         path = root / "a/file"
         assert (path.read_bytes(), cache.stats()["misses"]) == (b"old", 1)
         CHANGES[change](path)
@@ -171,7 +171,7 @@ def test_leaving_puts_everything_back_and_prints_a_line(root, tmp_path, capsys):
 def test_an_archive_is_no_folder_to_the_script(root, monkeypatch):
     with zipfile.ZipFile(write(root, {"folder.zip/file": b"1"}) / "real.zip", "w") as archive:
         archive.writestr("file", b"2")
-    monkeypatch.setattr("ssdcache._enable.state.loading", [None])
+    monkeypatch.setattr("ssdcache._enable.state.is_worker", True)
     with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache):
         assert outcome((root / "real.zip/file").read_bytes)[0] is NotADirectoryError
         assert (root / "folder.zip/file").read_bytes() == b"1"

@@ -58,7 +58,7 @@ def descriptor(file: BinaryIO, path: str) -> int:
         with io.FileIO(libc.anonymous_file(_TITLE), "w") as copy:
             if copy.write(file.read()) != size:
                 return os.open(path, os.O_RDONLY)
-            if not state.loading:  # the source has just been asked, so the kernel knows
+            if not state.is_in_sample():  # the source has just been asked, so the kernel knows
                 with contextlib.suppress(OSError):
                     status = os.stat(path)
                     os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))

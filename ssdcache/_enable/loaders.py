@@ -10,6 +10,7 @@ def install() -> None:
     patches.when_imported("multiprocessing.process", _patch_processes)
     patches.when_imported("torch.utils.data.dataloader", _patch_iterators)
     patches.when_imported("torch.utils.data._utils.fetch", _patch_fetchers)
+    patches.when_imported("torch.utils.data._utils.worker", _patch_workers)
     patches.when_imported("ssdcache.torch._ahead", _patch_ours)
 
 
@@ -19,6 +20,7 @@ def _patch_processes(module: Any) -> None:
 
 def _patch_iterators(module: Any) -> None:
     patches.wrap(module._BaseDataLoaderIter, "__init__", _begin)
+    patches.wrap(module.DataLoader, "__iter__", _new_pass)
     patches.wrap(module._BaseDataLoaderIter, "_next_index", _next_index)
 
 
@@ -26,6 +28,10 @@ def _patch_fetchers(module: Any) -> None:
     patches.wrap(module._MapDatasetFetcher, "fetch", _loading)
     patches.wrap(module._IterableDatasetFetcher, "fetch", _loading)
     patches.wrap(module._IterableDatasetFetcher, "__init__", _loading)
+
+
+def _patch_workers(module: Any) -> None:
+    patches.wrap(module, "_worker_loop", _working)
 
 
 def _patch_ours(module: Any) -> None:
@@ -39,13 +45,33 @@ def _patch_ours(module: Any) -> None:
 
 def _loading(real: Any) -> Any:
     def fetch(*arguments: Any, **options: Any) -> Any:
-        state.loading.append(None)
+        thread = state.this_thread
+        before, thread.is_loading = thread.is_loading, True
         try:
             return real(*arguments, **options)
         finally:
-            state.loading.pop()
+            thread.is_loading = before
 
     return fetch
+
+
+def _working(real: Any) -> Any:
+    def _worker_loop(*arguments: Any, **options: Any) -> None:
+        state.is_worker = True
+        real(*arguments, **options)
+
+    return _worker_loop
+
+
+def _new_pass(real: Any) -> Any:
+    def __iter__(self: Any) -> Any:
+        from ssdcache._cache import runtime_of
+
+        if state.current and not state.spy and (cache := state.current.cache):
+            runtime_of(cache).begin_pass()
+        return real(self)
+
+    return __iter__
 
 
 def _start(real: Any) -> Any:

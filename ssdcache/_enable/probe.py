@@ -50,7 +50,7 @@ class _Trace(NamedTuple):
 
 
 def serve(datasets: list[Any], start: Callable[[], None], connection: Connection) -> None:
-    state.loading.append(None)
+    state.is_worker = True
     learners = [_Learner(dataset, connection) for dataset in datasets]
     request = connection.recv_bytes()  # first, since files are lent only while one is open
     learners[0].run(start)

@@ -24,12 +24,13 @@ current: "State | None" = None
 outside: set[str] = set()
 #: In the copy of the process that learns a dataset's files: gives the file to read for a path.
 spy: Callable[[str], str] | None = None
-#: Has an entry for each batch that a torch loader is now making in this process.
-loading: list[None] = []
+#: This process does nothing but load samples, on any of its threads.
+is_worker = False
 
 
 class _Thread(threading.local):
     is_ours = False
+    is_loading = False  #: it is making a batch for a torch loader
     drawing: Any = None  #: the iterator of the torch loader that is asking its sampler for indices
 
 
@@ -55,6 +56,10 @@ class unpatched:
         this_thread.is_ours = self._before
 
 
+def is_in_sample() -> bool:
+    return is_worker or this_thread.is_loading
+
+
 def locate(file: Any) -> str | None:
     """Return the absolute name of a path that the script gives, if it is under a root."""
     if current is None or this_thread.is_ours or not isinstance(file, (str, bytes, os.PathLike)):
@@ -71,7 +76,7 @@ def locate(file: Any) -> str | None:
         if len(outside) > _MOST_OUTSIDE:
             outside.clear()
         outside.add(folder)
-        if loading and not path.startswith((*sys.path[1:], "/proc/", "/sys/", "/dev/")):
+        if is_in_sample() and not path.startswith((*sys.path[1:], "/proc/", "/sys/", "/dev/")):
             current.note_elsewhere(folder or ".")
     return None if threading.current_thread().name.startswith("ssdcache") else located
 
@@ -137,7 +142,7 @@ class State:
             try:
                 if self._is_written(path) or _is_in_an_archive(path.rpartition("/")[0]):
                     return None
-                if is_sample or loading or self._is_immutable:
+                if is_sample or is_in_sample() or self._is_immutable:
                     return cache.open(path)
                 return self._open_if_unchanged(cache, path)
             except (OSError, ValueError):  # the source gives the error in its own words

@@ -90,6 +90,7 @@ class Source:
         epoch, step, _, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
         runtime, steps = runtime_of(self.data.cache), len(self.schedule)
+        runtime.begin_pass(self._id, epoch)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
         self._blocks_read = blocks_read
         news = (self._plan, (epoch * steps + step, blocks_read != before))

@@ -44,6 +44,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             self._resumable().load(state)
 
     def __iter__(self) -> Any:
+        for runtime in trainers():
+            runtime.begin_pass()
         if not self._has_sampler:
             self._check_for_a_cache(bool(trainers()))
             return super().__iter__()
