@@ -51,8 +51,10 @@ class FetchContext(NamedTuple):
 def _is_fresh(request: Request, entry: Entry, freshness: Freshness) -> bool:
     if request.kind is Kind.PART:  # its key names its version
         return True
-    file = request.ref.location if request.kind is Kind.FILE else b""
-    return freshness.holds(entry, request.ref.version, file) and entry.checked >= request.since
+    ref = request.ref
+    file = ref.location if request.kind is Kind.FILE else b""
+    holds = freshness.holds(entry, ref.version, file, ref.size > 0)
+    return holds and entry.checked >= request.since
 
 
 class Fetcher(ABC):

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache import _native
-from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.ref import MountedFiles, Ref
 from ssdcache._run.state import Freshness, RunState
 from ssdcache._store.entry import OVERFLOWED, PACKED, Entry, Rows
 from ssdcache._store.packs import Bytes, Load
@@ -51,11 +51,12 @@ def read_hits(
     refs, keys, found = batch.refs, batch.keys, batch.found
     since, until, _ = freshness = state.freshness()
     entries, slots = store.index.find_all([keys[number] for number in numbers], os.pread)
+    are_unpinned = type(refs) is MountedFiles
     ready = [
         PACKED <= entry.kind <= OVERFLOWED
         and (
-            since <= entry.checked <= until  # as `holds` begins, without the call
-            or freshness.holds(entry, refs[number].version, refs[number].location)
+            (since <= entry.checked <= until and (are_unpinned or not refs[number].size))  # no call
+            or freshness.holds(entry, (ref := refs[number]).version, ref.location, ref.size > 0)
         )
         for number, entry in zip(numbers, entries)
     ]

@@ -23,7 +23,9 @@ class Ref(NamedTuple):
     offset: int = 0
     length: int = WHOLE
     version: int = 0  #: the file's, as a listing of this run gave it. A range must have one
-    size: int = 0  #: the file's, for a range
+    #: The file's, for a range. A whole file that has it is *pinned*: a copy of `version` needs no
+    #: check, and any other is outdated. The source may still send a newer one: see the entry.
+    size: int = 0
     #: If the range is a member of an archive: its own location, and a row that starts with the
     #: fields of a `Member`. Only a miss looks at these.
     member: tuple[bytes, tuple[int, ...]] | None = None

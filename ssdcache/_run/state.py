@@ -27,11 +27,15 @@ class Freshness(NamedTuple):
     until: int
     prolog: PrologCheck | None = None
 
-    def holds(self, entry: Entry, version: int = 0, file: bytes = b"") -> bool:
-        """`version` is what a listing of this run gave for the file, if any did.
+    def holds(
+        self, entry: Entry, version: int = 0, file: bytes = b"", is_pinned: bool = False
+    ) -> bool:
+        """`version` is what a listing of this run gave for the file, or the only one that will do.
 
         Without one, a check by the job's prolog counts too. That takes the `file`'s location.
         """
+        if is_pinned and version:
+            return version == entry.version
         if self.since <= entry.checked <= self.until or 0 < version == entry.version:
             return True
         if version or not self.prolog:

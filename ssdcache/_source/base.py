@@ -1,6 +1,7 @@
 """What every kind of source answers."""
 
 import errno
+import os
 import struct
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -16,6 +17,19 @@ class Stat(NamedTuple):
 
 def version_of(size: int, stamp: object) -> int:
     return xxh3_64_intdigest(f"{size} {stamp}".encode()) or 1 if stamp is not None else 0
+
+
+def version_of_status(status: os.stat_result) -> int:
+    """Return the version under which a mounted file is stored."""
+    return version_of(status.st_size, status.st_mtime_ns)
+
+
+def holds_status(version: int, status: os.stat_result) -> bool:
+    """Tell whether a stored version is that of a mounted file.
+
+    A row from before versions held the ctime is not, until a read has checked and upgraded it.
+    """
+    return version == version_of_status(status)
 
 
 class ChangedError(OSError):
