@@ -77,7 +77,7 @@ class Runtime:
         return Lister(recipe, self.reader, self.resolver, self.store, self.backends, on_listed)
 
     def begin_pass(self, reader: int = 0, epoch: int = 0) -> None:
-        """Note that a loader begins an epoch. Each worker of a DALI `reader` says so at each step."""
+        """Note that a loader begins an epoch. A DALI `reader` says so at each step."""
 
     def stats(self) -> dict[str, float]:
         self.notices.show()
