@@ -21,9 +21,9 @@ def folders(root):
     return root / "image", root / "mask"
 
 
-def pipeline(*folders, settings=None, **order):
+def pipeline(*folders, settings=None, parallel=False, **order):
     def graph():
-        return [readers.file(file_root=folder, parallel=False, **order)[0] for folder in folders]
+        return [readers.file(file_root=one, parallel=parallel, **order)[0] for one in folders]
 
     pipe = built(graph, **settings or {})
     pipe.build()
@@ -44,36 +44,78 @@ def test_a_pair_takes_the_order_that_its_first_reader_has_alone(folders, shuffle
     assert not warned()
 
 
-def test_two_pipelines_that_would_be_in_step_natively_are_warned_of(folders, warned):
-    order = {"random_shuffle": True, "seed": 31}
+@pytest.mark.parametrize("shuffle", SHUFFLES[1:], ids=str)
+@pytest.mark.parametrize("parallel", [False, True])
+def test_two_pipelines_take_the_order_that_the_first_has_alone(folders, shuffle, parallel, warned):
+    order = {"shard_id": 1, "num_shards": 2, "seed": 31, "parallel": parallel, **shuffle}
+    alone = [numbers(pipeline(folder, **order), 9) for folder in folders]
+    assert alone[0] != alone[1]
     first, second = (pipeline(folder, **order) for folder in folders)
-    assert numbers(first, 6) != numbers(second, 6)
-    assert ['one pipeline, or give both placement="native"' in x for x in warned()] == [True]
-    first, second = (pipeline(folder, placement="native", **order) for folder in folders)
-    assert numbers(first, 6) == numbers(second, 6) and len(warned()) == 1
+    assert numbers(second, 9) == numbers(first, 9) == alone[0] and not warned()
 
 
-def test_a_dropped_pipeline_is_no_partner_even_before_it_is_collected(folders, warned):
+def test_two_pipelines_of_an_unchanged_script_stay_in_step_with_nearby(folders, root):
+    def unchanged(folder):
+        order = {"shard_id": 0, "num_shards": 2, "random_shuffle": True}
+        return built(lambda: [fn.readers.file(file_root=str(folder), **order)[0]], seed=34)
+
+    with ssdcache.enable(root, placement="nearby"):
+        first, second = map(unchanged, folders)
+        assert numbers(first, 9) == numbers(second, 9) and ssdcache.dali.reader(second)
+
+
+def test_a_dropped_pipeline_is_no_partner_even_before_it_is_collected(folders):
+    order = {"random_shuffle": True, "seed": 33}
+    alone = numbers(pipeline(folders[1], **order), 6)
+    gc.collect()
     gc.disable()
     try:
-        dropped = pipeline(folders[0], random_shuffle=True, seed=33)
+        dropped = pipeline(folders[0], **order)
         dropped.cycle = dropped
         del dropped
-        assert numbers(pipeline(folders[1], random_shuffle=True, seed=33), 1) and not warned()
+        assert numbers(pipeline(folders[1], **order), 6) == alone
     finally:
         gc.enable()
 
 
-def test_pipelines_that_are_not_a_pair_are_not_warned_of(folders, root, warned):
-    smaller = write(root / "small", {f"a/{i}.png": b"x" for i in range(8)})
-    train = pipeline(folders[0], random_shuffle=True, seed=32)
+def test_a_pipeline_that_is_natively_in_step_with_no_other_keeps_its_order(folders):
+    def beside_a_native_reader():
+        order = {"file_root": str(folders[0]), "random_shuffle": True, "seed": 0}
+        return readers.file(**order)[0], fn.readers.file(**order)[0]
+
+    alone = numbers(pipeline(folders[1], random_shuffle=True, seed=0), 6)
+    (mixed := built(beside_a_native_reader)).build()
     others = [
-        pipeline(smaller, random_shuffle=True, seed=32),
+        mixed,
         pipeline(folders[0], random_shuffle=True, seed=32),
-        pipeline(folders[1], seed=32),
-        *(pipeline(folder, random_shuffle=True) for folder in folders),  # natively seeded by chance
+        pipeline(folders[0], random_shuffle=True, seed=0, placement="native"),
+        pipeline(folders[0], seed=0),
+        pipeline(folders[0], random_shuffle=True),  # natively seeded by chance
+        ssdcache.Schedule(ssdcache.Dataset(folders[0]), 4, placement="fixed"),
     ]
-    assert train and others and not warned()
+    assert numbers(pipeline(folders[1], random_shuffle=True, seed=0), 6) == alone and others
+
+
+def test_a_checkpoint_resumes_with_the_partner_that_it_was_saved_with(folders, warned):
+    def resumed(folder, saved=None):
+        settings = {"enable_checkpointing": True, "checkpoint": saved}
+        order = {"shard_id": 0, "num_shards": 2, "random_shuffle": True, "seed": 35}
+        return pipeline(folder, settings=settings, **order)
+
+    def saved_and_rest(pipe):
+        numbers(pipe, 2)
+        return pipe.checkpoint(), numbers(pipe, 6)
+
+    lone, lone_rest = saved_and_rest(resumed(folders[1]))
+    first = resumed(folders[0])
+    (images, rest), (masks, _) = map(saved_and_rest, (first, resumed(folders[1])))
+    del first
+    with pytest.raises(ValueError, match="Cannot resume: the shuffle that it is in step with"):
+        resumed(folders[1], masks)
+    first = resumed(folders[0], images)
+    assert numbers(first, 6) == numbers(resumed(folders[1], masks), 6) == rest and not warned()
+    assert numbers(resumed(folders[1], lone), 6) == lone_rest != rest
+    assert ["the order that it was saved with" in line for line in warned()] == [True]
 
 
 @pytest.mark.parametrize("shuffle", SHUFFLES[1:], ids=str)

@@ -12,7 +12,7 @@ from scipy.stats import chisquare
 from ssdcache import Dataset, Schedule
 from ssdcache._order.permutation import permute, permute_range
 from ssdcache._order.schedule import unpadded_batch
-from tests.support.files import REPOSITORY, numbered, write
+from tests.support.files import REPOSITORY, numbered
 from tests.support.processes import result, start
 
 PLACEMENTS = ("nearby", "fixed", "none")
@@ -219,23 +219,6 @@ def test_a_users_own_manifest_attribute_is_left_alone(placement, manifest):
 
     own, bare = (epoch_of(data, 4, 2, placement=placement) for data in (Own(range(20)), 20))
     assert own == bare
-
-
-def test_schedules_that_only_their_names_set_apart_are_warned_of(root, warned):
-    def schedule(data, **options):
-        return Schedule(data, 4, **{"shard_id": 0, "num_shards": 2, "seed": 41} | options)
-
-    images, masks, fewer = (
-        Dataset(write(root / kind, {f"{i:02}.{kind}": b"x" for i in range(count)}))
-        for kind, count in (("jpg", 24), ("png", 24), ("bmp", 12))
-    )
-    kept = [schedule(images), schedule(images), schedule(fewer), schedule(masks, seed=42)]
-    for options in ({"shuffle": False}, {"placement": "none"}, {"num_shards": 1}):
-        kept += [schedule(images, **options), schedule(masks, **options)]
-        assert kept[-1].batch(0, 0).tolist() == kept[-2].batch(0, 0).tolist()
-    assert not warned()
-    schedule(masks)
-    assert ['one dataset, or pass placement="none"' in line for line in warned()] == [True]
 
 
 @given(st.integers(1, 20_000), st.data())

@@ -30,6 +30,10 @@ def are_alike(one: Homes | None, other: Homes | None) -> bool:
     return np.array_equal(one.by_home, other.by_home)
 
 
+def digest_of(homes: Homes | None) -> str:
+    return "indices" if homes is None else xxhash.xxh3_64_hexdigest(homes.by_home.tobytes())
+
+
 def name_hashes(names: Sequence[bytes]) -> Hashes:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64, len(names))
 

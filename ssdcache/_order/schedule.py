@@ -1,17 +1,16 @@
 """Dealing each epoch's samples to the shards."""
 
-import gc
 import logging
 import operator
-import weakref
-from collections.abc import Hashable, Sized
+from collections.abc import Sized
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ssdcache._base import parse
 from ssdcache._base.launcher import ranks, ranks_or_alone
-from ssdcache._order.homes import Homes, are_alike, homes_of
+from ssdcache._order.homes import Homes, are_alike, digest_of, homes_of
+from ssdcache._order.pairing import Pairing, pairing_for
 from ssdcache._order.permutation import Hashes, Indices, permute, permute_range, shuffle_key, spread
 
 log = logging.getLogger("ssdcache")
@@ -20,16 +19,25 @@ _FIELDS = (
     *("_count", "_homes", "batch_size", "shuffle", "seed"),
     *("shard_id", "num_shards", "placement", "last_batch"),
 )
-_live: "weakref.WeakValueDictionary[Hashable, Schedule]" = weakref.WeakValueDictionary()
+_SHARDS = "number of fixed shards"
+_PARTNER = "shuffle that it is in step with (a hash of its names)"
+#: The parts of an identity that say who has which samples. They may change between epochs.
+FIXED_LAYOUT = (_SHARDS, _PARTNER)
+
+
+class _Loan(NamedTuple):
+    own: Homes | None  #: the homes that a schedule has alone
+    digest: str  #: of those that it has taken from its partner instead
 
 
 class _Population(NamedTuple):
     size: int
     homes: Homes | None
+    loan: _Loan | None
 
 
 class Schedule:
-    """Which samples one shard reads at each step: a pure function of its arguments.
+    """Which samples one shard reads at each step.
 
     Over all shards, each epoch holds every sample exactly once, apart from what `last_batch`
     repeats ("pad") or leaves out ("drop"); "partial" does neither.
@@ -37,9 +45,14 @@ class Schedule:
     `placement` says who gets a sample. With "nearby" the shuffle is global, and each global batch
     is dealt so that a sample tends to return to the node that has cached it. "none" deals it as
     shuffled. With "fixed", each shard keeps its samples and reshuffles only those.
+
+    The order follows from the arguments, unless a live schedule differs from this one only by the
+    names of its files. This one then takes its order, so that images and masks stay in step.
     """
 
-    _is_compared_when_made = True
+    _family = ""  # only schedules of one family are paired
+    _pairing: Pairing | None = None
+    _loan: _Loan | None = None
 
     def __init__(
         self,
@@ -68,10 +81,9 @@ class Schedule:
                 f"There are more shards ({self.num_shards}) than samples ({self._count}){where}. "
                 "Every shard needs at least one."
             )
-        if self._is_compared_when_made:
-            warn_if_out_of_step(
-                self, 'make both schedules or samplers from one dataset, or pass placement="none"'
-            )
+        self._pairing = self._find_pairing()
+        if self._pairing and not are_alike(shared := self._pairing.homes, self._homes):
+            self._loan, self._homes = _Loan(self._homes, digest_of(shared)), shared
 
     def __len__(self) -> int:
         """The number of steps in an epoch, which is the same on every shard."""
@@ -93,13 +105,40 @@ class Schedule:
 
     @property
     def __ssdcache__(self) -> _Population:
-        return _Population(self._count, self._homes)
+        return _Population(self._count, self._homes, self._loan)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_pairing"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy keeps its order, and passes it on to partners that are made later."""
+        vars(self).update(state)
+        if (pairing := self._find_pairing()) and are_alike(pairing.homes, self._homes):
+            self._pairing = pairing
+
+    def _find_pairing(self) -> Pairing | None:
+        is_fixed = self.placement == "fixed"
+        if not (
+            self.shuffle and (is_fixed or (self.placement == "nearby" and self.num_shards > 1))
+        ):
+            return None  # homes play no part in its order
+        # Not by shard: the shards of one dataset must agree on its homes to hold each sample once.
+        # And a fixed shard's samples come in the same order at any batch size.
+        layout = (self.placement, self.num_shards, None if is_fixed else self.batch_size)
+        return pairing_for((self._family, self._count, self.seed, layout), self._homes)
 
 
-class TentativeSchedule(Schedule):
-    """One that may never be followed. Its maker calls `warn_if_out_of_step` once it knows."""
+class ReaderSchedule(Schedule):
+    """That of a DALI reader, whose native order is never that of a sampler."""
 
-    _is_compared_when_made = False
+    _family = "DALI"
+
+
+class UnpairedSchedule(Schedule):
+    """That of a DALI reader whose native shuffle would be seeded by chance, or is used instead."""
+
+    def _find_pairing(self) -> None:
+        return None
 
 
 # What the rest of the package may ask of a schedule. As functions, they stay out of its interface.
@@ -118,7 +157,7 @@ def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Ind
     """Return any shard's samples for a step, without padding."""
     if schedule.placement == "fixed":
         return _from_own_block(schedule, epoch, step, shard)
-    (count, homes), shards = schedule.__ssdcache__, schedule.num_shards
+    (count, homes, _), shards = schedule.__ssdcache__, schedule.num_shards
     start = step * shards * schedule.batch_size
     size = min(shards * schedule.batch_size, count - start)
     low, high = size * shard // shards, size * (shard + 1) // shards
@@ -137,7 +176,7 @@ def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Ind
 
 
 def _from_own_block(schedule: Schedule, epoch: int, step: int, shard: int) -> Indices:
-    (count, homes), batch_size = schedule.__ssdcache__, schedule.batch_size
+    (count, homes, _), batch_size = schedule.__ssdcache__, schedule.batch_size
     low = count * shard // schedule.num_shards
     size = count * (shard + 1) // schedule.num_shards - low
     start, stop = step * batch_size, min((step + 1) * batch_size, size)
@@ -159,42 +198,32 @@ def plain_copy(schedule: Schedule) -> Schedule:
 
 def identity_of(schedule: Schedule) -> dict[str, Any]:
     """Return what a checkpoint must agree with for the global batches to be the same."""
+    loan = schedule.__ssdcache__.loan
     return {
         "number of samples": sample_count(schedule),
         "global batch size": schedule.num_shards * schedule.batch_size,
         "shuffle": schedule.shuffle,
         "seed": schedule.seed if schedule.shuffle else None,
-        "number of fixed shards": schedule.num_shards if schedule.placement == "fixed" else None,
+        _SHARDS: schedule.num_shards if schedule.placement == "fixed" else None,
+        _PARTNER: loan.digest if loan and schedule.placement == "fixed" else None,
     }
 
 
-def warn_if_out_of_step(schedule: Schedule, remedy: str, family: Hashable = None) -> None:
-    """Warn if a live schedule of the family differs from this one only by the names of its files.
+def unpair(schedule: Schedule) -> None:
+    """Give a schedule the order that it has alone, and keep it from passing that on."""
+    _, homes, loan = schedule.__ssdcache__
+    vars(schedule).update(_homes=loan.own if loan else homes, _loan=None, _pairing=None)
 
-    DALI's and torch's orders never depend on names, and people pair images with masks by that. We
-    cannot just adopt the other's homes: ranks that had built different things would then disagree.
-    """
-    by_chance_alone = schedule.placement == "none" or (
-        schedule.placement == "nearby" and schedule.num_shards == 1
-    )
-    if not schedule.shuffle or by_chance_alone:
-        return
-    arguments = (schedule.seed, schedule.placement, schedule.shard_id, schedule.num_shards)
-    count, homes = schedule.__ssdcache__
-    key = (family, count, schedule.batch_size, *arguments)
 
-    def is_in_step() -> bool:
-        return are_alike(_live.setdefault(key, schedule).__ssdcache__.homes, homes)
-
-    if is_in_step():
-        return
-    gc.collect()  # the other may be part of a pipeline that has been dropped
-    if not is_in_step():
+def resume_as_saved(schedule: Schedule, saved: dict[str, Any]) -> None:
+    """Leave a partner that the saved schedule did not have, or fixed shards would trade samples."""
+    if identity_of(schedule)[_PARTNER] and not saved.get(_PARTNER):
+        unpair(schedule)
         log.warning(
-            "Two shuffles of %d samples have the same seed but different orders, because "
-            "placement=%r follows the files' names. If they are meant to stay in step, as images "
-            "and their masks are, %s. If they are unrelated, give them different seeds.",
-            *(count, schedule.placement, remedy),
+            "A shuffle of %d samples resumes in the order that it was saved with, so it is not in "
+            "step with the other of that length and seed. If their samples go together, as images "
+            "and their masks do, start the next epoch without the saved state.",
+            sample_count(schedule),
         )
 
 

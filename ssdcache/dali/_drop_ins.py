@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ssdcache._dataset import Indexed
-from ssdcache._order.schedule import identity_of, require_same, warn_if_out_of_step
+from ssdcache._order.schedule import identity_of, require_same, unpair
 from ssdcache._prefetch.window import steps_ahead
 from ssdcache.dali._native import (
     Define,
@@ -35,7 +35,6 @@ class DropIn:
     name: str | None
     parallel: bool | None  #: as the user gave it
     placement: str | None  #: as the user gave it
-    is_repeatable: bool  #: the native reader's shuffle would be the same in another pipeline
     native_indices: Define
     native_arguments: dict[str, Any]
     saved: dict[str, Any] | None  #: its part of the checkpoint that the pipeline resumes from
@@ -131,8 +130,10 @@ class DropIns:
             if one.saved and ("native" in one.saved or not (follows and beside_native)):
                 what = 'choice of placement="native"'
                 require_same({what: "native" in one.saved}, {what: one.reader.is_native})
-            if not one.reader.is_native:
-                _warn_of_own_order(one, native_is_near)
+            if one.reader.is_native:
+                unpair(one.reader.schedule)
+            elif native_is_near:
+                _warn_of_own_order(one)
         placeholders = 0
         for place, number in sorted(
             (min(places[id(op)] for op in one.anchors if id(op) in places), number)
@@ -213,14 +214,10 @@ def identity(reader: Reader) -> dict[str, Any]:
     }
 
 
-def _warn_of_own_order(drop_in: DropIn, native_is_near: bool) -> None:
-    if native_is_near:
-        log.warning(
-            "The reader of %s was given a placement or a start_epoch, so it is not in step with "
-            "the reader in its pipeline that has DALI's own order. If their samples go together, "
-            "as images and their masks do, leave those arguments out.",
-            root_of(drop_in.reader.data),
-        )
-    elif drop_in.is_repeatable:
-        remedy = 'put both readers in one pipeline, or give both placement="native"'
-        warn_if_out_of_step(drop_in.reader.schedule, remedy, family="DALI")
+def _warn_of_own_order(drop_in: DropIn) -> None:
+    log.warning(
+        "The reader of %s was given a placement or a start_epoch, so it is not in step with "
+        "the reader in its pipeline that has DALI's own order. If their samples go together, "
+        "as images and their masks do, leave those arguments out.",
+        root_of(drop_in.reader.data),
+    )

@@ -8,7 +8,7 @@ from ssdcache._base import parse
 from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache, handle_of
 from ssdcache._dataset import Dataset, Indexed, make_dataset
-from ssdcache._order.schedule import TentativeSchedule, require_same
+from ssdcache._order.schedule import ReaderSchedule, UnpairedSchedule, require_same, resume_as_saved
 from ssdcache.dali._contents import Contents
 from ssdcache.dali._drop_ins import DropIn, DropIns, identity
 from ssdcache.dali._native import Define, file_indices
@@ -87,7 +87,8 @@ class Options:
             placement = "nearby" if global_shuffle else "fixed"
         if seed is None or seed < 0:
             seed = self._pipeline.seed
-        self._is_repeatable = global_shuffle or seed is not None
+        is_repeatable = global_shuffle or seed is not None
+        self._may_pair = is_repeatable and self._placement != "native"
         if not (own_shuffle and not global_shuffle and placement == "fixed"):
             # Every rank must draw the same order, but scripts seed each one differently.
             seed = shuffle_after_epoch_seed
@@ -123,13 +124,15 @@ class Options:
         seed, start_epoch = self._seed, self._start_epoch
         if saved := drop_ins.next_saved_state():
             seed, start_epoch = saved["identity"]["seed"] or 0, saved["start_epoch"]
-        schedule = TentativeSchedule(
+        schedule = (ReaderSchedule if self._may_pair else UnpairedSchedule)(
             drop_ins.partner_of(data) if self._shuffle else data,
             self._pipeline.max_batch_size,
             shuffle=self._shuffle,
             seed=seed,
             **self._order,
         )
+        if saved:
+            resume_as_saved(schedule, saved["identity"])
         reader = Reader(data, schedule, start_epoch, self._pad, contents)
         if saved:
             require_same(saved["identity"], identity(reader))
@@ -138,7 +141,6 @@ class Options:
             name=self._name,
             parallel=self._parallel,
             placement=self._placement,
-            is_repeatable=self._is_repeatable,
             native_indices=native_indices or functools.partial(file_indices, len(data)),
             native_arguments=self._native_order,
             saved=saved,

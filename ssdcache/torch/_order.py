@@ -11,7 +11,7 @@ import torch
 import xxhash
 from torch.utils.data import BatchSampler, ConcatDataset, Subset
 
-from ssdcache._order.schedule import identity_of, require_same
+from ssdcache._order.schedule import FIXED_LAYOUT, identity_of, require_same, resume_as_saved
 from ssdcache._samples.manifest import Manifest
 from ssdcache.torch import _ahead
 from ssdcache.torch._sampler import DistributedSampler, batches_of
@@ -105,9 +105,12 @@ class Order:
     def load(self, state: dict[str, Any]) -> None:
         if state.get("format") != _STATE_FORMAT:
             raise ValueError("This is not a state that ssdcache.torch.DataLoader saved.")
+        is_between_epochs = state["finished"] or not state["step"]
+        if self._ours and not is_between_epochs:
+            resume_as_saved(self._ours.schedule, state["identity"])
         identity = self._identity()
-        if state["finished"] or not state["step"]:  # between epochs, any layout can follow
-            identity.pop("number of fixed shards", None)
+        for what in FIXED_LAYOUT if is_between_epochs else ():
+            identity.pop(what, None)
         require_same(state["identity"], identity)
         self._resume = dict(state)
         self._passes = state["epoch"] + state["finished"]
