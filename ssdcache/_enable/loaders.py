@@ -1,6 +1,6 @@
 """torch's loaders, whoever built them. All of them take their indices in one method."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ssdcache._enable import patches, state
@@ -21,6 +21,7 @@ def _patch_processes(module: Any) -> None:
 def _patch_iterators(module: Any) -> None:
     patches.wrap(module._BaseDataLoaderIter, "__init__", _begin)
     patches.wrap(module.DataLoader, "__iter__", _new_pass)
+    patches.wrap(module._BaseDataLoaderIter, "_reset", _reset)
     patches.wrap(module._BaseDataLoaderIter, "_next_index", _next_index)
 
 
@@ -94,6 +95,14 @@ def _begin(real: Any) -> Any:
     return __init__
 
 
+def _reset(real: Any) -> Any:
+    def _reset(self: Any, *arguments: Any, **options: Any) -> None:
+        vars(self).pop("_ssdcache_pass", None)  # a sampler may be its own iterator in each pass
+        real(self, *arguments, **options)
+
+    return _reset
+
+
 def _next_index(real: Any) -> Any:
     def _next_index(self: Any) -> Any:
         drawn, batches = vars(self).get("_ssdcache_pass", (None, None))
@@ -123,14 +132,14 @@ def _batches(iterator: Any) -> Iterator[Any] | None:
         return None
     nearby = _nearby(sampler, current) if current.plan.placement == "nearby" else None
     return _ahead.read_ahead(
-        nearby or iterator._sampler_iter,
+        iterator._sampler_iter if nearby is None else iter(nearby),
         _ahead.audience_for(dataset),
         batched=iterator._auto_collation,
-        stateless=bool(nearby) or _ahead.is_stateless(sampler),
+        foresee=lambda: _ahead.copy_of(sampler if nearby is None else nearby),
     )
 
 
-def _nearby(batches: Any, current: state.State) -> Iterator[list[int]] | None:
+def _nearby(batches: Any, current: state.State) -> Iterable[list[int]] | None:
     """Return our order in place of that of torch's DistributedSampler, with the same lengths."""
     from torch.utils import data
 
@@ -151,4 +160,4 @@ def _nearby(batches: Any, current: state.State) -> Iterator[list[int]] | None:
     arguments = range(count), shards, theirs.rank, True, theirs.seed, theirs.drop_last
     ours = DistributedSampler(*arguments, batch_size=batches.batch_size)
     ours.set_epoch(theirs.epoch)
-    return iter(data.BatchSampler(ours, batches.batch_size, batches.drop_last))
+    return data.BatchSampler(ours, batches.batch_size, batches.drop_last)

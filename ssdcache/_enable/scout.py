@@ -24,6 +24,7 @@ from ssdcache._prefetch.window import SAMPLES_AHEAD
 from ssdcache._run.counters import CHECKS, FETCHES
 from ssdcache._runtime import Runtime
 from ssdcache.torch import _ahead
+from ssdcache.torch._indices import pickled
 from ssdcache.torch._sandbox import Sandbox
 
 _PATIENCE = 60.0  # seconds for one answer
@@ -146,7 +147,7 @@ class _Courier:
     def _ask(self, number: int, indices: list[Any]) -> None:
         connection, cache = self._sandbox.connection, self._state.cache
         assert cache
-        connection.send_bytes(pickle.dumps((number, indices)))
+        connection.send_bytes(pickled((number, indices)))
         with contextlib.ExitStack() as lent:
             while True:
                 if not connection.poll(_PATIENCE):

@@ -1,18 +1,13 @@
-"""Learning which indices a sampler will give, without changing what it or anything else draws.
+"""Announcing a loader's samples ahead of need, without changing what it or anything else draws.
 
-A sampler may draw lazily from a generator that the transforms share, or follow the training. So
-only torch's own stateless samplers are really read ahead. Any other is left to be read when torch
-reads it, while a forked copy runs ahead and reports its batches as guesses.
+The script's own iterator is touched only as torch touches it: one `next` for each step. What is
+announced comes from a copy of it, and is a guess that each real batch is checked against.
 """
 
 import functools
-import itertools
 import logging
-import pickle
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from multiprocessing.connection import Connection
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,18 +15,17 @@ from torch.utils import data
 
 from ssdcache._prefetch.passes import Pass, Span, entered
 from ssdcache._prefetch.window import SAMPLES_AHEAD
-from ssdcache.torch._sandbox import Sandbox
+from ssdcache.torch._copies import ForkedCopy, LocalCopy, copy_of
+from ssdcache.torch._indices import can_look_into, flat, values
+
+__all__ = ["Announced", "Audience", "audience_for", "copy_of", "flat", "parts", "read_ahead"]
 
 log = logging.getLogger("ssdcache")
 
 _ANNOUNCED_AT_ONCE = 256
 _BATCHES_AHEAD = 8
-_FIRST_GUESS_WAIT = 1.0  # seconds
-_MOST_WRONG_GUESSES = 3
-_DRAWN_AT_THE_START = (
-    *(data.SequentialSampler, data.SubsetRandomSampler, data.WeightedRandomSampler),
-    *(data.DistributedSampler, range, list, tuple, np.ndarray),
-)
+_MOST_FAILED_FORKS = 3  # in a row
+_WORTH_A_FORK = 8 * SAMPLES_AHEAD  # samples guessed right, after which a fork has not failed
 
 
 def parts(dataset: Any) -> list[Any]:
@@ -74,10 +68,17 @@ class Audience:
     def is_listening(self) -> bool:
         return any(map(can_prefetch, parts(self.dataset)))
 
+    def is_resting(self, drawn: int) -> bool:
+        """Tell whether announcing is of no use for now, so many samples into the pass."""
+        return False
+
     def announce(self, indices: list[Any]) -> None:
         for part, own in split(self.dataset, indices):
             if can_prefetch(part):
                 part.prefetch(own)
+
+    def pause(self) -> None:
+        """Hear that nothing more will be announced for a while, if ever."""
 
     def give_up(self, reason: str) -> None:
         _warn_once(f"Samples of {type(self.dataset).__name__} are not fetched ahead: {reason}.")
@@ -89,36 +90,23 @@ _warn_once = functools.cache(log.warning)
 audience_for: Callable[[Any], Audience] = Audience
 
 
-def flat(batch: Any, batched: bool) -> list[Any]:
-    return list(batch) if batched or isinstance(batch, list) else [batch]
-
-
-def is_stateless(sampler: Any) -> bool:
-    """Tell whether all that can be seen of a pass happens as its first index is drawn."""
-    kind = type(sampler)
-    if kind is data.BatchSampler:
-        return is_stateless(sampler.sampler)
-    if kind is data.RandomSampler:
-        return sampler.generator is None
-    if (kind.__module__, kind.__name__) == ("accelerate.data_loader", "BatchSamplerShard"):
-        return is_stateless(sampler.batch_sampler)
-    return kind in _DRAWN_AT_THE_START or vars(kind).get("_is_stateless", False)
-
-
 def read_ahead(
     batches: Iterator[Any],
     audience: Audience,
     *,
     batched: bool,
-    stateless: bool,
+    foresee: Callable[[], Iterable[Any] | None],
     following: Iterable[list[int]] = (),
 ) -> Iterator[Any]:
-    """Yield the batches, having announced each well before. `following` is the next epoch."""
+    """Return an iterator whose every `next` is one of `batches`, announced well before.
+
+    `foresee` is called just before the first. It returns the same batches from elsewhere, as
+    `copy_of(sampler)` does, and changes nothing. If it returns None or is wrong, `batches` is
+    copied by forking. `following` is the next epoch.
+    """
     if not audience.is_listening():
         return batches
-    if stateless:
-        return _drawn_early(batches, audience, batched, iter(following))
-    return _guessed(batches, audience, batched)
+    return _ReadAhead(batches, audience, batched, foresee, iter(following))
 
 
 class Announced:
@@ -128,8 +116,8 @@ class Announced:
         self._sampler, self._dataset, self._batched = sampler, dataset, batched
 
     def __iter__(self) -> Iterator[Any]:
-        audience, stateless = audience_for(self._dataset), is_stateless(self._sampler)
-        return read_ahead(iter(self._sampler), audience, batched=self._batched, stateless=stateless)
+        audience, foresee = audience_for(self._dataset), functools.partial(copy_of, self._sampler)
+        return read_ahead(iter(self._sampler), audience, batched=self._batched, foresee=foresee)
 
     def __len__(self) -> int:
         return len(self._sampler)
@@ -138,125 +126,193 @@ class Announced:
         return getattr(object.__getattribute__(self, "_sampler"), name)
 
 
-def _is_far_enough(samples: int, batches: int) -> bool:
-    return samples > SAMPLES_AHEAD and batches > _BATCHES_AHEAD
+class _ReadAhead:
+    """It is no generator, since a sampler may go on after it has raised or ended."""
 
+    def __init__(
+        self,
+        batches: Iterator[Any],
+        audience: Audience,
+        batched: bool,
+        foresee: Callable[[], Iterable[Any] | None],
+        following: Iterator[list[int]],
+    ) -> None:
+        self._batches, self._audience, self._batched = batches, audience, batched
+        self._foresee: Callable[[], Iterable[Any] | None] | None = foresee
+        self._following = following
+        self._forecast: _Forecast | None = None
+        self._drawn = self._failed_forks = 0
+        self._is_over = False
 
-def _drawn_early(
-    batches: Iterator[Any], audience: Audience, batched: bool, following: Iterator[list[int]]
-) -> Iterator[Any]:
-    waiting: deque[Any] = deque()
-    unannounced: list[Any] = []
-    tour, ahead, drawn, announced = Pass(), 0, 0, 0
+    def __iter__(self) -> "_ReadAhead":
+        return self
 
-    def announce(indices: list[Any]) -> None:
-        nonlocal announced
-        with entered(Span(tour, announced, drawn)):
-            audience.announce(indices)
-        announced = drawn
-
-    try:
-        for drawn, batch in enumerate(batches, 1):  # noqa: B007
-            indices = flat(batch, batched)
-            waiting.append(batch)
-            unannounced += indices
-            ahead += len(indices)
-            if len(unannounced) >= _ANNOUNCED_AT_ONCE:
-                announce(unannounced)
-                unannounced = []
-            if _is_far_enough(ahead, len(waiting)):
-                ahead -= len(flat(waiting[0], batched))
-                tour.advance()
-                yield waiting.popleft()
-        if unannounced:
-            announce(unannounced)
-        while waiting:  # The window slides on into the next epoch, where that is known.
-            if indices := next(following, []):
-                drawn += 1
-                announce(indices)
-            tour.advance()
-            yield waiting.popleft()
-    finally:
-        tour.end(is_finished=not waiting)
-
-
-def _guessed(batches: Iterator[Any], audience: Audience, batched: bool) -> Iterator[Any]:
-    reason = "its sampler's order depends on what training draws or does meanwhile"
-    for _ in range(_MOST_WRONG_GUESSES):
+    def __next__(self) -> Any:
+        if self._foresee:
+            self._safely(self._begin)
         try:
-            guesses = _Guesses(batches, audience, batched)
-        except OSError as error:
-            reason = f"no process could be started to read its sampler ahead ({error})"
-            break
+            batch = next(self._batches)
+        except StopIteration:
+            self._end(is_finished=True)
+            raise
+        self._safely(self._step, batch)
+        return batch
+
+    def _safely(self, action: Callable[..., None], *arguments: Any) -> None:
+        """A wrong index far ahead, say, must not fail a step that torch would have taken."""
         try:
-            if (yield from guesses.follow(batches)):
+            if not self._is_over:
+                action(*arguments)
+        except Exception as error:
+            self._give_up(f"{type(error).__name__}: {error}")
+
+    def _begin(self) -> None:
+        foresee, self._foresee = self._foresee, None
+        if foresee and (foreseen := foresee()) is not None:
+            copy = LocalCopy(foreseen, self._batched)
+            self._forecast = _Forecast(copy, self._audience, self._following)
+        elif not self._audience.is_resting(0):
+            self._fork()
+
+    def _step(self, batch: Any) -> None:
+        indices = flat(batch, self._batched) if can_look_into(batch, self._batched) else None
+        is_resting = self._audience.is_resting(self._drawn)
+        self._drawn += len(indices) if indices else 1
+        if forecast := self._forecast:
+            if forecast.step(indices, is_resting):
                 return
-        finally:
-            guesses.close()
-    audience.give_up(reason)
-    yield from batches
+            forecast.close(is_finished=False)
+            self._forecast = None
+            if forecast.right >= _WORTH_A_FORK:
+                self._failed_forks = 0
+            elif isinstance(forecast.copy, ForkedCopy):
+                self._failed_forks += 1
+            if self._failed_forks == _MOST_FAILED_FORKS:
+                return self._give_up(
+                    "its sampler's order depends on what training draws or does meanwhile"
+                    if forecast.has_guessed
+                    else "its sampler does not run in a forked process"
+                )
+        if not is_resting:
+            self._fork(indices).step(indices, is_resting)
+
+    def _fork(self, *in_hand: list[Any] | None) -> "_Forecast":
+        self._forecast = _Forecast(ForkedCopy(self._batches, self._batched), self._audience)
+        for indices in in_hand:
+            self._forecast.start_with(indices or [])
+        return self._forecast
+
+    def _give_up(self, reason: str) -> None:
+        self._end(is_finished=False)
+        self._audience.give_up(reason)
+
+    def _end(self, is_finished: bool) -> None:
+        if self._forecast:
+            self._forecast.close(is_finished)
+        self._forecast, self._is_over = None, True
+        self._audience.pause()
 
 
-class _Guesses:
-    """What a copy of a sampler's iterator gives, from where the real one stands."""
+class _Forecast:
+    """What one copy gives: announced a window ahead, and checked as the real batches come.
 
-    def __init__(self, batches: Iterator[Any], audience: Audience, batched: bool) -> None:
-        self._audience, self._batched = audience, batched
-        self._sandbox = Sandbox(functools.partial(_report, batches, batched))
-        self._pass, self._is_finished = Pass(), False
-        self._waiting: deque[list[Any]] = deque()
-        self._samples = self._received = 0
-        self._has_ended = False
+    The two are compared index by index, so that a change of batch size spoils nothing. The steps
+    of the `Pass` are the copy's batches that were announced.
+    """
 
-    def follow(self, batches: Iterator[Any]) -> Generator[Any, None, bool]:
-        """Yield the real batches. Return true at their end, and false after a wrong guess."""
-        step = 0
-        for step, batch in enumerate(batches):
-            self._receive(step, 0 if step else _FIRST_GUESS_WAIT)
-            is_wrong = False
+    def __init__(
+        self,
+        copy: LocalCopy | ForkedCopy,
+        audience: Audience,
+        following: Iterator[list[int]] | None = None,
+    ) -> None:
+        self.copy, self._audience, self._following = copy, audience, following
+        self.right, self.has_guessed = 0, False
+        self._pass, self._is_closed = Pass(), False
+        self._waiting: deque[list[Any]] = deque()  # guessed, and not yet reached
+        self._begun: list[Any] = []  # the values left of a batch that was reached
+        self._unannounced: list[Any] = []
+        self._samples_waiting = self._guessed = self._announced = 0
+        self._samples_late = self._steps_late = 0  # drawn before the copy gave them
+        self._is_all_announced = False
+
+    def start_with(self, indices: list[Any]) -> None:
+        """Add the batch that was drawn just before the copy was made."""
+        self._expect(indices)
+
+    def step(self, indices: list[Any] | None, is_resting: bool) -> bool:
+        """Follow a real batch, whose indices may be hidden. Return whether the copy still holds."""
+        self.copy.keep_up()
+        if not is_resting:
+            self._look_ahead()
+        if indices is None:
+            self._begun = []
             if self._waiting:
-                guess = self._waiting.popleft()
-                self._samples -= len(guess)
-                is_wrong = repr(guess) != repr(flat(batch, self._batched))
-            self._pass.advance()
-            yield batch
-            if is_wrong:
+                self.right += len(self._reach())
+            else:
+                self._steps_late += 1
+        else:
+            count = len(indices)
+            while self._waiting and len(self._begun) < count:
+                self._begun += values(self._reach())
+            guess, self._begun = self._begun[:count], self._begun[count:]
+            if guess != values(indices[: len(guess)]):
                 return False
-        self._is_finished = True
-        if step and not self._received:
-            self._audience.give_up("its sampler does not run in a forked process")
-        return True
+            self.right += len(guess)
+            self._samples_late += count - len(guess)
+        return not (self.copy.has_ended and (self._samples_late or self._steps_late))
 
-    def close(self) -> None:
-        self._pass.end(self._is_finished)
-        self._sandbox.close()
+    def close(self, is_finished: bool) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._pass.end(is_finished)
+            self.copy.close()
 
-    def _receive(self, step: int, patience: float) -> None:
-        connection, deadline = self._sandbox.connection, time.monotonic() + patience
-        while not (self._has_ended or _is_far_enough(self._samples, len(self._waiting))):
-            try:
-                if not connection.poll(max(0, deadline - time.monotonic())):
-                    return
-                group = pickle.loads(connection.recv_bytes())
-            except (EOFError, OSError):
-                self._has_ended = True
-                return
-            in_time = group[max(0, step - self._received) :]
-            self._received += len(group)
-            self._waiting += in_time
-            if indices := list(itertools.chain.from_iterable(in_time)):
-                self._samples += len(indices)
-                with entered(Span(self._pass, self._received - len(in_time), self._received)):
-                    self._audience.announce(indices)
+    def __del__(self) -> None:
+        """A script that counts its steps never asks for the one after the last."""
+        self.close(is_finished=self.copy.has_ended and not self._waiting)
 
+    def _look_ahead(self) -> None:
+        while self._samples_waiting <= SAMPLES_AHEAD or len(self._waiting) <= _BATCHES_AHEAD:
+            if (indices := self.copy.take()) is None:
+                break
+            self.has_guessed = True
+            if self._steps_late:
+                self._steps_late -= 1
+            elif self._samples_late >= max(1, len(indices)):
+                self._samples_late -= len(indices)
+            else:
+                self._expect(indices[self._samples_late :])
+                self._samples_late = 0
+        else:
+            return
+        self._announce()
+        if not self.copy.has_ended:
+            return
+        if self._following and (indices := next(self._following, None)):
+            self._guessed += 1  # the window slides on into the next epoch
+            self._unannounced = indices
+            self._announce()
+        elif not self._is_all_announced:
+            self._is_all_announced = True
+            self._audience.pause()
 
-def _report(batches: Iterator[Any], batched: bool, connection: Connection) -> None:
-    group: list[list[Any]] = []
-    samples = 0
-    for batch in batches:
-        group.append(flat(batch, batched))
-        samples += len(group[-1])
-        if samples >= _ANNOUNCED_AT_ONCE:
-            connection.send_bytes(pickle.dumps(group))  # `send` would share tensors through files
-            group, samples = [], 0
-    connection.send_bytes(pickle.dumps(group))
+    def _expect(self, indices: list[Any]) -> None:
+        self._waiting.append(indices)
+        self._samples_waiting += len(indices)
+        self._guessed += 1
+        self._unannounced += indices
+        if len(self._unannounced) >= _ANNOUNCED_AT_ONCE:
+            self._announce()
+
+    def _announce(self) -> None:
+        indices, self._unannounced = self._unannounced, []
+        if indices:
+            with entered(Span(self._pass, self._announced, self._guessed)):
+                self._audience.announce(indices)
+        self._announced = self._guessed
+
+    def _reach(self) -> list[Any]:
+        self._pass.advance()
+        self._samples_waiting -= len(self._waiting[0])
+        return self._waiting.popleft()

@@ -84,11 +84,18 @@ class Order:
     def __iter__(self) -> Iterator[Any]:
         """Give the indices of the pass that has just begun."""
         at, ours = self.latest, self._ours
+        epoch, step, is_resumed = at.epoch, at.step, bool(at.random)
+
+        def foresee() -> Iterable[Any] | None:
+            if ours:
+                return self._scheduled(ours, epoch, step)
+            return None if is_resumed else _ahead.copy_of(self._batches)
+
         return _ahead.read_ahead(
             self._scheduled(ours, at.epoch, at.step) if ours else self._replayed(at),
             _ahead.audience_for(self._dataset),
             batched=self._batched,
-            stateless=bool(ours) or _ahead.is_stateless(self._batches),
+            foresee=foresee,
             following=self._scheduled(ours, at.epoch + 1, 0) if ours else (),
         )
 
