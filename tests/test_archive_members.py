@@ -20,16 +20,18 @@ from hypothesis import strategies as st
 from ssdcache._samples.archive_tree import MISSING, Tree
 from ssdcache._samples.trees import Rules
 from ssdcache._source.archives import indexes, members, shards, tar
-from ssdcache._source.archives.extract import StaleIndexError, extract, refusal
+from ssdcache._source.archives.extract import StaleIndexError
 from ssdcache._source.archives.members import ArchiveError, Kind
 from ssdcache._source.archives.scan import scan
 from tests.support.archives import (
     Ranges,
+    contents,
     hard_link,
     link,
     pack,
     shard_members,
     tar_bytes,
+    unpacked,
     wds2idx,
     zip_bytes,
 )
@@ -45,23 +47,6 @@ FILES = {
     LONG: contents_of(4, 100),
 }
 ORIGIN = indexes.Origin
-
-
-def contents(ranges, table, row, name=b""):
-    member = table[row]
-    if error := refusal(name, member.kind):
-        raise error
-    return extract(member, name, ranges.file.read(member.offset, member.length))
-
-
-def unpacked(data, top=b"", threads=1, table=None):
-    ranges = Ranges(data, threads)
-    tree = Tree(table or scan(ranges.file))
-    return {
-        os.fsdecode(b"/".join((*folder, name))): contents(ranges, tree.members, row, name)
-        for folder, listing in tree.walk(top, Rules(hidden=True))
-        for name, row in zip(listing.files, listing.versions)
-    }
 
 
 @pytest.mark.parametrize(
@@ -124,7 +109,6 @@ def test_an_inner_tar_that_cannot_be_listed_is_an_error_only_where_it_is_entered
     for data in (
         tar_bytes({"good/1": b"1", "bad.tar": inner[:2048], "good/2": bytes(5000)}),
         tar_bytes({"good/1": b"1", "bad.tar": gzip.compress(inner)}),
-        zip_bytes({"good/1": b"1", "bad.tar": inner}, zipfile.ZIP_DEFLATED),
     ):
         assert unpacked(data, b"good")["1"] == b"1"
         with pytest.raises(ArchiveError, match=r"'bad\.tar' is a tar that is compressed, damaged"):

@@ -82,7 +82,7 @@ class Asker:
             if ref.member:
                 return self._archives.member(ref, wanted)
             if isinstance(request, TableRequest):
-                return self._archives.table(request, wanted, known.version)
+                return self._archives.table(request, wanted, known)
             backend = self._backends.backend(ref.location)
             if isinstance(request, SharedListing):
                 version = self._backends.posix.folder_version(ref.location)

@@ -1,31 +1,40 @@
 """Asking the source for an archive's members, and for their table, in the threads of the pool."""
 
+import contextlib
 import dataclasses
 import errno
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import show
-from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.ref import Ref, member_ref
 from ssdcache._fetch.request import Request
 from ssdcache._fetch.staged import Staged
-from ssdcache._source.archives import tar
+from ssdcache._source.archives import tar, upgrade
 from ssdcache._source.archives.extract import Data, StaleIndexError, check_headers, extract, refusal
 from ssdcache._source.archives.indexes import Origin
-from ssdcache._source.archives.members import ArchiveError, File, Kind, Member, Members
+from ssdcache._source.archives.members import (
+    LARGEST_WHOLE,
+    ArchiveError,
+    File,
+    Kind,
+    Member,
+    Members,
+)
 from ssdcache._source.archives.paths import place_of
+from ssdcache._source.archives.scan import scan
 from ssdcache._source.archives.table import (
     LARGEST_INDEX,
     Indexes,
     Table,
-    end_large_members_exactly,
     find_members,
 )
 from ssdcache._source.base import ChangedError, Stat, Wanted
 from ssdcache._source.source import Backends, retrying
-from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
+from ssdcache._store.entry import NOTHING, Entry
 from ssdcache._store.store import Store
 
 T = TypeVar("T")
@@ -34,6 +43,7 @@ NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that 
 COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _ATTEMPTS_IN_A_SCAN = 4
 _LONGEST_RUN = 512 << 10  # of members that one read brings; more would cost parallelism
+_LOOKED_UP_AT_ONCE = 4096
 _WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
 _TAR, _DEFLATED = int(Kind.TAR), int(Kind.DEFLATED)
 
@@ -54,6 +64,8 @@ class TableRequest(Request):
     indexes: Indexes = Indexes()  # noqa: RUF009
     threads: int = 1
     listed: Table | None = None  #: an incomplete table, which is to be completed
+    #: The checksum of an outdated table, if `listed` is that one and is to be brought up to date.
+    upgrades: int | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -104,7 +116,7 @@ class MemberAsker:
             raise error
         try:
             # Parts can only be cut from a member whose Ref is exactly the range of its data.
-            is_large = member.kind == Kind.STORED and member.size > LARGEST_PACKED
+            is_large = member.kind == Kind.STORED and member.size > LARGEST_WHOLE
             if wanted(stat) or not (member.kind == Kind.TAR or is_large):
                 data = self.read(ref.location, file, member.offset, member.length)
                 return stat, bytes(extract(member, name, data))
@@ -127,19 +139,35 @@ class MemberAsker:
         data = memoryview(self.read(location, Stat(size, version), start, end - start, confirm))
         return [extract(one, b"", data[one.offset - start :][: one.length]) for one in members]
 
-    def table(self, request: TableRequest, wanted: Wanted, known: int) -> tuple[Stat, bytes | None]:
-        """Return an archive's encoded table, unless it still has the version that is `known`."""
+    def table(
+        self, request: TableRequest, wanted: Wanted, known: Entry
+    ) -> tuple[Stat, bytes | None]:
+        """Return an archive's encoded table, unless the copy that is `known` will do."""
         archive = request.ref.location[:-1]
         try:
             stat = self.version(archive)
         except IsADirectoryError:
             return Stat(0, 0), b""
+        except FileNotFoundError as error:
+            if request.upgrades is None:
+                raise
+            # An immutable source may be gone, and ENOENT would make the cache drop its table.
+            raise OSError(errno.ENODATA, error.strerror) from None
         wanted(stat)
-        if stat.version == known:
+        if stat.version == known.version and known.checksum != request.upgrades:
             return stat, None
-        listed = request.listed.members if request.listed and request.listed.stat == stat else None
-        how = (request.indexes, request.threads, request.warnings.append)
-        return stat, Table(stat, self.members(archive, stat, *how, listed)).encode()
+        if not (request.listed and request.listed.stat == stat):
+            how = (request.indexes, request.threads, request.warnings.append)
+            return stat, Table(stat, self.members(archive, stat, *how)).encode()
+        listed = request.listed.members
+        with self._file(archive, stat, request.threads) as file:
+            if request.upgrades is None:
+                members = tar.scan(file, listed)
+            elif upgrade.is_of_a_zip(listed):  # a hit would not show that a name is damaged
+                members = scan(file, functools.partial(self._cached_rows, archive, stat))
+            else:
+                members = upgrade.upgraded_tar(listed, file) or scan(file)
+        return stat, Table(stat, members).encode()
 
     def version(self, archive: bytes) -> Stat:
         stat, _ = self._backends.backend(archive).read(archive, lambda _: False, True)
@@ -151,27 +179,29 @@ class MemberAsker:
         return stat
 
     def members(
-        self,
-        archive: bytes,
-        stat: Stat,
-        where: Indexes,
-        threads: int,
-        warn: Callable[[str], None],
-        listed: Members | None = None,
+        self, archive: bytes, stat: Stat, where: Indexes, threads: int, warn: Callable[[str], None]
     ) -> Members:
+        with self._file(archive, stat, threads) as file:
+            return find_members(file, Origin(*stat, place_of(archive)), where, self._index, warn)
+
+    @contextlib.contextmanager
+    def _file(self, archive: bytes, stat: Stat, threads: int) -> Iterator[File]:
         def read(start: int, length: int) -> bytes:
             # A blip must not start a long scan again.
             return _persist(archive, lambda: self.read(archive, stat, start, length, False))
 
-        file, origin = File(read, stat.size, threads), Origin(*stat, place_of(archive))
         try:
-            if listed is not None:
-                return tar.scan(file, listed)
-            members = find_members(file, origin, where, self._index, warn)
-            end_large_members_exactly(members, file, LARGEST_PACKED)
-            return members
+            yield File(read, stat.size, threads)
         finally:  # an archive that is being written looks damaged
             self._backends.confirm(archive, stat)
+
+    def _cached_rows(self, archive: bytes, stat: Stat, members: Members) -> Iterator[int]:
+        key = self._backends.key(archive)
+        for first in range(0, len(members), _LOOKED_UP_AT_ONCE):
+            rows = members.rows[first : first + _LOOKED_UP_AT_ONCE].tolist()
+            keys = [member_ref((archive, stat), b"", row).key_within(key) for row in rows]
+            entries, _ = self._store.index.find_all(keys)
+            yield from (row for row, entry in enumerate(entries, first) if entry.is_stored)
 
     def _index(self, location: bytes) -> bytes:
         backend = self._backends.backend(location)

@@ -30,6 +30,7 @@ MOST_LINKED_FOLDERS = 100_000  #: a few links can lead to the same folders in co
 MISSING = -1
 _MOST_HOPS = 40  # as in Linux
 _CLUTTER = b"__MACOSX"
+_COMPRESSED = (Kind.DEFLATED, Kind.TOO_LARGE)
 
 Rows = NDArray[np.int64]
 _NO_ROWS = np.empty(0, np.int64)
@@ -53,8 +54,19 @@ class Tree:
         inner = members.rows["kind"][members.own :]
         tops = np.flatnonzero((inner == Kind.FOLDER) | (inner == Kind.UNLISTABLE)) + members.own
         folders = set(map(self._path, tops.tolist()))
-        tars = (self._path(row) for row in inner_tars(members, list(Kind)) if row < members.own)
+        tars = {
+            self._path(row): row for row in inner_tars(members, list(Kind)) if row < members.own
+        }
         self._tars = {path for path in tars if path[:-4] in folders}
+        # A tar that the zip has compressed is a file, as if unpacked. But among tars that are
+        # folders it stays one, to be refused, or a class would silently go missing.
+        compressed = {path for path in self._tars if members[tars[path]].kind in _COMPRESSED}
+        beside_folders = set(map(_parent, self._tars - compressed))
+        self._closed = {path for path in compressed if _parent(path) not in beside_folders}
+        self._tars -= self._closed
+        stems = {path[:-4] for path in self._closed}
+        unlistable = np.flatnonzero(members.rows["kind"] == Kind.UNLISTABLE).tolist()
+        self._refused = {row: path for row in unlistable if (path := self._path(row)) not in stems}
 
     def find(self, paths: Sequence[bytes]) -> list[int]:
         """Return the row of each path, or MISSING. A link that leads nowhere gives its own."""
@@ -69,17 +81,20 @@ class Tree:
         """Yield each folder that the rules enter. In place of versions, a listing has rows."""
         files, folders = self._folders()
         real = self._real(top + b"/")
+        if real is not None and real not in folders and {real, real + b".tar"} & self._closed:
+            raise _unlistable(real.removesuffix(b".tar"))
         if real not in folders:
             code = errno.ENOENT if self.find([top]) == [MISSING] else errno.ENOTDIR
             raise OSError(code, f"The archive has no folder {os.fsdecode(top)!r}")
-        unlistable = np.flatnonzero(self.members.rows["kind"] == Kind.UNLISTABLE).tolist()
-        refused = set(map(self._path, unlistable))
+        refused = set(self._refused.values())
+        met: list[bytes] = []  # tars that are files
+        has_other_files = False
         todo: list[tuple[Subpath, tuple[bytes, ...], bool]] = [((), (real,), False)]
         linked = 0
         while todo:
             folder, above, is_linked = todo.pop()
             if above[-1] in refused:
-                raise refusal(above[-1] + b".tar", Kind.UNLISTABLE) or AssertionError
+                raise _unlistable(above[-1])
             if (linked := linked + is_linked) > MOST_LINKED_FOLDERS:
                 raise ArchiveError(
                     f"The archive's links lead to more than {MOST_LINKED_FOLDERS:,} folders"
@@ -91,7 +106,13 @@ class Tree:
                 if rules.enters((*folder, name)) and not (loops and rules.depth is None):
                     todo.append(((*folder, name), (*above, path), is_linked or is_link))
             names = sorted(rows)
+            if self._closed:
+                paths = {_under(above[-1], name) for name in names}
+                met += paths & self._closed
+                has_other_files |= bool(paths - self._closed)
             yield folder, Listing(names, list(map(rows.__getitem__, names)), [], [])
+        if met and not has_other_files:  # so it is what they hold that was asked for
+            raise _unlistable(min(met)[:-4])
 
     def _entries(
         self, folder: bytes, files: dict[bytes, Rows], folders: dict[bytes, set[bytes]]
@@ -104,6 +125,12 @@ class Tree:
         )
         rows = dict(zip(names, own.tolist()))
         below = {name: _under(folder, name) for name in folders[folder] if name != _CLUTTER}
+        for name in rows.keys() & below.keys():
+            (later,) = self._exact([path := below[name]])
+            if later < self.members.own and self.members[later].kind == Kind.FOLDER:
+                del rows[name]
+            elif later == rows[name] and not (len(files.get(path, ())) or folders[path]):
+                del below[name]
         for name in list(rows) if self._links or self._tars else ():
             if (path := _under(folder, name)) in self._tars:
                 del rows[name]
@@ -131,7 +158,7 @@ class Tree:
         rows = rows[np.argsort(parent_of[rows], kind="stable")]
         ends = np.bincount(parent_of[rows], minlength=len(numbers)).cumsum()
         files = dict(zip(numbers, np.split(rows, ends[:-1])))
-        for row in np.flatnonzero(is_folder).tolist():
+        for row in (*np.flatnonzero(kinds == Kind.FOLDER).tolist(), *self._refused):
             files.setdefault(self._path(row), _NO_ROWS)
         folders: dict[bytes, set[bytes]] = {b"": set()}
         for path in files:
@@ -181,6 +208,14 @@ class Tree:
 
 
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
+
+
+def _unlistable(stem: bytes) -> Exception:
+    return refusal(stem + b".tar", Kind.UNLISTABLE) or AssertionError()
+
+
+def _parent(path: bytes) -> bytes:
+    return path.rpartition(b"/")[0]
 
 
 def _under(folder: bytes, name: bytes) -> bytes:

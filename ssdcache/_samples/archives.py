@@ -3,6 +3,7 @@
 import errno
 import functools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ from ssdcache._source.archives import members
 from ssdcache._source.archives.members import ArchiveError, Member
 from ssdcache._source.archives.paths import index_candidates, splits
 from ssdcache._source.archives.table import Indexes, Table
-from ssdcache._source.base import BusyError, Listing
+from ssdcache._source.archives.upgrade import looks_sound
+from ssdcache._source.base import BusyError, ChangedError, Listing
 from ssdcache._source.source import Backends
 from ssdcache._store import upkeep
 from ssdcache._store.store import Store
@@ -34,6 +36,7 @@ from ssdcache._store.store import Store
 log = logging.getLogger("ssdcache")
 
 _MOST_SCAN_THREADS = 64
+_NEVER_FRESH = 1 << 63  # as a request's `since`
 _MOST_MEMBERS_HELD = 20_000_000  # in the tables that a process keeps for looking up paths
 _MOST_WARNINGS = 3  # at a time; a thousand shards often share one fault
 
@@ -53,6 +56,10 @@ class Archive:
     @property
     def checksum(self) -> int:
         return xxh3_64_intdigest(self._data)
+
+    @property
+    def is_outdated(self) -> bool:
+        return Table.is_outdated(self._data)
 
     def member(self, path: bytes, row: int) -> Member:
         """Return what is at a row that `tree.find` gave. Reading it tells if that is no file."""
@@ -186,7 +193,10 @@ class Archives:
         ]
         for request, archive in zip(requests, archives):
             request.listed = archive.table
-        self._reader.fetch(requests)
+        self._run(requests)
+        for request in requests:
+            if request.error:
+                raise request.error
         return map(self._archive, requests)
 
     def _fetch(
@@ -203,8 +213,7 @@ class Archives:
         for location, where in pairs:
             variant = public_name(where.candidates[0]) if where.is_required else b""
             requests[location] = self._request(location, variant, where, len(pairs))
-        for _ in self._reader.fetcher().run(requests.values()):
-            pass
+        self._run(list(requests.values()))
         # Nobody will ask for an old version's members again, but this run's root would keep them.
         if old := [one.ref.name for one in requests.values() if one.outdated.version]:
             upkeep.evict(self._store, old, 0)
@@ -213,14 +222,48 @@ class Archives:
             log.warning("%s", text)
         return [requests[location] for location in locations]
 
+    def _run(self, requests: list[TableRequest]) -> None:
+        """Give each request its outcome. A cached table that is outdated is checked first."""
+        deque(self._reader.fetcher().run(requests), 0)
+        upgrades = {
+            one: TableRequest(
+                *(one.ref, one.key, one.kind),
+                since=_NEVER_FRESH,
+                threads=one.threads,
+                listed=old.table,
+                upgrades=old.checksum,
+            )
+            for one in requests
+            if (old := _archive_in(one)) and old.is_outdated
+        }
+        if upgrades:
+            deque(self._reader.fetcher().run(upgrades.values()), 0)
+        for request, again in upgrades.items():
+            assert again.listed
+            if isinstance(again.error, ArchiveError | BusyError | ChangedError):
+                request.error = again.error
+            elif (new := _archive_in(again)) and not new.is_outdated:
+                request.data = again.data
+            elif not looks_sound(again.listed.members, again.listed.stat.size):
+                request.error = ArchiveError(
+                    errno.EINVAL,
+                    "The cached list of the archive's members seems to lack or misname some, and "
+                    "the archive cannot be reached to check. Try again when it can",
+                    show(request.ref.location[:-1]),
+                )
+
     def _request(self, location: bytes, variant: bytes, where: Indexes, among: int) -> TableRequest:
         threads = max(1, min(self._store.settings.max_in_flight, _MOST_SCAN_THREADS) // among)
         key = table_key(self._backends, location, variant)
         return TableRequest(Ref(location + b"/"), key, Kind.LISTING, indexes=where, threads=threads)
 
     def _archive(self, request: TableRequest) -> Archive | None:
-        if request.error or request.data is None or not len(request.data):
-            return None
-        archive = Archive(request.ref.location[:-1], memoryview(request.data))  # type: ignore[arg-type,unused-ignore]
-        self._current.add(archive.version)
+        if archive := _archive_in(request):
+            self._current.add(archive.version)
         return archive
+
+
+def _archive_in(request: TableRequest) -> Archive | None:
+    if request.error or request.data is None or not len(request.data):
+        return None
+    return Archive(request.ref.location[:-1], memoryview(request.data))  # type: ignore[arg-type,unused-ignore]

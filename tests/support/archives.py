@@ -2,13 +2,19 @@
 
 import io
 import os
+import struct
 import subprocess
 import sys
 import tarfile
 import zipfile
+import zlib
 from pathlib import Path
 
+from ssdcache._samples.archive_tree import Tree
+from ssdcache._samples.trees import Rules
+from ssdcache._source.archives.extract import extract, refusal
 from ssdcache._source.archives.members import File
+from ssdcache._source.archives.scan import scan
 from tests.support.files import contents_of
 
 
@@ -45,6 +51,28 @@ def zip_bytes(members, method=zipfile.ZIP_STORED, zip64=False):
         for name, contents in _pairs(members):
             with archive.open(name, "w", force_zip64=zip64) as member:
                 member.write(contents)
+    return buffer.getvalue()
+
+
+class _Unmarked(zipfile.ZipInfo):
+    def _encodeFilenameFlags(self):
+        try:
+            return self.filename.encode(self.page, self.errors), self.flag_bits
+        except UnicodeEncodeError:  # as 7-Zip does
+            return super()._encodeFilenameFlags()
+
+
+def windows_zip(members, page, field=False, separator="/", errors="strict", system=0):
+    """Pack names in a code page, and with `field` in a Unicode Path field too."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, contents in _pairs(members):
+            info = _Unmarked(name := name.replace("/", separator))
+            info.page, info.errors, info.create_system = page, errors, system
+            if field:
+                crc = zlib.crc32(info._encodeFilenameFlags()[0])
+                info.extra = struct.pack("<HHBI", 0x7075, 5 + len(name.encode()), 1, crc)
+                info.extra += name.encode()
+            archive.writestr(info, contents)
     return buffer.getvalue()
 
 
@@ -96,3 +124,20 @@ class Ranges:
     @property
     def sent(self):
         return sum(length for _, length in self.requests)
+
+
+def contents(ranges, table, row, name=b""):
+    member = table[row]
+    if error := refusal(name, member.kind):
+        raise error
+    return extract(member, name, ranges.file.read(member.offset, member.length))
+
+
+def unpacked(data, top=b"", threads=1, table=None):
+    ranges = Ranges(data, threads)
+    tree = Tree(table or scan(ranges.file))
+    return {
+        os.fsdecode(b"/".join((*folder, name))): contents(ranges, tree.members, row, name)
+        for folder, listing in tree.walk(top, Rules(hidden=True))
+        for name, row in zip(listing.files, listing.versions)
+    }

@@ -6,11 +6,11 @@ import struct
 import zlib
 
 from ssdcache._source.archives.headers import BLOCK, Parser
-from ssdcache._source.archives.members import ArchiveError, File, Kind, Member
+from ssdcache._source.archives.members import ArchiveError, File, Kind, Member, name_check
 
 Data = bytes | memoryview
 _TAR = int(Kind.TAR)
-LOCAL_HEADER = struct.Struct("<4s22xHH")  # a zip's: the signature, and two lengths to skip
+LOCAL_HEADER = struct.Struct("<4s10xI8xHH")  # a zip's: the signature, a CRC, and two lengths
 
 _REFUSALS: dict[int, str] = {
     Kind.SPARSE: "is a sparse file. Pack the tar again without --sparse",
@@ -47,19 +47,38 @@ def extract(member: Member, name: bytes, data: Data) -> Data:
         else:  # never beyond the size in the directory, which was checked against the limit
             inflate = zlib.decompressobj(-zlib.MAX_WBITS).decompress
             contents = inflate(memoryview(data)[start:], member.size + 1)
-        if len(contents) == member.size and zlib.crc32(contents) == member.check:
-            return contents
     except zlib.error:
-        pass
-    raise ArchiveError(
+        raise fails_its_crc(name) from None
+    crc, stored = zlib.crc32(contents), name_in_header(data)
+    if len(contents) != member.size:
+        raise fails_its_crc(name)
+    if member.check not in (crc ^ name_check(stored), crc):
+        is_sound = crc == LOCAL_HEADER.unpack_from(data)[1]
+        raise misnamed(name, stored) if is_sound else fails_its_crc(name)
+    return contents
+
+
+def fails_its_crc(name: bytes) -> ArchiveError:
+    return ArchiveError(
         f"The member {os.fsdecode(name)!r} is damaged: it fails its CRC. Copy or download the "
         "archive again"
     )
 
 
+def misnamed(name: bytes, in_header: bytes) -> ArchiveError:
+    return ArchiveError(
+        f"The zip is damaged: its directory's entry for {os.fsdecode(name)!r} does not match the "
+        f"header of that member, which names {os.fsdecode(in_header)!r}. Copy or download it again"
+    )
+
+
+def name_in_header(data: Data) -> bytes:
+    return bytes(data[LOCAL_HEADER.size : LOCAL_HEADER.size + LOCAL_HEADER.unpack_from(data)[2]])
+
+
 def data_start(data: Data) -> int:
     """Return the length of the local header that a zip's member starts with."""
-    signature, name, extra = LOCAL_HEADER.unpack_from(data)
+    signature, _, name, extra = LOCAL_HEADER.unpack_from(data)
     if signature != b"PK\3\4":
         raise ArchiveError("The zip is damaged: a header is missing. Copy or download it again")
     return int(LOCAL_HEADER.size + name + extra)

@@ -72,6 +72,8 @@ class Parser:
         if tar.offset > window.size:
             raise cut_off()
         kind, name = _kind(info), _bytes(info.name)
+        if kind == Kind.TAR and not name:  # the block with its long name has been wiped
+            raise _damaged(position)
         size = info.size if kind == Kind.TAR else 0
         member = Member(position, info.offset_data - position + size, size, zlib.crc32(name), kind)
         return Entry(name, member, _bytes(info.linkname), tar.offset)

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_digest
 
+from ssdcache._source.archives.ending import USUAL_ENDING, check_the_end
 from ssdcache._source.archives.extract import StaleIndexError, check_headers
 from ssdcache._source.archives.headers import BLOCK, LONGEST_HEADERS, Parser
 from ssdcache._source.archives.members import (
     MOST_MEMBERS,
+    REVISION,
     ROW,
     ArchiveError,
     File,
@@ -22,7 +24,7 @@ from ssdcache._source.archives.members import (
     Members,
     join,
 )
-from ssdcache._source.archives.tar import AFTER_THE_END, check_the_end
+from ssdcache._source.archives.upgrade import upgraded_tar
 
 SUFFIX = b".ssdindex"
 FORMAT = 1
@@ -53,7 +55,7 @@ def load(data: bytes, file: File, origin: Origin) -> Members:
     if data.startswith(_MAGIC):
         members, made_from = _decode(data)
         if made_from == origin and origin.version:
-            return members
+            return _up_to_date(members, file)
         # Elsewhere, it may be a copy. In the same place, it was rewritten.
         if made_from.size != origin.size or made_from.place == origin.place:
             raise StaleIndexError("it was made for another version of the archive")
@@ -63,7 +65,14 @@ def load(data: bytes, file: File, origin: Origin) -> Members:
         _try(members, file)
     except ArchiveError:
         raise StaleIndexError("the archive does not hold the members that it lists") from None
-    return members
+    return _up_to_date(members, file)
+
+
+def _up_to_date(members: Members, file: File) -> Members:
+    found = members if members.revision >= REVISION else upgraded_tar(members, file)
+    if found is None:
+        raise StaleIndexError("it leaves out members where the archive is damaged")
+    return found
 
 
 def _decode(data: bytes) -> tuple[Members, Origin]:
@@ -133,9 +142,9 @@ def _try(members: Members, file: File) -> None:
         check_headers(member, b"", parser.peek(member.offset, member.length - member.size))
         position = member.offset + member.length
     position += -position % BLOCK
-    parser.peek(position, min(AFTER_THE_END, file.size - position))  # one read for all that follows
+    parser.peek(position, min(USUAL_ENDING, file.size - position))  # one read for all that follows
     while entry := parser.entry(position):
         if entry.member.kind == Kind.TAR and not entry.name.rpartition(b"/")[2].startswith(b"."):
             raise StaleIndexError("the archive has grown")
         position = entry.end
-    check_the_end(parser, position, file.size)
+    check_the_end(parser, 0, position, file.size)

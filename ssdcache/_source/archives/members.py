@@ -2,6 +2,7 @@
 
 import errno
 import struct
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ R = TypeVar("R")
 MOST_MEMBERS = 50_000_000
 LONGEST_NAME = 4096
 MOST_EXPANDED = 1 << 30  #: a deflated member is expanded in memory, and must be smaller than this
+LARGEST_WHOLE = 8 << 20  #: a larger member is read in parts, unless it is deflated
+#: Of the checks that a scan makes. A table that passed fewer is checked again before it is used.
+REVISION = 1
 
 
 class ArchiveError(OSError, ValueError):
@@ -49,7 +53,9 @@ class Member(NamedTuple):
     offset: int  #: of its first header
     length: int  #: of the range that holds its headers and data
     size: int  #: once extracted
-    check: int  #: CRC-32 of its name in a tar, and of its contents in a zip
+    #: In a tar, the CRC-32 of its name. In a zip, that of its contents, XOR its `name_check`
+    #: unless the scan has seen its header.
+    check: int
     kind: int
     is_link: bool = False  #: a hard link, whose other fields are its target's
 
@@ -58,7 +64,7 @@ ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))
 Rows = NDArray[np.void]
 _ROW = struct.Struct("<qqqIB?")
 _SYMLINK = int(Kind.SYMLINK)
-_HEADER = struct.Struct("<QQQ?7x")
+_HEADER = struct.Struct("<QQQ?B6x")
 
 
 class File(NamedTuple):
@@ -90,6 +96,7 @@ class Members:
     targets: Sequence[bytes]  #: of the symbolic links, in order
     own: int  #: how many rows are the archive's own
     is_complete: bool = True  #: a wds2idx file leaves out links, folders and hidden files
+    revision: int = REVISION
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -105,16 +112,21 @@ class Members:
         return self.joined[self.starts[row] : self.starts[row + 1] - 1]
 
     def encode(self, prefix: bytes = b"") -> bytes:
-        header = _HEADER.pack(len(self), self.own, len(self.joined), self.is_complete)
+        counts = (len(self), self.own, len(self.joined))
+        header = _HEADER.pack(*counts, self.is_complete, self.revision)
         return b"".join((prefix, header, self.rows.data, self.joined, join(self.targets)))
 
     @classmethod
     def decode(cls, data: bytes | memoryview) -> "Members":
-        count, own, length, is_complete = _HEADER.unpack_from(data)
+        count, own, length, is_complete, revision = _HEADER.unpack_from(data)
         rows = np.frombuffer(data, ROW, count, _HEADER.size)
         names = _HEADER.size + rows.nbytes
         targets = bytes(data[names + length :]).split(b"\0")[:-1]
-        return cls(rows, bytes(data[names : names + length]), targets, own, is_complete)
+        return cls(rows, bytes(data[names : names + length]), targets, own, is_complete, revision)
+
+    @staticmethod
+    def revision_in(data: bytes | memoryview) -> int:
+        return int(_HEADER.unpack_from(data)[-1])
 
 
 class Builder:
@@ -155,6 +167,11 @@ def nest(outer: Members, inner: Iterable[Members]) -> Members:
     rows = np.concatenate([table.rows for table in tables])
     targets = [target for table in tables for target in table.targets]
     return Members(rows, b"".join(table.joined for table in tables), targets, len(outer))
+
+
+def name_check(stored: bytes) -> int:
+    """Of a zip's member. Some writers turn its backslashes into slashes only in the directory."""
+    return zlib.crc32(stored.replace(b"\\", b"/"))
 
 
 def join(names: Sequence[bytes]) -> bytes:

@@ -5,7 +5,7 @@ from ssdcache._source.archives.headers import BLOCK
 from ssdcache._source.archives.members import ArchiveError, File, Members
 
 
-def scan(file: File) -> Members:
+def scan(file: File, doubted: zip.Doubted | None = None) -> Members:
     head = file.read(0, min(BLOCK, file.size)) if file.size else b""
     if tar.is_tar(head):
         return tar.scan(file)
@@ -14,4 +14,4 @@ def scan(file: File) -> Members:
             "A compressed tar cannot be read by range. Decompress it once (gunzip, unxz, "
             "zstd -d), and use the plain .tar"
         )
-    return zip.scan(file, head)
+    return zip.scan(file, head, doubted)

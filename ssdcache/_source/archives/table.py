@@ -5,12 +5,10 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ssdcache._base.location import show
 from ssdcache._source.archives import indexes
-from ssdcache._source.archives.extract import LOCAL_HEADER, StaleIndexError, data_start
-from ssdcache._source.archives.members import ArchiveError, File, Kind, Members
+from ssdcache._source.archives.extract import StaleIndexError
+from ssdcache._source.archives.members import REVISION, ArchiveError, File, Members
 from ssdcache._source.archives.scan import scan
 from ssdcache._source.base import Stat
 
@@ -35,6 +33,11 @@ class Table(NamedTuple):
     @staticmethod
     def stat_in(data: memoryview) -> Stat:
         return Stat(*_STAT.unpack_from(data))
+
+    @staticmethod
+    def is_outdated(data: memoryview) -> bool:
+        """Tell whether it was made by a scan that checked less than today's."""
+        return Members.revision_in(data[_STAT.size :]) < REVISION
 
 
 class Indexes(NamedTuple):
@@ -72,22 +75,3 @@ def find_members(
                 text = f"The index {show(location)} cannot be read ({error.strerror})"
                 raise ArchiveError(text) from None
     return scan(file)
-
-
-def end_large_members_exactly(members: Members, file: File, larger_than: int) -> None:
-    """Make the range of each large stored member of a zip end with its data, as in a tar.
-
-    Such a member is read in parts, for which the start of its data must be known.
-    """
-    rows = members.rows
-    large = np.flatnonzero((rows["kind"] == Kind.STORED) & (rows["size"] > larger_than)).tolist()
-
-    def length(row: int) -> int:
-        member = members[row]
-        exact = data_start(file.read(member.offset, LOCAL_HEADER.size)) + member.size
-        if exact > member.length:
-            raise ArchiveError("The zip's members overlap, so it is damaged or a zip bomb")
-        return exact
-
-    if large:
-        rows["length"][large] = file.each(length, large)

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from ssdcache._source.archives.ending import check_the_end
 from ssdcache._source.archives.headers import (
     BLOCK,
     HARD_LINK,
@@ -41,7 +42,7 @@ _SAMPLED = 16  #: entries that are read to estimate how far apart they lie
 _LEAST_PER_STRETCH = 64  #: entries
 _SEARCHED_SHARE = 16  #: at most one part in this many of a stretch is read to find a header
 _SEARCH_STEP = 32 << 10
-AFTER_THE_END = 12 << 10  #: the most padding that tar writes by default, and one more header
+_MAGIC = (b"ustar\x0000", b"ustar  \0")  # at byte 257 of a header
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
 
 
@@ -50,7 +51,8 @@ def is_compressed(head: bytes) -> bool:
 
 
 def is_tar(head: bytes) -> bool:
-    return is_header(head) or head == bytes(BLOCK)
+    """Tell whether a block starts a tar, even a damaged one."""
+    return is_header(head) or head == bytes(BLOCK) or head.startswith(_MAGIC, 257)
 
 
 def is_inner_tar(name: bytes) -> bool:
@@ -103,17 +105,8 @@ def unlistable(name: bytes) -> Members:
     return table.build()
 
 
-def check_the_end(parser: Parser, position: int, end: int) -> None:
-    """Refuse to lose the members that follow an end marker."""
-    if first_header(parser.peek(position, min(AFTER_THE_END, end - position))) is not None:
-        raise ArchiveError(
-            f"The tar ends at byte {position:,}, but more members follow. If it was joined with "
-            "cat, join the parts with tar --concatenate instead"
-        )
-
-
 def _walk(file: File, memo: "_Memo", position: int, end: int, folder: bytes = b"") -> Members:
-    parser, table = Parser(file._replace(size=end)), Builder()
+    parser, table, start = Parser(file._replace(size=end)), Builder(), position
     if folder:
         table.add(folder, Member(0, 0, 0, 0, Kind.FOLDER))
     links: dict[int, bytes] = {}
@@ -126,7 +119,7 @@ def _walk(file: File, memo: "_Memo", position: int, end: int, folder: bytes = b"
             name = folder + clean(entry.name) if folder else entry.name
             table.add(name, entry.member, entry.target)
         position = entry.end
-    check_the_end(parser, position, end)
+    check_the_end(parser, start, position, end)
     return _with_hard_links(table.build(), links) if links else table.build()
 
 
