@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from ssdcache._base.location import show
+from ssdcache._fetch.member_crc import MemberCrc
 from ssdcache._fetch.parts import blocks_of, gaps, range_request
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
@@ -89,7 +90,7 @@ class LargeFile(io.RawIOBase):
 
     def __init__(self, opened: Request, reader: Callable[[], Reader]) -> None:
         self._opened, self._reader, self._size = opened, reader, opened.entry.length
-        self._blocks = blocks_of(opened)
+        self._blocks, self._crc = blocks_of(opened), MemberCrc.of(opened, reader().store)
         self.name = show(opened.ref.location)
         self.needed_until = 0  #: where the caller's read ends, if it comes through a buffer
         self.is_behind_a_page = False  #: it comes through a buffer of one page, which does not tell
@@ -129,6 +130,10 @@ class LargeFile(io.RawIOBase):
                 self._load(position, needed)
             else:  # the rest would only fill the buffer
                 break
+        if self._crc and self._crc.add_read(start, target[: position - start]):
+            if error := self._crc.conclude(self._reader().store):
+                raise error
+            self._crc = None
         self._position = self._run_stop = position
         return position - start
 

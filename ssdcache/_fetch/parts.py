@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ssdcache._fetch.member_crc import MemberCrc
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Kind, Request
 from ssdcache._source.base import ChangedError
@@ -63,6 +64,7 @@ def completed(part: Request, read: Callable[[int, int], bytes]) -> bytes:
 class _Progress:
     unfinished: set[Request]
     data: Bytes | None
+    crc: MemberCrc | None
     is_stored: bool = True
 
 
@@ -113,7 +115,7 @@ class Parts:
             parts.append(part := range_request(file, start, min(start + PART_SIZE, length)))
             part.file, part.wanted_at = file, file.wanted_at
         data = np.empty(length, np.uint8) if file.goal is Goal.READ else None
-        self._files[file] = _Progress(set(parts), data)
+        self._files[file] = _Progress(set(parts), data, MemberCrc.of(file, self._store))
         self._todo.extendleft(reversed(parts))
         return None if parts else self._complete(file)
 
@@ -128,11 +130,15 @@ class Parts:
         progress.is_stored &= part.entry.is_stored
         if progress.data is not None and part.data is not None:
             progress.data[part.start :][: len(part.data)] = np.frombuffer(part.data, np.uint8)
+        if progress.crc and part.data is not None:
+            progress.crc.add_part(part.start, part.data)
         part.data, part.pieces = None, ()
         return None if progress.unfinished else self._complete(file)
 
     def _complete(self, file: Request) -> Request:
         progress = self._files.pop(file)
+        if progress.crc and progress.crc.is_complete:
+            file.error = progress.crc.conclude(self._store)
         if progress.data is not None:
             progress.data.flags.writeable = False
         file.data = progress.data
