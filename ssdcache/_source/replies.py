@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import re
 import time
 from collections.abc import Iterator, Mapping
 from email.utils import mktime_tz, parsedate_tz
@@ -9,7 +10,11 @@ from typing import Any, NamedTuple
 
 from ssdcache._source.base import BusyError
 
-LONGEST_HOLD_OFF = 300  #: seconds that a request waits, in all, for a server that asks it to
+LONGEST_HOLD_OFF = 300  #: seconds that a server may ask for at a time, as long as the Hub's window
+LONGEST_WAIT = 6 * LONGEST_HOLD_OFF  #: of a request in all, since others may use up a new quota too
+_QUOTA = re.compile(
+    r";\s*([rt])\s*=\s*(\d{1,9})"
+)  # what remains, and the seconds until it is reset
 
 
 class HttpReply(NamedTuple):
@@ -37,7 +42,7 @@ def reply_behind(error: BaseException | None) -> HttpReply | None:
 
 
 class HeldOffError(BusyError):
-    """The server's Retry-After has yet to pass."""
+    """The pause that the server asked for has yet to pass."""
 
     def __init__(self, seconds: float) -> None:
         text = f"The server is busy, and asks for no requests for another {seconds:.0f} s"
@@ -46,7 +51,7 @@ class HeldOffError(BusyError):
 
 
 class HoldOff:
-    """One server's Retry-After, which all of this process's requests to it honour."""
+    """The pause that one server has asked for, which all of this process's requests honour."""
 
     def __init__(self) -> None:
         self._until = self._forgotten = 0.0
@@ -62,7 +67,7 @@ class HoldOff:
 
     def note(self, reply: HttpReply | None) -> None:
         """Take in a reply, and raise if it begins a pause."""
-        if reply and is_busy(reply.status) and (seconds := _retry_after(reply.headers)) > 0:
+        if reply and is_busy(reply.status) and (seconds := _pause(reply)) > 0:
             now = time.monotonic()
             self._until = max(now + seconds, self._until if now < self._forgotten else 0)
             self._forgotten = now + LONGEST_HOLD_OFF  # or one wild reply would bar it for good
@@ -80,6 +85,15 @@ class HoldOff:
 
 
 _hold_offs: dict[str, HoldOff] = {}
+
+
+def _pause(reply: HttpReply) -> float:
+    """Return the seconds that a busy server asks for, by Retry-After or else by RateLimit."""
+    if "retry-after" in reply.headers or reply.status != 429:  # any reply may have a RateLimit
+        return _retry_after(reply.headers)
+    quotas = [dict(_QUOTA.findall(one)) for one in reply.headers.get("ratelimit", "").split(",")]
+    resets = [(int(one.get("r", 0)), -int(one["t"])) for one in quotas if "t" in one]
+    return max(-min(resets)[1], 1) if resets else 0  # of the emptiest, and then the last to refill
 
 
 def _retry_after(headers: Mapping[str, str]) -> float:

@@ -14,7 +14,13 @@ from ssdcache._base.location import is_url, redact, show
 from ssdcache._source.archives.members import ArchiveError
 from ssdcache._source.base import Backend, BusyError, ChangedError, Stat
 from ssdcache._source.posix import SIMULATED_LATENCY, Delayed, Posix
-from ssdcache._source.replies import LONGEST_HOLD_OFF, HeldOffError, is_busy, reply_behind
+from ssdcache._source.replies import (
+    LONGEST_HOLD_OFF,
+    LONGEST_WAIT,
+    HeldOffError,
+    is_busy,
+    reply_behind,
+)
 
 T = TypeVar("T")
 
@@ -111,7 +117,7 @@ def is_silence(error: OSError) -> bool:
 
 def retrying(location: bytes, request: Callable[[], T], again: Callable[[int, OSError], bool]) -> T:
     """Make a request until it works or `again` says no. An error names the path and the cause."""
-    attempt, give_up = 1, time.monotonic() + LONGEST_HOLD_OFF
+    attempt, give_up = 1, time.monotonic() + LONGEST_WAIT
     while True:
         held_off = 0.0
         try:
@@ -120,9 +126,10 @@ def retrying(location: bytes, request: Callable[[], T], again: Callable[[int, OS
             error, held_off = _explained(cause, location), cause.seconds
         except Exception as cause:
             error = _explained(cause, location)
-        if held_off and time.monotonic() + held_off > give_up:
-            limit = f"{error.strerror}, which is past the limit of {LONGEST_HOLD_OFF} s in all"
-            error = BusyError(error.errno, f"{limit}. Try again later", error.filename)
+        if held_off > LONGEST_HOLD_OFF or (held_off and time.monotonic() + held_off > give_up):
+            limit = f"{LONGEST_HOLD_OFF} s at a time or {LONGEST_WAIT} s in all"
+            text = f"{error.strerror}, which is past the limit of {limit}. Try again later"
+            error = BusyError(error.errno, text, error.filename)
             break
         is_last = attempt == ATTEMPTS and not held_off
         if is_last or not is_transient(error) or not again(attempt, error):

@@ -6,6 +6,7 @@ import json
 import logging
 import threading
 import uuid
+from urllib.parse import quote
 
 import boto3
 from moto.server import DomainDispatcherApplication, create_backend_app
@@ -72,18 +73,23 @@ def s3_server():
 
 
 class Repository:
-    """The Hub's API for one dataset, `lab/pets`. Names that end in .bin are stored as with LFS."""
+    """The Hub's API for one dataset, `lab/pets`. Names that end in .bin are stored as with LFS.
+
+    With a `store`, it redirects as the Hub does: to that server for LFS files, and to a cache of
+    its own for the others. Without, it sends the bytes itself, as a mirror does.
+    """
 
     def __init__(self):
         self._commits, self._head = {}, None
+        self.store, self.signature = None, "first"
 
     def commit(self, files):
         self._head = hashlib.sha1(b"%d" % len(self._commits)).hexdigest()
         self._commits[self._head] = self._commits.get("main", {}) | files
         self._commits["main"] = self._commits[self._head]
 
-    def _entry(self, name):
-        body = self._commits["main"].get(name)
+    def _entry(self, name, commit="main"):
+        body = self._commits[commit].get(name)
         if body is None:
             return {"type": "directory", "path": name, "oid": "0" * 40}
         entry = {"type": "file", "path": name, "size": len(body)}
@@ -101,28 +107,54 @@ class Repository:
                 depth = len(folder)
                 names = {"/".join(path[: depth + 1]) for path in paths if path[:depth] == folder}
                 return Response(json.dumps(list(map(self._entry, names)))) if names else missing
+            case ["blobs", commit, *path]:
+                if request.args["signature"] != self.signature or request.authorization:
+                    return Response("", 403)
+                body = self._commits[commit]["/".join(path)]
+                reply = Response(body, headers={"ETag": '"of-the-store"'})
+                return reply.make_conditional(request, True, len(body))
+            case ["api", "resolve-cache", commit, *path]:
+                return self._file(request, commit, "/".join(path))
             case ["api", "datasets", "lab", "pets", *_]:
                 return Response(json.dumps({"id": "lab/pets", "sha": self._head}))
             case ["datasets", "lab", "pets", "resolve", revision, *path]:
                 if (name := "/".join(path)) not in self._commits[revision]:
                     return missing
-                body, entry = self._commits[revision][name], self._entry(name)
-                reply = Response(body, headers={"X-Repo-Commit": self._head})
-                reply.set_etag(entry["oid"])
-                if "lfs" in entry:
-                    reply.headers["X-Linked-Etag"] = f'"{entry["lfs"]["oid"]}"'
-                return reply.make_conditional(request, True, len(body))
+                commit = self._head if revision == "main" else revision
+                return (self._redirect if self.store else self._file)(request, commit, name)
         return Response("", 404, {"X-Error-Code": "RepoNotFound"})
+
+    def _file(self, request, commit, name):
+        body, entry = self._commits[commit][name], self._entry(name, commit)
+        reply = Response(body, headers={"X-Repo-Commit": commit})
+        reply.set_etag(entry["oid"])
+        if "lfs" in entry:
+            reply.headers["X-Linked-Etag"] = f'"{entry["lfs"]["oid"]}"'
+        return reply.make_conditional(request, True, len(body))
+
+    def _redirect(self, request, commit, name):
+        entry, path = self._entry(name, commit), f"{commit}/{quote(name)}"
+        headers = {"X-Repo-Commit": commit, "X-Linked-Etag": f'"{entry.get("lfs", entry)["oid"]}"'}
+        if "lfs" not in entry:
+            return Response("Moved", 307, headers | {"Location": f"/api/resolve-cache/{path}"})
+        headers["Location"] = f"{self.store.url}/blobs/{path}?signature={self.signature}"
+        return Response("Found", 302, headers | {"X-Linked-Size": entry["size"]})
 
     def __call__(self, environ, respond):
         return self._answer(Request(environ))(environ, respond)
 
 
 @contextlib.contextmanager
-def hub_server():
-    with serving(repository := Repository()) as server:
+def hub_server(monkeypatch, redirects=True):
+    with serving(repository := Repository()) as server, serving(repository) as store:
         server.root, server.commit = "hf://datasets/lab/pets", repository.commit
-        server.options = {"endpoint": server.url, "token": False}
+        server.options, server.repository = {"endpoint": server.url, "token": False}, repository
+        repository.store = store if redirects else None
+        # The library fixes these on import. No request may go anywhere but to this server.
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
         yield server
 
 
