@@ -188,3 +188,29 @@ def test_a_list_that_an_older_parser_read_is_parsed_again(root, monkeypatch):
         older.setattr(listfile, "encode", lambda names: [b"misread"])
         assert Dataset(file_list=root / "list.txt").name(0) == "misread"
     assert Dataset(file_list=root / "list.txt").name(0) == "a"
+
+
+LOOKALIKES = ["cafe\u0301 noir", "café\xa0noir", "café  noir", "\ufeffcafé\u202fnoir\u200b"]
+
+
+@pytest.mark.parametrize("other", LOOKALIKES)
+def test_labels_that_look_the_same_are_one_class(root, other):
+    labels, names = ["tea", other, "café noir", "Tea"], ["a.jpg", "b.jpg", "c.jpg", "d.jpg"]
+    write(root, dict.fromkeys(names, b""))
+    found = [Dataset(root, files=names, labels=labels)]
+    for top, mark in (("filename,label\n", ","), ("", " "), ("", "\t")):
+        text = top + "".join(f"{name}{mark}{label}\n" for name, label in zip(names, labels))
+        found.append(Dataset(file_list=write(root, {"list": text.encode()}) / "list"))
+    for data in found:
+        assert [y for _, y in data] == [2, 1, 1, 0] and data.classes == ["Tea", "café noir", "tea"]
+
+
+def test_a_label_with_one_spelling_keeps_it_and_its_number(root):
+    labels = ["f", "e\u0301", " ", "", "a\u200db", "ab"]
+    data = Dataset(write(root, {"a": b""}), files=["a"] * 6, labels=labels)
+    assert data.classes == sorted(labels) and [data.classes[y] for _, y in data] == labels
+
+
+def test_a_number_stays_one_beside_an_invisible_character(root):
+    write(root, {"a.jpg": b"", "list": "a.jpg 10\xa0\na.jpg \u200e9\n".encode()})
+    assert [y for _, y in Dataset(file_list=root / "list")] == [10, 9]

@@ -40,7 +40,7 @@ from ssdcache._store.store import Store
 _HASHED_AT_ONCE = 1 << 20
 _FOUND_AT_ONCE = 256
 #: Part of each manifest's key. Raise it when the same list or tree would give other samples.
-REVISION = 2
+REVISION = 3
 
 Share = tuple[int, int]  #: the index of a range of homes, and the number of such ranges
 

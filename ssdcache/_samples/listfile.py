@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO, NamedTuple, NoReturn
 
 from ssdcache._base.location import encoded
+from ssdcache._samples.labels import as_seen
 from ssdcache._samples.table import (
     DALI_LINE,
     HAS_SUFFIX,
@@ -170,6 +171,8 @@ class ListFile:
         """Convert labels, and insist that all are of the first one's kind."""
         labels = []
         for number, _, label in rows:
+            if isinstance(label, str) and not label.isascii() and _NUMBER.fullmatch(as_seen(label)):
+                label = as_seen(label)
             if isinstance(label, str) and _NUMBER.fullmatch(label):
                 if "," in label or not float(label).is_integer():
                     self._fail(number, f"the label {label} is a number, but not a whole one.")

@@ -17,6 +17,7 @@ from ssdcache._base import libc
 from ssdcache._base.location import holds_secret
 from ssdcache._order.homes import name_hashes, settle
 from ssdcache._order.permutation import Hashes, Indices
+from ssdcache._samples.labels import numbered
 from ssdcache._source.archives.members import ROW, Rows
 from ssdcache._source.base import Stat
 from ssdcache._store import layout
@@ -224,9 +225,8 @@ def build(
             for name, column in columns.items()
         }
         if texts:
-            classes = sorted(texts)
-            numbers = np.argsort([texts[text] for text in classes])
-            arrays["labels"][:] = numbers[arrays["labels"]]
+            classes, numbers = numbered(list(texts))
+            arrays["labels"][:] = np.array(numbers)[arrays["labels"]]
         fingerprint.update(columns["labels"])
         arrays["by_home"] = settle(arrays["homes"])
         arrays |= packed.arrays()
