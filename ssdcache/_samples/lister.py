@@ -14,7 +14,17 @@ import xxhash
 from numpy.typing import NDArray
 
 from ssdcache._base import libc
-from ssdcache._base.location import as_folder, encoded, join, parent, public_name, show, show_folder
+from ssdcache._base.location import (
+    as_folder,
+    encoded,
+    is_absolute,
+    is_url,
+    join,
+    parent,
+    public_name,
+    show,
+    show_folder,
+)
 from ssdcache._fetch.files import file_of
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref, whole_files
@@ -25,6 +35,7 @@ from ssdcache._samples import listfile, manifest, packed
 from ssdcache._samples.archive_tree import MISSING
 from ssdcache._samples.archives import Place
 from ssdcache._samples.manifest import MOST_SAMPLES, Chunk, Manifest, Packing
+from ssdcache._samples.odd_keys import OddKeys, without_idle_steps
 from ssdcache._samples.resolver import Resolver
 from ssdcache._samples.samples import Samples
 from ssdcache._samples.shards import Shards, indexes_of, shard_chunks, shard_locations
@@ -71,6 +82,7 @@ class Lister:
         self._store, self._backends, self._on_listed = store, backends, on_listed
         self._listed = resolver.follow_run()
         self._place: Place | None = None  # of the root, if it is in an archive
+        self._keys = OddKeys(backends)
         self.root = as_folder(recipe.root)
         if not (recipe.shards or self._enter_archive()):
             (self.root,) = resolver.resolve([self.root])
@@ -140,7 +152,9 @@ class Lister:
             for names, versions, label in rules.samples(tree)
         )
         classes = list(map(os.fsdecode, rules.classes(tree)))
-        return self._shared(digest.digest(), lambda: manifest.build(chunks, classes))
+        return self._shared(
+            digest.digest(), lambda: manifest.build(chunks, classes, is_listed=True)
+        )
 
     def _from_archive(self, place: Place) -> Samples:
         archive, top = place
@@ -209,7 +223,7 @@ class Lister:
 
     def _exists(self, name: str) -> bool:
         location = encoded(name)
-        location = location if location.startswith(b"/") else join(self.root, location)
+        location = location if is_absolute(location) else join(self.root, location)
         with contextlib.suppress(OSError):
             if place := self._resolver.archives.locate([location])[0]:
                 return place.archive.tree.find([place.path]) != [MISSING]
@@ -230,15 +244,20 @@ class Lister:
         return Chunk([names[i] for i in kept], [labels[i] for i in kept])  # type: ignore[arg-type]
 
     def _relative(self, name: bytes) -> bytes:
-        name = name.removeprefix(b"file://")
+        is_in_root, name = False, name.removeprefix(b"file://")
         for root in () if self._recipe.loose else (self.root, as_folder(self._recipe.root)):
             if name.startswith(root) and not root.startswith(b"http"):
-                name = name[len(root) :]
+                is_in_root, name = True, name[len(root) :]
                 break
-        if b"://" in name or not (name.startswith(b".") or b"/./" in name or b"//" in name):
+        if b"://" in name:
             return name
-        parts = [part for part in name.split(b"/") if part not in (b"", b".")]
-        return b"/" * name.startswith(b"/") + b"/".join(parts)
+        if is_url(self.root) and not self._place and (key := self._keys.meant(self.root, name)):
+            # Alone, a name that starts with a slash would be taken for a path on this node.
+            return self.root + key if key.startswith(b"/") else key
+        name = name.lstrip(b"/") if is_in_root else name
+        if not (name.startswith(b".") or b"/./" in name or b"//" in name):
+            return name
+        return b"/" * name.startswith(b"/") + without_idle_steps(name)
 
     def _shared(
         self, contents: bytes, build: Callable[[], Manifest], is_given: bool = False

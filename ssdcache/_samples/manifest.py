@@ -190,9 +190,12 @@ def save(store: Store, number: int, manifest: Manifest) -> Manifest:
 
 
 def build(
-    chunks: Iterable[Chunk], classes: Sequence[str] = (), packing: Packing | None = None
+    chunks: Iterable[Chunk],
+    classes: Sequence[str] = (),
+    packing: Packing | None = None,
+    is_listed: bool = False,
 ) -> Manifest:
-    """Write a manifest to anonymous memory."""
+    """Write a manifest to anonymous memory. Names that were listed lie under the root."""
     columns = {name: bytearray() for name in ("starts", "labels", "homes", "versions")}
     columns["starts"] += bytes(8)
     texts: dict[Any, int] = {}
@@ -216,7 +219,9 @@ def build(
             columns["labels"] += np.asarray(labels, "<i8").tobytes()
             columns["homes"] += name_hashes(names).tobytes()
             columns["versions"] += b"" if versions is None else versions.tobytes()
-            plain &= not (b"://" in joined or b"../" in joined or b"\0/" in b"\0" + joined)
+            plain &= is_listed or not (
+                b"://" in joined or b"../" in joined or b"\0/" in b"\0" + joined
+            )
             secret |= holds_secret(joined)
             fingerprint.update(joined)
             file.write(joined)

@@ -13,13 +13,14 @@ import numpy as np
 from braceexpand import braceexpand
 from numpy.typing import NDArray
 
-from ssdcache._base.location import AnyPath, as_folder, location_of, parent, show
+from ssdcache._base.location import AnyPath, as_folder, is_url, location_of, parent, show
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.request import Kind
 from ssdcache._order.permutation import Indices
 from ssdcache._samples.archives import Archive
 from ssdcache._samples.manifest import Chunk, Packing
 from ssdcache._samples.packed import readable
+from ssdcache._samples.walk import relisted
 from ssdcache._source.archives.members import Members
 from ssdcache._source.archives.paths import (
     index_beside,
@@ -29,7 +30,7 @@ from ssdcache._source.archives.paths import (
 )
 from ssdcache._source.archives.shards import group
 from ssdcache._source.archives.table import Indexes
-from ssdcache._source.base import Listing
+from ssdcache._source.base import Listing, plain_name
 
 MOST_SHARDS = 1_000_000
 _RANGE = re.compile(r"\{(\d{1,30})\.\.(\d{1,30})")
@@ -92,7 +93,8 @@ def shard_locations(reader: Reader, paths: Sequence[bytes]) -> list[bytes]:
         else:
             try:
                 names = _listing(reader, as_folder(path)).files
-                some = [as_folder(path) + n for n in names if is_archive_name(n) and n[:1] != b"."]
+                shown = [name for name in names if plain_name(name)[:1] != b"."]
+                some = [as_folder(path) + name for name in shown if is_archive_name(name)]
             except (NotADirectoryError, FileNotFoundError):  # a shard with an unusual name
                 some = [path]
         if not some:
@@ -104,7 +106,14 @@ def shard_locations(reader: Reader, paths: Sequence[bytes]) -> list[bytes]:
 def _listing(reader: Reader, folder: bytes) -> Listing:
     reader.fetch([request := reader.about(Kind.LISTING, folder)])
     assert request.data is not None
-    return Listing.decode(bytes(request.data))
+    encoded = bytes(request.data)
+    if is_url(folder) and Listing.may_lack_keys(encoded):
+        encoded = relisted(reader, folder) or encoded
+    return Listing.decode(encoded)
+
+
+def _matches(name: bytes, step: bytes) -> bool:
+    return fnmatch.fnmatchcase(name, step) and (name[:1] != b"." or step[:1] == b".")
 
 
 def _glob(reader: Reader, pattern: bytes) -> list[bytes]:
@@ -116,8 +125,8 @@ def _glob(reader: Reader, pattern: bytes) -> list[bytes]:
         above, found, is_last = found, [], depth == len(steps)
         for folder in above:
             listing = _listing(reader, folder)
-            names = fnmatch.filter(listing.files if is_last else listing.folders, step)
-            shown = [name for name in names if name[:1] != b"." or step[:1] == b"."]
+            names = listing.files if is_last else listing.folders
+            shown = [name for name in names if _matches(plain_name(name), step)]
             found += [folder + name + b"/" * (not is_last) for name in shown]
     return found
 

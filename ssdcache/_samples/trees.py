@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ssdcache._source.base import Listing
+from ssdcache._source.base import Listing, plain_name
 
 Subpath = tuple[bytes, ...]  #: the names from the root down
 
@@ -44,10 +44,11 @@ class Rules:
     by_path: bool = False  #: order a class's folders by their joined paths, as torchvision does
 
     def enters(self, folder: Subpath) -> bool:
+        name = plain_name(folder[-1])
         return (
             (self.depth is None or len(folder) <= self.depth)
-            and (self.hidden or not folder[-1].startswith(b"."))
-            and bool(matcher(self.folder_filters, self.case_sensitive)(folder[-1]))
+            and (self.hidden or not name.startswith(b"."))
+            and bool(matcher(self.folder_filters, self.case_sensitive)(name))
         )
 
     def select(self, folder: Subpath, listing: Listing) -> tuple[list[bytes], list[int]]:
@@ -56,26 +57,38 @@ class Rules:
             return [], []
         prefix = b"".join(name + b"/" for name in folder)
         matches = matcher(self.file_filters, self.case_sensitive)
+        has_steps = b"/" in b"".join(listing.files)
         chosen = [
             index
-            for index, name in enumerate(listing.files)
+            for index, name in enumerate(
+                map(plain_name, listing.files) if has_steps else listing.files
+            )
             if matches(name) and (self.hidden or name[0] != 46)  # a dot
         ]
         versions = [listing.versions[index] for index in chosen] if listing.versions else []
         return [prefix + listing.files[index] for index in chosen], versions
 
     def classes(self, tree: Mapping[Subpath, bytes]) -> list[bytes]:
-        return sorted(folder[0] for folder in tree if len(folder) == 1)
+        return sorted({plain_name(folder[0]) for folder in tree if len(folder) == 1})
 
     def samples(
         self, tree: Mapping[Subpath, bytes]
     ) -> Iterator[tuple[list[bytes], list[int], int]]:
         """Yield the names, versions and label of each folder of a tree of encoded listings."""
         labels: dict[Subpath, int] = {(name,): i for i, name in enumerate(self.classes(tree))}
-        order = sorted(tree, key=lambda f: (f[:1], (b"/".join(f),) if self.by_path else f))
+        spellings: dict[Subpath, list[Subpath]] = {}  # only an object store has several
+        for folder in sorted(tree):
+            spellings.setdefault(tuple(map(plain_name, folder)), []).append(folder)
+        order = sorted(spellings, key=lambda f: (f[:1], (b"/".join(f),) if self.by_path else f))
         # A tree may span mounts, of which only some list versions.
         is_versioned = any(map(Listing.has_versions, tree.values()))
         for folder in order:
-            names, versions = self.select(folder, Listing.decode(tree[folder]))
+            found = [self.select(one, Listing.decode(tree[one])) for one in spellings[folder]]
+            names, versions = found[0] if len(found) == 1 else _merged(found)
             unknown = [0] * len(names) if is_versioned else []
             yield names, versions or unknown, labels.get(folder[:1], -1)
+
+
+def _merged(found: list[tuple[list[bytes], list[int]]]) -> tuple[list[bytes], list[int]]:
+    files = sorted((plain_name(name), name, one) for some in found for name, one in zip(*some))
+    return [name for _, name, _ in files], [version for _, _, version in files]

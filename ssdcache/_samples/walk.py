@@ -1,6 +1,8 @@
 """Listing a tree, many folders at a time."""
 
+import contextlib
 import os
+import time
 from collections.abc import Iterator
 
 from ssdcache._base.launcher import ranks_or_alone
@@ -36,6 +38,15 @@ def launch_time(root: bytes, since: int) -> int:
     return 0
 
 
+def relisted(reader: Reader, folder: bytes) -> bytes | None:
+    """Return a new listing even of an immutable folder, if the source gives one."""
+    request = reader.about(Kind.LISTING, folder)
+    request.since = time.time_ns()
+    with contextlib.suppress(OSError):
+        reader.fetch([request])
+    return None if request.error or request.data is None else bytes(request.data)
+
+
 def walk(
     reader: Reader, root: bytes, rules: Rules, launched: int = 0
 ) -> Iterator[tuple[Subpath, bytes]]:
@@ -45,13 +56,16 @@ def walk(
         own = reader.about(Kind.LISTING, folder)
         return SharedListing(own.ref, own.key, own.kind, launched=launched) if launched else own
 
-    fetcher, top = reader.fetcher(), listing_of(root)
+    fetcher, top, may_relist = reader.fetcher(), listing_of(root), is_url(root)
     # For each open request: its folder, and where that and the folders above it really are.
     pending: dict[object, tuple[Subpath, tuple[bytes, ...]]] = {top: ((), (root,))}
     for request in reader.fetched([top], fetcher):
         assert request.data is not None
         folder, real_paths = pending.pop(request)
         encoded = bytes(request.data)
+        if may_relist and Listing.may_lack_keys(encoded):
+            encoded = relisted(reader, request.ref.location) or encoded
+            may_relist = not Listing.may_lack_keys(encoded)  # or each folder would wait in vain
         listing = Listing.decode(encoded)
         for name, target in zip(listing.folders, listing.targets):
             real = as_folder(target or real_paths[-1] + name)

@@ -43,8 +43,16 @@ class BusyError(OSError):
     """The server answered, but could not serve the request now: it is slow, not down."""
 
 
+def plain_name(name: bytes) -> bytes:
+    """Return a listed name without the `/` or `./` that it may start with in an object store."""
+    return name.rpartition(b"/")[2]
+
+
+_WITH_ALL_KEYS = b"\0/"  # a last field, which no name in a URL's listing could be
+
+
 class Listing(NamedTuple):
-    """One folder's entries, sorted by their bytes."""
+    """One folder's entries, sorted by their bytes: for files, those of their `plain_name`."""
 
     files: list[bytes]
     versions: list[int]  #: for each file, 0 where unknown; or empty if listing reveals none
@@ -54,7 +62,12 @@ class Listing(NamedTuple):
     def encode(self) -> bytes:
         counts = struct.pack("<QQQ", len(self.files), len(self.versions), len(self.folders))
         names = b"\0".join((*self.files, *self.folders, *self.targets))
-        return counts + np.array(self.versions, "<u8").tobytes() + names
+        return counts + np.array(self.versions, "<u8").tobytes() + names + _WITH_ALL_KEYS
+
+    @staticmethod
+    def may_lack_keys(encoded: bytes) -> bool:
+        """Tell whether a URL's listing is of the kind that left out keys with `//` or `/./`."""
+        return not encoded.endswith(_WITH_ALL_KEYS)
 
     @staticmethod
     def has_versions(encoded: bytes) -> bool:

@@ -2,17 +2,19 @@
 
 import contextlib
 import errno
+import inspect
+import itertools
 import os
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import fsspec
 from fsspec.archive import AbstractArchiveFileSystem
 
 from ssdcache._base.location import decoded, encoded
-from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
+from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, plain_name, version_of
 from ssdcache._source.replies import HoldOff
 
 NO_MEMORY = {"skip_instance_cache": True, "use_listings_cache": False}
@@ -20,6 +22,7 @@ MOST_CLIENTS = 8  #: of a file system that is not thread-safe; sshd refuses more
 
 _STAMPS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "created", "CRC")
 _SECRET_OPTION = re.compile("key|secret|token|passw|credential|auth|header", re.IGNORECASE)
+_AFTER_IDLE_STEPS = re.compile(r"((?:\.?/)+(?!\.(?:/|$))[^/]+)(/?)")
 # Besides all that are asynchronous
 _THREAD_SAFE = {"file", "memory", "hdfs", "webhdfs", "github", "dbfs", "oci", "hf"}
 
@@ -40,17 +43,36 @@ def stat_of(info: Info) -> Stat:
     return Stat(info["size"], version_of(info["size"], stamp))
 
 
-def listing_of(path: str, entries: Iterable[Info]) -> Listing:
-    files, folders = {}, set()
+def listing_of(
+    path: str, entries: Iterable[Info], below: Callable[[str], Iterable[Info]] = lambda _: ()
+) -> Listing:
+    """An object store's key may have an *idle step*, as `a//b` and `a/./b` do.
+
+    A download would put `b` in `a`. So it is listed there, as `/b` or `./b`, which leads back to
+    its key. `below` returns what follows such a step.
+    """
+    files, folders, idle_steps = {}, set(), set()
     for info in entries:
         name = encoded(info["name"].strip("/")[len(path.strip("/")) :].strip("/"))
         if not name and info["type"] == "file" and not info["name"].endswith("/"):
             raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
-        if name and info["type"] == "directory":
+        if info["type"] == "directory" and name in (b"", b"."):
+            idle_steps.add(name.decode() + "/")
+        elif info["type"] == "directory":
             folders.add(name)
         elif name:  # what has no name is the marker that some tools leave for a folder
             files[name] = stat_of(info).version
+    top = path.strip("/") + "/"
+    for info in itertools.chain.from_iterable(map(below, idle_steps)):
+        key = info["name"]
+        if key.startswith(top) and (match := _AFTER_IDLE_STEPS.match(key, len(top))):
+            if match[2] or info["type"] == "directory":
+                folders.add(encoded(match[1]))
+            else:
+                files[encoded(match[1])] = stat_of(info).version
     names = sorted(files)
+    if idle_steps:
+        names.sort(key=plain_name)
     return Listing(names, [files[name] for name in names], sorted(folders), [b""] * len(folders))
 
 
@@ -126,4 +148,10 @@ class Generic:
 
     def list(self, folder: bytes) -> Listing:
         with self._client() as client:
-            return listing_of(path := self._path(folder), client.ls(path, detail=True))
+            path = self._path(folder)
+
+            def below(step: str) -> Iterable[Info]:
+                is_a_store = "prefix" in inspect.signature(client.find).parameters
+                return client.find(path, prefix=step, detail=True).values() if is_a_store else ()
+
+            return listing_of(path, client.ls(path, detail=True), below)

@@ -12,9 +12,8 @@ from ssdcache._source.base import BusyError
 
 LONGEST_HOLD_OFF = 300  #: seconds that a server may ask for at a time, as long as the Hub's window
 LONGEST_WAIT = 6 * LONGEST_HOLD_OFF  #: of a request in all, since others may use up a new quota too
-_QUOTA = re.compile(
-    r";\s*([rt])\s*=\s*(\d{1,9})"
-)  # what remains, and the seconds until it is reset
+# What remains of a quota, and the seconds until it is reset
+_QUOTA = re.compile(r";\s*([rt])\s*=\s*(\d{1,9})")
 
 
 class HttpReply(NamedTuple):

@@ -1,7 +1,7 @@
 """S3 and the object stores that speak its protocol."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import fsspec
@@ -9,7 +9,7 @@ import fsspec.asyn
 
 from ssdcache._base.location import decoded, redact
 from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
-from ssdcache._source.generic import NO_MEMORY, listing_of
+from ssdcache._source.generic import NO_MEMORY, Info, listing_of
 from ssdcache._source.replies import HoldOff, HttpReply
 
 
@@ -53,7 +53,22 @@ class S3:
 
     def list(self, folder: bytes) -> Listing:
         path = self.fs._strip_protocol(decoded(folder))
-        return listing_of(path, self.fs.ls(path, detail=True))
+        bucket, _, top = decoded(folder).partition("://")[2].partition("/")
+        top = top.removesuffix("/") + "/" if top else ""
+
+        def under(prefix: str) -> list[Info]:
+            """`ls` would strip the slashes from both ends of the prefix."""
+            found = fsspec.asyn.sync(self.fs.loop, self.fs._lsdir, bucket, True, prefix=prefix)
+            return list(found)
+
+        def below(steps: str) -> Iterator[Info]:
+            for info in under(top + steps):
+                name = info["name"].removeprefix(f"{bucket}/{top}{steps}")
+                is_idle = info["type"] == "directory" and name in ("", ".")
+                yield from below(f"{steps}{name}/") if is_idle else [info]
+
+        entries = bucket and under(top)
+        return listing_of(path, entries or self.fs.ls(path, detail=True), below)
 
     def _request(
         self, method: str, location: bytes, wanted: Wanted, **extra: str

@@ -43,7 +43,8 @@ class _Samples(MutableSequence[Sample]):
             return self.changed[index]
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        path = os.path.join(self._root, self._data.name(index))
+        name = self._data.name(index)  # in an object store, it may start with a slash or be a URL
+        path = name if "://" in name else os.path.join(self._root, "") + name
         return path, int(samples_of(self._data).manifest.labels[index])
 
     def __setitem__(self, index: Any, value: Any) -> None:
