@@ -280,7 +280,7 @@ def test_a_saved_index_serves_its_archive_and_copies_of_it_but_no_other():
     copy = ORIGIN(len(data), 8, 2)
     assert indexes.load(saved, ranges.file, copy).encode() == table.encode()
     with pytest.raises(StaleIndexError, match="another version"):
-        indexes.load(saved, ranges.file, origin._replace(version=8))
+        indexes.load(saved, ranges.file, origin._replace(version=8 << 60))
     other = tar_bytes({name.replace("nnn.jpg", "nnm.jpg"): FILES[name] for name in FILES})
     assert len(other) == len(data)
     with pytest.raises(StaleIndexError, match="does not hold"):

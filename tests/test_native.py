@@ -124,13 +124,12 @@ def test_each_kind_of_file_has_its_outcome(root):
 @pytest.mark.parametrize("age", [0, 1, 5, -5, 3_000_000_000])
 def test_an_mtime_in_whole_seconds_gives_the_same_version(root, age):
     path = bytes(write(root, {"a": b"abc"}) / "a")
-    time.sleep(0.3 * (time.time() % 1 > 0.7))  # both must see the same second
     os.utime(path, (0, int(time.time()) - age))
     port = (crew := loops.Crew(0.01)).port()
     port.submit([(1, path, 10)], {}, True)
     crew.set_width(1)
     version = taken(port, 1)[1][4]
-    assert version == Posix().read(path, bool, False)[0].version and bool(version) == (abs(age) > 2)
+    assert version == Posix().read(path, bool, False)[0].version != 0
 
 
 def test_threads_share_a_crew_and_abandon_their_ports(root):

@@ -10,6 +10,10 @@ from typing import NamedTuple
 
 _SHORTEST_USEFUL_CACHE = 5  # seconds; up to this acregmax, Linux gives up on READDIRPLUS
 _LOCAL = {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "rootfs", "tmpfs", "xfs", "zfs"}
+_SHARED_POSIX = {
+    *("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs", "gfs2", "ocfs2"),
+    *("fuse.ceph-fuse", "fuse.glusterfs", "fuse.juicefs"),
+}
 _MOST_LINKS = 40  # as in Linux
 
 
@@ -21,6 +25,14 @@ class Mount(NamedTuple):
     @property
     def is_nfs(self) -> bool:
         return self.kind in ("nfs", "nfs4")
+
+    @property
+    def keeps_folder_times(self) -> bool:
+        """Whether a folder's mtime is known to move with its entries.
+
+        On an object store's mount it does not, and such a mount may call itself plain "fuse".
+        """
+        return self.kind in _LOCAL or self.kind in _SHARED_POSIX
 
     @property
     def lists_attributes(self) -> bool:

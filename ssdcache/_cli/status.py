@@ -19,7 +19,8 @@ from ssdcache._samples import manifest
 from ssdcache._samples.samples import Samples
 from ssdcache._source.source import file_key
 from ssdcache._store import catalog
-from ssdcache._store.entry import SPARSE, STANDALONE, part_key
+from ssdcache._store.blocks import Blocks
+from ssdcache._store.entry import PART_SIZE, SPARSE, STANDALONE
 from ssdcache._store.store import Store
 
 _COUNTED_EXACTLY = 100_000  # of a larger dataset, about this many files are looked up
@@ -75,9 +76,9 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
         chosen = found.by_home[:: -(-len(found) // _COUNTED_EXACTLY)].astype(np.int64)
         samples, endpoint = Samples(root, found, 0), record["endpoint"].encode()
         refs = samples.stored_refs(chosen)
-        keys = (ref.key_within(file_key(endpoint, ref.location)) for ref in refs)
+        keys = ((ref.key_within(file_key(endpoint, ref.location)), ref.name) for ref in refs)
         # The size of each sample, which counts as cached when all its members are.
-        lengths = (_cached_size(store, key, packs) for key in keys)
+        lengths = (_cached_size(store, key, name, packs) for key, name in keys)
         groups = ([next(lengths) for _ in range(n)] for n in found.member_counts(chosen).tolist())
         sizes = [sum(group) for group in groups if min(group, default=0) >= 0]
         scale = len(found) / len(chosen)
@@ -92,11 +93,12 @@ def _datasets(store: Store) -> Iterator[dict[str, Any]]:
         }
 
 
-def _cached_size(store: Store, key: bytes, packs: set[int]) -> int:
+def _cached_size(store: Store, key: bytes, name: bytes, packs: set[int]) -> int:
     """Return -1 unless all of a file is cached."""
     entry = store.index.get(key)
     parts = range(entry.part_count if entry.kind in (STANDALONE, SPARSE) else 0)
-    is_whole = all(store.index.get(part_key(key, entry, n)).is_stored for n in parts)
+    key_at = Blocks(key, name, entry).key_at
+    is_whole = all(store.index.get(key_at(n * PART_SIZE, PART_SIZE)).is_stored for n in parts)
     return entry.length if (entry.is_kept or parts) and entry.pack in packs and is_whole else -1
 
 

@@ -96,11 +96,11 @@ def _is_in_an_archive(folder: str) -> bool:
 
 def _is_cached_version(cache: "Cache", path: str, status: os.stat_result) -> bool:
     from ssdcache._cache import runtime_of
-    from ssdcache._source.base import version_of
+    from ssdcache._source.base import holds_status
 
     runtime = runtime_of(cache)
     entry = runtime.reader.entry(*runtime.resolver.refs([os.fsencode(path)]))
-    return entry.version in (0, version_of(status.st_size, status.st_mtime_ns))
+    return not entry.version or holds_status(entry.version, status)
 
 
 class State:

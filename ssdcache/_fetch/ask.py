@@ -61,13 +61,17 @@ class Asker:
         asked, request.began = time.time_ns(), time.monotonic()
         if request.done:
             return Reply(request, known, asked)
-        ref, kind, health = request.ref, request.kind, self._health
+        ref, kind, health, posix = request.ref, request.kind, self._health, self._backends.posix
 
         def wanted(stat: Stat) -> bool:
             nonlocal known
             if stat.version and stat.version == known.version:
                 return False
             if known.is_stored:
+                path = ref.location.rstrip(b"/")  # of a table, its archive
+                is_mounted = ref.is_whole and not is_url(path)
+                if is_mounted and posix.is_upgrade(path, stat, known.version, known.checked):
+                    return False
                 request.outdated, known = known, NOTHING
                 health.answered(ref.location)
             is_wanted = stat.size <= request.whole_up_to and kind is Kind.FILE
@@ -85,7 +89,7 @@ class Asker:
                 return self._archives.table(request, wanted, known)
             backend = self._backends.backend(ref.location)
             if isinstance(request, SharedListing):
-                version = self._backends.posix.folder_version(ref.location)
+                version = posix.folder_version(ref.location)
                 if request.accepts(known, version):
                     asked = known.checked  # the files' own versions are no newer than that
                     return Stat(known.length, version), None
@@ -101,6 +105,8 @@ class Asker:
                 stat, file = Stat(ref.length, ref.version), Stat(ref.size, ref.version)
                 is_in_member = request.is_in_member
                 read = self._archives.read if is_in_member else backend.read_range
+                if request.file and backend is posix and not is_in_member:
+                    read = posix.read_part
                 if request.pieces:
                     return stat, completed(request, partial(read, ref.location, file))
                 is_small_read = kind is Kind.PART and not request.file and ref.length < PART_SIZE

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from ssdcache._base.location import holds_secret
 from ssdcache._fetch.request import Goal, Kind, Reply, Request
 from ssdcache._run.counters import REPLACED, Counters
-from ssdcache._store import layout
+from ssdcache._store import layout, upgrade
 from ssdcache._store.appender import Address
 from ssdcache._store.entry import (
     ABSENT,
@@ -106,6 +106,8 @@ class Committer:
             return Entry(length=stat.size)
         is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
         if is_same and known.is_stored:
+            if known.is_standalone and known.version != stat.version:
+                upgrade.move_parts(store, request.key, known, stat.version)
             return known.confirmed(stat.version, asked)
         if data is None:
             return self._settle_large(request, Entry(0, stat.size, 0, stat.version, asked))

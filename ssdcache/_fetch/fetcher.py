@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from ssdcache._base.location import is_url
 from ssdcache._base.processes import is_working
 from ssdcache._fetch import patience
 from ssdcache._fetch.bulk import Bulk, Lot
@@ -25,6 +26,7 @@ from ssdcache._run.counters import REPAIRS, REPLACED, Counters
 from ssdcache._run.state import Freshness, RunState
 from ssdcache._store.entry import NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
 from ssdcache._store.store import Store
+from ssdcache._store.upgrade import drop_doubtful_parts
 
 UNLIMITED = 1 << 40
 
@@ -337,6 +339,8 @@ class Fetcher(ABC):
         if not self._load(request, entry, slot):
             self._note_damage(request, entry)
             return False
+        if entry.is_standalone and not is_url(request.ref.location):
+            drop_doubtful_parts(self._store, request.key, entry)
         self._finish(request, entry)
         return True
 

@@ -12,7 +12,7 @@ from ssdcache._fetch.members import neighbours
 from ssdcache._fetch.pool import Pool
 from ssdcache._fetch.ref import WHOLE, Ref
 from ssdcache._fetch.request import Kind, Reply, Request
-from ssdcache._source.base import ChangedError, Stat
+from ssdcache._source.base import ChangedError, Stat, same_but_for_ctime
 from ssdcache._source.posix import Posix
 from ssdcache._store.entry import LARGEST_PACKED, NOTHING, Entry
 
@@ -133,8 +133,9 @@ class NativeInbox(Inbox):
             if in_doubt:
                 self._health.answered(request.ref.location)
             if known is not NOTHING and version != known.version:
-                request.outdated = known
-                self._pool.submit(self._ask, (request, NOTHING), self._put)
+                if not same_but_for_ctime(version, known.version):  # else it may be an upgrade
+                    request.outdated, known = known, NOTHING
+                self._pool.submit(self._ask, (request, known), self._put)
                 continue
             stat = _new(Stat, (size, version))
             replies.append(

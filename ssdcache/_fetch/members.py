@@ -7,10 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from xxhash import xxh3_128_digest
-
 from ssdcache._base.location import show
-from ssdcache._fetch.ref import Ref, member_ref
+from ssdcache._fetch.ref import Ref, member_ref, table_key
 from ssdcache._fetch.request import Request
 from ssdcache._fetch.staged import Staged
 from ssdcache._source.archives import tar, upgrade
@@ -32,7 +30,7 @@ from ssdcache._source.archives.table import (
     Table,
     find_members,
 )
-from ssdcache._source.base import ChangedError, Stat, Wanted
+from ssdcache._source.base import ChangedError, Stat, Wanted, same_but_for_ctime
 from ssdcache._source.source import Backends, retrying
 from ssdcache._store.entry import NOTHING, Entry
 from ssdcache._store.store import Store
@@ -67,10 +65,6 @@ class TableRequest(Request):
     #: The checksum of an outdated table, if `listed` is that one and is to be brought up to date.
     upgrades: int | None = None
     warnings: list[str] = dataclasses.field(default_factory=list)
-
-
-def table_key(backends: Backends, archive: bytes, variant: bytes = b"") -> bytes:
-    return xxh3_128_digest(b"TABLE" + backends.key(archive) + variant)
 
 
 def neighbours(
@@ -154,9 +148,13 @@ class MemberAsker:
             # An immutable source may be gone, and ENOENT would make the cache drop its table.
             raise OSError(errno.ENODATA, error.strerror) from None
         wanted(stat)
-        if stat.version == known.version and known.checksum != request.upgrades:
+        is_current = known.is_stored and not request.outdated.is_stored
+        if is_current and known.checksum != request.upgrades:
             return stat, None
-        if not (request.listed and request.listed.stat == stat):
+        # A table from before versions held the ctime keeps its own, which is in its members' keys.
+        own = request.listed.stat if request.listed else Stat(0, 0)
+        may_be_listed = is_current or request.upgrades is None
+        if not (request.listed and may_be_listed and same_but_for_ctime(own.version, stat.version)):
             how = (request.indexes, request.threads, request.warnings.append)
             return stat, Table(stat, self.members(archive, stat, *how)).encode()
         listed = request.listed.members
@@ -164,10 +162,10 @@ class MemberAsker:
             if request.upgrades is None:
                 members = tar.scan(file, listed)
             elif upgrade.is_of_a_zip(listed):  # a hit would not show that a name is damaged
-                members = scan(file, functools.partial(self._cached_rows, archive, stat))
+                members = scan(file, functools.partial(self._cached_rows, archive, own))
             else:
                 members = upgrade.upgraded_tar(listed, file) or scan(file)
-        return stat, Table(stat, members).encode()
+        return stat, Table(own, members).encode()
 
     def version(self, archive: bytes) -> Stat:
         stat, _ = self._backends.backend(archive).read(archive, lambda _: False, True)

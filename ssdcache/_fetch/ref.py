@@ -10,10 +10,11 @@ from ssdcache._base.location import public_name
 from ssdcache._source.archives.members import Kind
 from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends
+from ssdcache._store.entry import LARGEST_PACKED, ranges_key
 
 WHOLE = -1
 _SLASH = ord("/")
-_DEFLATED = int(Kind.DEFLATED)
+_STORED, _DEFLATED = int(Kind.STORED), int(Kind.DEFLATED)
 
 
 class Ref(NamedTuple):
@@ -53,6 +54,11 @@ class Ref(NamedTuple):
         """Return its key, given that of its whole file."""
         if self.length == WHOLE:
             return key
+        kind = self.member[1][4] if self.member else None
+        had_its_crc_checked = kind == _DEFLATED or (
+            kind == _STORED and self.length <= LARGEST_PACKED
+        )
+        key = key if had_its_crc_checked else ranges_key(key, self.location)
         return xxh3_128_digest(b"%s %d+%d %d" % (key, self.offset, self.length, self.version))
 
 
@@ -82,6 +88,10 @@ def keys_of(refs: Iterable[Ref], backends: Backends) -> list[bytes]:
         digest(ref[0]) if ref[2] == WHOLE and ref[0][0] == _SLASH else ref.key(backends)
         for ref in refs
     ]
+
+
+def table_key(backends: Backends, archive: bytes, variant: bytes = b"") -> bytes:
+    return xxh3_128_digest(b"TABLE" + backends.key(archive) + variant)
 
 
 def whole_files(locations: Iterable[bytes], versions: Iterable[int] | None = None) -> list[Ref]:

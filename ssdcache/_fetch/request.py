@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ssdcache._base.location import show
 from ssdcache._fetch.ref import Ref
-from ssdcache._source.base import Stat
+from ssdcache._source.base import Stat, same_but_for_ctime
 from ssdcache._store.blocks import Blocks, Piece
 from ssdcache._store.entry import LARGEST_PACKED, NOTHING, SPARSE, Entry
 from ssdcache._store.packs import Bytes
@@ -90,7 +90,12 @@ class Request:
         """Tell whether the source is known to have another version than this copy."""
         if self.outdated.is_stored and self.outdated.same_copy(entry):
             return True
-        return self.kind is Kind.FILE and 0 < self.ref.version != entry.version
+        version = self.ref.version  # if only the ctime differs, the copy's version may lack one
+        return (
+            self.kind is Kind.FILE
+            and version > 0
+            and not same_but_for_ctime(version, entry.version)
+        )
 
     def __str__(self) -> str:
         return f"{self.kind.value} {show(self.ref.location)}"

@@ -7,13 +7,16 @@ import time
 
 import numpy as np
 
-from ssdcache._fetch.ref import Ref
+from ssdcache._base.location import is_url
+from ssdcache._fetch.ref import Ref, table_key
 from ssdcache._source.archives.extract import extract
 from ssdcache._source.archives.members import Kind, Member
+from ssdcache._source.base import same_but_for_ctime
 from ssdcache._source.source import Backends
 from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key
 from ssdcache._store.packs import Bytes
 from ssdcache._store.store import Store
+from ssdcache._store.upgrade import drop_doubtful_parts
 
 _LOOK_AGAIN = 1.0  # seconds, after which an archive may have been staged or evicted
 
@@ -65,7 +68,13 @@ class Staged:
         if (now := time.monotonic()) > self._forget_at:
             self._copies, self._forget_at = {}, now + _LOOK_AGAIN
         if (entry := self._copies.get(archive)) is None:
-            entry = self._copies[archive] = self._store.index.get(self._backends.key(archive))
+            entry = self._store.index.get(key := self._backends.key(archive))
+            if not is_url(archive):
+                drop_doubtful_parts(self._store, key, entry)
+            self._copies[archive] = entry
+        if entry.version != version and same_but_for_ctime(entry.version, version):
+            # A table from before versions held the ctime has the whole version only in its row.
+            version = self._store.index.get(table_key(self._backends, archive)).version
         return entry if entry.version == version and entry.is_kept else NOTHING
 
     def _unit(self, archive: bytes, whole: Entry, position: int) -> Entry:

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/stat.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
@@ -20,35 +21,54 @@
 enum { ONE_REQUEST = 128 << 10, FLAGS = O_RDONLY | O_NONBLOCK | O_CLOEXEC };
 static const int64_t BILLION = 1000000000, LATEST_SECOND = INT64_MAX / 1000000000 - 1;
 
-static int compare(const File *file, int64_t size, int64_t seconds, int64_t nanoseconds) {
-    int is_same = size == file->size && llabs(seconds) <= LATEST_SECOND &&
-                  seconds * BILLION + nanoseconds == file->mtime;
-    return is_same ? 0 : CHANGED;
+enum { TICK_BITS = 18 };
+static const uint64_t CTIME_MASK = (1ULL << 40) - 1;
+
+/* Of a `timespec` or a `statx_timestamp`. A time that does not fit is INT64_MIN. */
+#define NANOSECONDS(time) \
+    (llabs((time).tv_sec) > LATEST_SECOND ? INT64_MIN : (time).tv_sec * BILLION + (time).tv_nsec)
+
+static int compare(const File *file, int64_t size, int64_t mtime, int64_t ctime) {
+    return size == file->size && mtime == file->mtime && ctime == file->ctime ? 0 : CHANGED;
+}
+
+static int compare_with(const File *file, const struct statx *now) {
+    return compare(file, now->stx_size, NANOSECONDS(now->stx_mtime), NANOSECONDS(now->stx_ctime));
 }
 
 static int compare_by_fstat(const File *file, int descriptor) {
     struct stat now;
     if (fstat(descriptor, &now)) return errno;
-    return compare(file, now.st_size, now.st_mtim.tv_sec, now.st_mtim.tv_nsec);
+    return compare(file, now.st_size, NANOSECONDS(now.st_mtim), NANOSECONDS(now.st_ctim));
 }
 
 static int compare_by_statx(const File *file, int descriptor, int flags, unsigned mask) {
     struct statx now;
     if (syscall(SYS_statx, descriptor, "", flags | AT_EMPTY_PATH, mask, &now))
         return compare_by_fstat(file, descriptor);
-    return compare(file, now.stx_size, now.stx_mtime.tv_sec, now.stx_mtime.tv_nsec);
+    return compare_with(file, &now);
 }
 
 static int compare_after_close(const File *file) {
     struct statx now;
-    const unsigned mask = STATX_MTIME | STATX_SIZE;
+    const unsigned mask = STATX_MTIME | STATX_CTIME | STATX_SIZE;
     if (!syscall(SYS_statx, AT_FDCWD, file->path, 0, mask, &now) && now.stx_mask & STATX_ATIME)
-        return compare(file, now.stx_size, now.stx_mtime.tv_sec, now.stx_mtime.tv_nsec);
+        return compare_with(file, &now);
     int descriptor = open(file->path, FLAGS);
     if (descriptor < 0) return errno;
     int outcome = compare_by_statx(file, descriptor, 0, mask);
     close(descriptor);
     return outcome;
+}
+
+/* A fork during a direct read can send its bytes to the child's copy of a page: see direct.py. Reads
+ * are direct only in processes that do not fork, but a library might. This is odd during a fork. */
+static _Atomic unsigned fork_edges;
+
+static void count_fork_edge(void) { fork_edges++; }
+
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(count_fork_edge, count_fork_edge, count_fork_edge);
 }
 
 static Mount mount_of(const File *file, dev_t device) {
@@ -64,31 +84,34 @@ static int read_all(File *file, int descriptor) {
     return 0;
 }
 
-/* As `version_of` and `_settled_version` in Python. */
+/* As `mounted_version` and `is_unsettled` in Python. */
 static uint64_t version_of(const File *file) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    double age = now.tv_sec - file->mtime / BILLION + now.tv_nsec / 1e9;
-    if (file->data && file->mtime % BILLION == 0 && -2 < age && age < 2) return 0;
+    int64_t changed = file->ctime ? file->ctime : file->mtime;
+    double age = now.tv_sec - changed / BILLION + now.tv_nsec / 1e9;
+    if (file->data && changed % BILLION == 0 && -2 < age && age < 2) return 0;
     char text[48];
     int length = sprintf(text, "%lld %lld", (long long)file->size, (long long)file->mtime);
-    uint64_t version = xxh3(text, length);
+    uint64_t version = (xxh3(text, length) & ~CTIME_MASK) | (changed >> TICK_BITS & CTIME_MASK);
     return version ? version : 1;
 }
 
 static int read_open_file(File *file, int descriptor, Recheck *recheck) {
     struct stat before;
     if (fstat(descriptor, &before)) return errno;
-    if (!S_ISREG(before.st_mode) || llabs(before.st_mtim.tv_sec) > LATEST_SECOND) return UNUSUAL;
+    file->mtime = NANOSECONDS(before.st_mtim), file->ctime = NANOSECONDS(before.st_ctim);
+    if (!S_ISREG(before.st_mode) || file->mtime == INT64_MIN || file->ctime == INT64_MIN)
+        return UNUSUAL;
     file->size = before.st_size;
-    file->mtime = before.st_mtim.tv_sec * BILLION + before.st_mtim.tv_nsec;
     if (file->size > file->largest) return 0;
     if (!(file->data = malloc(file->size + 1))) return UNUSUAL;
     Mount mount = mount_of(file, before.st_dev);
-    int is_direct = mount.is_direct && !fcntl(descriptor, F_SETFL, O_DIRECT);
+    unsigned forks_before = fork_edges;
+    int is_direct = mount.is_direct && forks_before % 2 == 0 && !fcntl(descriptor, F_SETFL, O_DIRECT);
     int outcome = read_all(file, descriptor);
-    if (outcome == EINVAL && is_direct && !fcntl(descriptor, F_SETFL, 0)) /* it wants alignment */
-        outcome = read_all(file, descriptor);
+    if (is_direct && (outcome == EINVAL /* it wants alignment */ || fork_edges != forks_before))
+        outcome = fcntl(descriptor, F_SETFL, 0) ? errno : read_all(file, descriptor);
     if (outcome) return outcome;
     file->checksum = xxh3(file->data, file->size);
     if ((*recheck = mount.recheck) == AFTER_CLOSE) return 0;

@@ -23,7 +23,7 @@ typedef struct {
 
     int outcome;
     _Atomic int64_t size; /* the only result that may be looked at while it is being read */
-    int64_t mtime;        /* in ns since 1970 */
+    int64_t mtime, ctime; /* in ns since 1970 */
     char *data;           /* from malloc, if it was read */
     uint64_t version, checksum;
 } File;

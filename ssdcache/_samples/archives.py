@@ -16,10 +16,9 @@ from ssdcache._fetch.members import (
     NOT_THERE,
     ArchiveChangedError,
     TableRequest,
-    table_key,
 )
 from ssdcache._fetch.reader import Reader
-from ssdcache._fetch.ref import Ref, member_ref
+from ssdcache._fetch.ref import Ref, member_ref, table_key
 from ssdcache._fetch.request import Kind
 from ssdcache._samples.archive_tree import MISSING, Tree
 from ssdcache._samples.manifest import Manifest, Version
@@ -28,7 +27,7 @@ from ssdcache._source.archives.members import ArchiveError, Member
 from ssdcache._source.archives.paths import index_candidates, splits
 from ssdcache._source.archives.table import Indexes, Table
 from ssdcache._source.archives.upgrade import looks_sound
-from ssdcache._source.base import BusyError, ChangedError, Listing
+from ssdcache._source.base import BusyError, ChangedError, Listing, same_but_for_ctime
 from ssdcache._source.source import Backends
 from ssdcache._store import upkeep
 from ssdcache._store.store import Store
@@ -89,7 +88,7 @@ class Archives:
         self._by_spelling: dict[bytes, Archive | None] = {}
         self._members_held = 0
         self._current: set[Version] = set()
-        self._current_manifests: set[int] = set()
+        self._by_manifest: dict[int, list[Version]] = {}
 
     def locate(self, locations: Sequence[bytes]) -> list[Place | None]:
         """Return where in an archive each location leads, if it does."""
@@ -140,20 +139,28 @@ class Archives:
 
     def changed(self, versions: Sequence[Version]) -> Version | None:
         """Return one of the archives that the source no longer has in that version, if any."""
+        return next((old for old, now in zip(versions, self._now(versions)) if old != now), None)
+
+    def require(self, manifest: Manifest) -> list[Version]:
+        """Return a manifest's archives as they are now. Raise if more than a ctime has changed."""
+        if (found := self._by_manifest.get(manifest.checksum)) is None:
+            found = []
+            for (location, old), now in zip(manifest.archives, self._now(manifest.archives)):
+                if not (now and same_but_for_ctime(now.stat.version, old.version)):
+                    raise ArchiveChangedError(*ArchiveChangedError().args, show(location))
+                found.append(now)
+            self._by_manifest[manifest.checksum] = found
+        return found
+
+    def _now(self, versions: Sequence[Version]) -> list[Version | None]:
+        """Return the version that the source has of each archive, or None if it has none."""
         unsure = [version for version in versions if version not in self._current]
+        found: dict[Version, Version | None] = {}
         for version, request in zip(unsure, self._fetch([one.location for one in unsure])):
             if request.error and request.error.errno not in (errno.ENOENT, errno.EINVAL):
                 raise request.error
-            if request.error or not (self._archive(request) and version in self._current):
-                return version
-        return None
-
-    def require(self, manifest: Manifest) -> None:
-        """Raise unless the source still has the archives that a manifest was made from."""
-        if manifest.checksum not in self._current_manifests:
-            if version := self.changed(manifest.archives):
-                raise ArchiveChangedError(*ArchiveChangedError().args, show(version.location))
-            self._current_manifests.add(manifest.checksum)
+            found[version] = archive.version if (archive := self._archive(request)) else None
+        return [found.get(version, version) for version in versions]
 
     def _try(self, names: dict[bytes, bytes]) -> dict[bytes, Archive | None]:
         """Find out which of some names, each with a location under it, are archives.

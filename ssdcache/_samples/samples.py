@@ -9,7 +9,7 @@ import numpy as np
 from ssdcache._base.location import is_absolute, is_url, join, location_of, show
 from ssdcache._fetch.ref import MountedFiles, Ref, member_ref, whole_files
 from ssdcache._order.permutation import Indices
-from ssdcache._samples.manifest import NO_ARCHIVE, Manifest
+from ssdcache._samples.manifest import NO_ARCHIVE, Manifest, Version
 from ssdcache._samples.resolver import Resolver
 
 
@@ -25,9 +25,8 @@ class Samples(NamedTuple):
         """Return the Refs of some samples, one sample after another. A plain file has one."""
         manifest, is_listed = self.manifest, self.listed >= resolver.follow_run()
         if manifest.archives:
-            if not is_listed:
-                resolver.archives.require(manifest)
-            refs = self.stored_refs(np.asarray(indices, np.int64))
+            archives = None if is_listed else resolver.archives.require(manifest)
+            refs = self.stored_refs(np.asarray(indices, np.int64), archives)
             outside = [number for number, ref in enumerate(refs) if not ref.member]
             if outside:
                 for number, ref in zip(outside, resolver.refs([refs[n].location for n in outside])):
@@ -44,10 +43,10 @@ class Samples(NamedTuple):
         versions = self._versions(indices, resolver)
         return names, MountedFiles(self._locations(names, resolver), versions)
 
-    def stored_refs(self, indices: Indices) -> list[Ref]:
+    def stored_refs(self, indices: Indices, archives: Sequence[Version] | None = None) -> list[Ref]:
         """Return Refs by the manifest alone, with no link resolved and no archive checked."""
         manifest, names = self.manifest, self.manifest.names(indices)
-        if not (archives := manifest.archives):
+        if not (archives := archives or manifest.archives):
             return whole_files(map(self.location, names))
         rows = manifest.members.take(manifest.member_rows(indices)).tolist()
         if manifest.firsts is None:

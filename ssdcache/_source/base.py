@@ -4,10 +4,15 @@ import errno
 import os
 import struct
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
+
+_TICK_BITS, _CTIME_MASK = 18, (1 << 40) - 1  # finer than a kernel's tick, and wraps in 9 years
+
+Version = TypeVar("Version", int, NDArray[np.int64])
 
 
 class Stat(NamedTuple):
@@ -19,9 +24,29 @@ def version_of(size: int, stamp: object) -> int:
     return xxh3_64_intdigest(f"{size} {stamp}".encode()) or 1 if stamp is not None else 0
 
 
+def mounted_version(size: int, mtime_ns: int, ctime_ns: int) -> int:
+    """Return the top of the hash of the size and mtime, followed by the ctime.
+
+    So versions alone tell which file changed last, and whether only the ctime has moved.
+    """
+    ticks = (ctime_ns or mtime_ns) >> _TICK_BITS & _CTIME_MASK
+    return version_of(size, mtime_ns) & ~_CTIME_MASK | ticks or 1
+
+
 def version_of_status(status: os.stat_result) -> int:
     """Return the version under which a mounted file is stored."""
-    return version_of(status.st_size, status.st_mtime_ns)
+    return mounted_version(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def same_but_for_ctime(version: int, other: int) -> bool:
+    """Tell whether two versions of a mounted file have one size and mtime, as after a chmod."""
+    return version ^ other <= _CTIME_MASK
+
+
+def ctime_in(version: Version, now: int) -> Version:
+    """Return, to 0.3 ms, the ctime of a mounted version. It is taken to lie in the last 8 years."""
+    latest = (now >> _TICK_BITS) + (_CTIME_MASK >> 4)  # the server's clock may be ahead
+    return latest - (latest - version & _CTIME_MASK) << _TICK_BITS
 
 
 def holds_status(version: int, status: os.stat_result) -> bool:

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from ssdcache._base import mounts
-from ssdcache._source.base import Listing, version_of
+from ssdcache._source.base import Listing, version_of_status
 from ssdcache._source.revalidate import Revalidator
 
 MOST_LOOKUP_THREADS = 64  #: in a process, for entries whose type a listing leaves out
@@ -29,9 +29,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _getdents = getattr(_libc, "getdents64", None) or _libc.getdirentries64  # before glibc 2.30
 
 
-def is_unsettled(mtime_ns: int) -> bool:
-    """Where mtime is in whole seconds, a second write in this one would go unseen."""
-    return mtime_ns % 10**9 == 0 and abs(time.time_ns() - mtime_ns) < 2 * 10**9
+def is_unsettled(status: os.stat_result) -> bool:
+    """Where times are in whole seconds, a second write in this one would go unseen."""
+    changed = status.st_ctime_ns or status.st_mtime_ns
+    return changed % 10**9 == 0 and abs(time.time_ns() - changed) < 2 * 10**9
 
 
 def list_folder(folder: bytes, revalidator: Revalidator, threads: threading.Semaphore) -> Listing:
@@ -106,8 +107,8 @@ def _versions(descriptor: int, types: dict[bytes, int]) -> dict[bytes, int]:
                 status = os.lstat(name, dir_fd=descriptor)
             except (FileNotFoundError, PermissionError):
                 continue  # reading it will say so
-            if modes.S_ISREG(status.st_mode) and not is_unsettled(status.st_mtime_ns):
-                versions[name] = version_of(status.st_size, status.st_mtime_ns)
+            if modes.S_ISREG(status.st_mode) and not is_unsettled(status):
+                versions[name] = version_of_status(status)
     return versions
 
 

@@ -1,14 +1,13 @@
 """The archives on mounts that this process holds open."""
 
 import contextlib
-import errno
-import fcntl
 import os
 import resource
 import threading
 from collections.abc import Callable
 
 from ssdcache._source.base import Stat
+from ssdcache._source.direct import go_direct, read_directly
 
 _MOST_OPEN = 4096  # and at most a quarter of the descriptors
 _LOCKS = 64
@@ -22,30 +21,14 @@ class OpenArchive:
         # The page cache would read ahead into members that belong to other nodes.
         with contextlib.suppress(OSError):
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        go_direct(descriptor)
 
     def read(self, start: int, length: int) -> bytes:
-        try:
-            return read_fully(self.descriptor, start, length)
-        except OSError as error:
-            if error.errno != errno.EINVAL:  # which says that direct reads must be aligned here
-                raise
-        fcntl.fcntl(self.descriptor, fcntl.F_SETFL, 0)
-        return read_fully(self.descriptor, start, length)
+        return read_directly(self.descriptor, start, length)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         with contextlib.suppress(OSError):
             close(self.descriptor)
-
-
-def read_fully(descriptor: int, start: int, length: int) -> bytes:
-    data = os.pread(descriptor, length, start)
-    while len(data) < length:
-        if not (more := os.pread(descriptor, length - len(data), start + len(data))):
-            break
-        data += more
-    return data
 
 
 class OpenArchives:

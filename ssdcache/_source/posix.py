@@ -1,8 +1,6 @@
 """Mounted file systems, with bare system calls: each one may be a round trip."""
 
 import errno
-import fcntl
-import mmap
 import os
 import re
 import stat as modes
@@ -13,70 +11,68 @@ from typing import NamedTuple
 
 from ssdcache._base import mounts
 from ssdcache._base.location import parent
-from ssdcache._source.base import ChangedError, Listing, Stat, Wanted, version_of
+from ssdcache._source.base import (
+    ChangedError,
+    Listing,
+    Stat,
+    Wanted,
+    mounted_version,
+    same_but_for_ctime,
+    version_of,
+    version_of_status,
+)
+from ssdcache._source.direct import go_direct, read_directly
 from ssdcache._source.folders import MOST_LOOKUP_THREADS, is_unsettled, list_folder
-from ssdcache._source.kept import OpenArchive, OpenArchives, read_fully
+from ssdcache._source.kept import OpenArchive, OpenArchives
 from ssdcache._source.revalidate import Revalidator
-from ssdcache._source.statx import Attributes, cached_attributes, fetch_attributes
+from ssdcache._source.statx import cached_attributes, fetch_attributes
 
 SIMULATED_LATENCY = "_simulated_latency"  #: the storage option that selects `Delayed`
 _CLOCK_TICK = 50_000_000  # ns; two changes this close together may get one mtime
-_OBJECT_STORE = re.compile(r"^fuse.*(s3|gcs|blob|rclone|goofys|geese)")  # folders have no mtime
 _ONE_REQUEST = 128 << 10
 _CLOSE_RENEWS_ATIME = tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (5, 14)
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # so that a FIFO is an error, not a hang
 _BY_SIZE, _AFTER_CLOSE, _FROM_SERVER = range(3)
 
 
-def _read_uncached(descriptor: int, start: int, length: int) -> bytes:
-    """Bypass the page cache, which one range's open may empty while another is being read."""
-    try:
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        with mmap.mmap(-1, length + -length % mmap.PAGESIZE, mmap.MAP_PRIVATE) as aligned:
-            if os.preadv(descriptor, [aligned], start) >= length:
-                return aligned[:length]
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # which says that the file system has no direct I/O
-            raise
-    fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-    return read_fully(descriptor, start, length)
+def _read_whole(descriptor: int, size: int) -> bytes:
+    data = os.pread(descriptor, size, 0)
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), len(data))):
+        data += more
+    return data
 
 
-def _fstat(descriptor: int) -> Attributes:
+def _fstat(descriptor: int) -> Stat:
     status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns, True
+    return Stat(status.st_size, version_of_status(status))
 
 
-def _fetched(descriptor: int) -> Attributes:
-    return fetch_attributes(descriptor=descriptor) or _fstat(descriptor)
+def _fetched(descriptor: int) -> Stat:
+    found = fetch_attributes(descriptor=descriptor)
+    return found.stat if found else _fstat(descriptor)
 
 
-def _require(stat: Stat, attributes: Attributes) -> None:
-    size, mtime_ns, _ = attributes
-    if (size, version_of(size, mtime_ns)) != stat:
+def _require(stat: Stat, now: Stat) -> None:
+    """A reader of ranges cannot start again, so a chmod or a new link must not stop it."""
+    if now.size != stat.size or not same_but_for_ctime(now.version, stat.version):
         raise ChangedError
 
 
-def _after_close(location: bytes) -> Attributes:
+def _after_close(location: bytes) -> Stat:
     """Return attributes no older than the last read of an NFSv4 file, as a rule for no request.
 
     A READ brings none, and marks the cached atime invalid. The CLOSE brings them, atime included,
     unless the file is open elsewhere on this node or we hold a delegation. So if the atime is
     still invalid we open the file again, which a delegation makes free.
     """
-    size, mtime_ns, atime_is_valid = cached_attributes(location) or (0, 0, False)
-    if atime_is_valid:
-        return size, mtime_ns, True
+    if (found := cached_attributes(location)) and found.atime_is_valid:
+        return found.stat
     descriptor = os.open(location, _FLAGS)
     try:
-        return cached_attributes(descriptor=descriptor) or _fstat(descriptor)
+        found = cached_attributes(descriptor=descriptor)
+        return found.stat if found else _fstat(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _settled_version(size: int, mtime_ns: int) -> int:
-    """Return the version of bytes that were read, or none if they could still change under it."""
-    return 0 if is_unsettled(mtime_ns) else version_of(size, mtime_ns)
 
 
 class NativePlan(NamedTuple):
@@ -136,10 +132,10 @@ class Posix:
             if not modes.S_ISREG(before.st_mode):
                 code = errno.EISDIR if modes.S_ISDIR(before.st_mode) else errno.EINVAL
                 raise OSError(code, "Not a regular file")
-            stat = Stat(before.st_size, version_of(before.st_size, before.st_mtime_ns))
+            stat = Stat(before.st_size, version_of_status(before))
             if not wanted(stat):
                 return stat, None
-            data = read_fully(descriptor, 0, stat.size)
+            data = _read_whole(descriptor, stat.size)
             if mounts.mount_of(before).kind == "nfs4":
                 after = None if _CLOSE_RENEWS_ATIME else _fetched(descriptor)
             elif stat.size > _ONE_REQUEST:  # several may straddle a write, which a cache would hide
@@ -148,21 +144,44 @@ class Posix:
                 after = _fstat(descriptor)
         finally:
             os.close(descriptor)
-        size, mtime_ns, _ = after or _after_close(location)
-        if (size, mtime_ns, len(data)) != (stat.size, before.st_mtime_ns, stat.size):
+        if (after or _after_close(location)) != stat or len(data) != stat.size:
             raise ChangedError
-        return Stat(size, _settled_version(size, mtime_ns)), data
+        return Stat(stat.size, 0 if is_unsettled(before) else stat.version), data
+
+    def is_upgrade(self, location: bytes, stat: Stat, version: int, checked: int) -> bool:
+        """Tell whether a copy whose version lacks the ctime is of the file that has this stat."""
+        if not same_but_for_ctime(version, stat.version):
+            return False
+        status = os.stat(location)
+        return (
+            version == version_of(status.st_size, status.st_mtime_ns)
+            and stat.version == version_of_status(status)
+            and status.st_ctime_ns <= checked
+        )
 
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
-        descriptor = self._open(location)
-        try:
-            data = _read_uncached(descriptor, start, length)
-            size, mtime_ns, _ = _fetched(descriptor)
-        finally:
-            os.close(descriptor)
-        if Stat(size, version_of(size, mtime_ns)) != stat or len(data) != length:
+        data, now = self._read_range(location, start, length)
+        _require(stat, now)
+        return data
+
+    def read_part(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        """Like `read_range`, for a reader that can start again even if only the ctime has moved."""
+        data, now = self._read_range(location, start, length)
+        if now != stat:
             raise ChangedError
         return data
+
+    def _read_range(self, location: bytes, start: int, length: int) -> tuple[bytes, Stat]:
+        """Bypass the page cache, which one range's open may empty while another is being read."""
+        descriptor = self._open(location)
+        try:
+            go_direct(descriptor)
+            data, now = read_directly(descriptor, start, length), _fetched(descriptor)
+        finally:
+            os.close(descriptor)
+        if len(data) != length:
+            raise ChangedError
+        return data, now
 
     def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         try:
@@ -196,11 +215,10 @@ class Posix:
         self._revalidator.folder(folder)
         fetch_attributes(folder)
         status = os.stat(folder)
-        mtime, mount = status.st_mtime_ns, mounts.mount_of(status)
-        is_new = is_unsettled(mtime) or abs(time.time_ns() - mtime) < _CLOCK_TICK
-        if is_new or _OBJECT_STORE.search(f"{mount.kind} {mount.device}"):
+        is_new = is_unsettled(status) or abs(time.time_ns() - status.st_ctime_ns) < _CLOCK_TICK
+        if is_new or not mounts.mount_of(status).keeps_folder_times:
             return 0
-        return version_of(status.st_ino, (mtime, status.st_ctime_ns))
+        return mounted_version(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
     def list(self, folder: bytes) -> Listing:
         self._revalidator.folder(folder)

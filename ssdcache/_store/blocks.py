@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key
+from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key, ranges_key
 from ssdcache._store.packs import Bytes, checksum
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
@@ -18,7 +18,12 @@ from ssdcache._store.writer import File
 PAGE = 4 << 10  #: the least that a mount sends, and so the least that we ask for
 BLOCK_SIZES = (PART_SIZE, 256 << 10, 32 << 10, PAGE)
 BLOCK_ENDING = b"/.."  #: what a block's name adds to its file's
-_MARKER = 0  # the size in a marker's key
+MARKER = 0  #: the size in a marker's key
+
+
+def block_key(key: bytes, whole: Entry, start: int, size: int) -> bytes:
+    key = part_key(key, whole, start // PART_SIZE)
+    return key if size == PART_SIZE else xxh3_128_digest(b"%s %d+%d" % (key, start, size))
 
 
 class Piece(NamedTuple):
@@ -42,8 +47,8 @@ class Blocks(NamedTuple):
         return self.file_name if self.whole.is_standalone else self.file_name + BLOCK_ENDING
 
     def key_at(self, start: int, size: int) -> bytes:
-        key = part_key(self.key, self.whole, start // PART_SIZE)
-        return key if size == PART_SIZE else xxh3_128_digest(b"%s %d+%d" % (key, start, size))
+        key = self.key if self.whole.is_standalone else ranges_key(self.key, self.file_name)
+        return block_key(key, self.whole, start, size)
 
     def size_at(self, start: int, stop: int) -> int:
         """Return the size of the first block of a range. A file's last block may fall short."""
@@ -57,7 +62,7 @@ class Blocks(NamedTuple):
         """Tell whether the part around a position has smaller blocks."""
         if self.whole.is_standalone:
             return False
-        return store.index.get(self.key_at(start - start % PART_SIZE, _MARKER)).is_stored
+        return store.index.get(self.key_at(start - start % PART_SIZE, MARKER)).is_stored
 
     def find(self, store: Store, start: int, stop: int) -> Iterator[Piece]:
         """Yield in order the sound pieces that the store has of a range. They may jut out."""
@@ -82,7 +87,7 @@ class Blocks(NamedTuple):
             files.append(File(self.key_at(start + at, size), self.name, view[at : at + size]))
             at += size
         if not self.is_marked(store, start):
-            files.append(File(self.key_at(start - start % PART_SIZE, _MARKER), self.name, b""))
+            files.append(File(self.key_at(start - start % PART_SIZE, MARKER), self.name, b""))
         entries = [
             Entry(0, len(file.data), checksum(file.data)).stored_at(*address, PACKED, False)
             if address

@@ -44,7 +44,7 @@ class Entry(NamedTuple):
     pack: int = 0
     length: int = 0
     checksum: int = 0
-    version: int = 0  #: a hash of the source's size and mtime or ETag; 0 if it tells none
+    version: int = 0  #: from the source's size and its times or ETag; 0 if it tells none
     checked: int = 0  #: when the source was last seen to have this version, in ns since 1970
     offset: int = 0
     claimant: int = 0  #: the pid that is asking the source for it now
@@ -109,6 +109,14 @@ class Entry(NamedTuple):
 
 
 NOTHING = Entry()
+
+
+def ranges_key(key: bytes, location: bytes) -> bytes:
+    """Return what stands for a file in the keys of its blocks and unchecked members.
+
+    On a mount that is not its own key, under which may lie reads that a fork has spoiled.
+    """
+    return key + b"2" if location.startswith(b"/") else key
 
 
 def part_key(key: bytes, whole: Entry, number: int) -> bytes:

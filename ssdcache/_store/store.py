@@ -45,6 +45,7 @@ class Store:
             exclusively=functools.partial(Store.reclaiming, weakref.proxy(self)),
         )
         self._refresh_at = 0.0
+        self.vetted: set[int] = set()  #: the standalone files that `upgrade` has looked at
 
     def refresh(self, now: bool = False) -> None:
         """Notice, twice a second, what others have deleted or replaced."""

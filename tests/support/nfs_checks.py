@@ -249,6 +249,20 @@ def a_second_run_checks_files_by_the_listing_and_sees_every_change(export, nfs):
 
 
 @check
+def a_rewrite_with_the_old_mtime_and_a_withdrawn_permission_are_seen(export, nfs):
+    write(export, {"a": b"old"})
+    assert everything(nfs) == {"a": b"old"}
+    stamp = (export / "a").stat().st_mtime_ns
+    write(export, {"a": b"new"})
+    os.utime(export / "a", ns=(stamp, stamp))
+    assert everything(nfs) == {"a": b"new"}
+    time.sleep(0.02)
+    (export / "a").chmod(0o600)  # root is squashed, and so is not its owner
+    with contextlib.suppress(PermissionError):
+        raise AssertionError(everything(nfs))
+
+
+@check
 def changes_are_seen_on_mounts_whose_listings_have_no_versions(export, nfs):
     for options in ("nordirplus", "noac", "lookupcache=none", "actimeo=5"):
         write(export, files := {f"a/{number}": b"old" for number in range(5)})

@@ -25,6 +25,7 @@ from ssdcache._source.archives.members import (
     join,
 )
 from ssdcache._source.archives.upgrade import upgraded_tar
+from ssdcache._source.base import same_but_for_ctime
 
 SUFFIX = b".ssdindex"
 FORMAT = 1
@@ -57,7 +58,8 @@ def load(data: bytes, file: File, origin: Origin) -> Members:
         if made_from == origin and origin.version:
             return _up_to_date(members, file)
         # Elsewhere, it may be a copy. In the same place, it was rewritten.
-        if made_from.size != origin.size or made_from.place == origin.place:
+        has_its_mtime = same_but_for_ctime(made_from.version, origin.version)  # as after a chmod
+        if made_from.size != origin.size or (made_from.place == origin.place and not has_its_mtime):
             raise StaleIndexError("it was made for another version of the archive")
     else:
         members = _parse_wds2idx(data)
