@@ -54,12 +54,12 @@ def webdataset(reader, **order):
         tar.add(ROOT / "x", "x")
     with (pipe := Pipeline(4, 1, None, seed=1)):
         pipe.set_outputs(reader(paths=str(ROOT / "x.tar"), ext="jpg", random_shuffle=True, **order))
-    kept = [pipe.run()[0] for _ in range(30)]  # this DALI hands on the very memory that it is fed
-    return [(one.as_array().tobytes(), one[0].source_info()) for one in kept]
+    return steps(pipe, 30)
 
 
 def main():
     from nvidia.dali import __version__, fn
+    from support.kept_outputs import check_kept_outputs
 
     import ssdcache
 
@@ -83,6 +83,7 @@ def main():
     assert coco(ssdcache.dali.readers.coco, placement="native") == coco(fn.readers.coco)
     ours = webdataset(ssdcache.dali.readers.webdataset, placement="native")
     assert ours == webdataset(fn.readers.webdataset)
+    check_kept_outputs(ROOT / "kept")  # this DALI hands on the very memory that it is fed
     print(f"The drop-ins work on DALI {__version__}.")
 
 

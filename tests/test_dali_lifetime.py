@@ -4,11 +4,12 @@ import signal
 
 import psutil
 import pytest
-from nvidia.dali import Pipeline
+from nvidia.dali import Pipeline, fn
 
-from ssdcache.dali import readers
+from ssdcache.dali import _outputs, readers
 from ssdcache.dali._source import Reader
-from tests.support.files import numbered
+from tests.support.files import images, numbered
+from tests.support.kept_outputs import check_kept_outputs
 from tests.support.processes import finish, start, started_here, wait_until
 from tests.test_dali_native import built, steps
 
@@ -130,6 +131,25 @@ def test_a_pipeline_that_nothing_else_holds_still_answers(root):
 
     sizes = make().epoch_size()
     assert sizes == {"Reader": 8}
+
+
+@pytest.mark.parametrize("copier", ["DALI", "ssdcache"])
+def test_undecoded_outputs_can_be_kept(root, monkeypatch, copier):
+    if copier == "ssdcache":  # as on the DALI of scripts/smoke-conda, which runs this check too
+        monkeypatch.setattr(_outputs, "_COPIES_FED_OUTPUTS", "no version")
+    check_kept_outputs(root)
+
+
+def test_only_what_may_leave_the_pipeline_is_copied(root, monkeypatch):
+    def graph():
+        read.extend(readers.file(file_root=images(root, 4))[0] for _ in range(3))
+        return fn.decoders.image(fn.reshape(read[0], shape=[-1])), read[1], read[2][:]
+
+    monkeypatch.setattr(_outputs, "_COPIES_FED_OUTPUTS", "no version")
+    read = []
+    (pipe := built(graph)).build()
+    exposed = _outputs.exposed_operators(pipe)
+    assert [node.source.name in exposed for node in read] == [False, True, True]
 
 
 @pytest.mark.parametrize(

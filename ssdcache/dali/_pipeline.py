@@ -13,6 +13,7 @@ from ssdcache._dataset import samples_of
 from ssdcache.dali import _staffing, _workers
 from ssdcache.dali._drop_ins import DropIn, DropIns
 from ssdcache.dali._internals import require_known_internals
+from ssdcache.dali._outputs import exposed_operators
 from ssdcache.dali._source import Reader
 from ssdcache.dali._tensors import can_set_source_info
 from ssdcache.dali._transport import feed
@@ -123,6 +124,7 @@ class _Overrides(_Base):  # type: ignore[misc]
         parallel = _staffing.choose(
             self, [drop_ins[id(one.callback)] for one in ours], others_need_workers
         )
+        exposed = exposed_operators(self)
         for group, is_parallel in zip(ours, parallel):
             drop_in, group.parallel = drop_ins[id(group.callback)], is_parallel
             # A worker reads a whole batch, and should find the next one waiting when it is done.
@@ -131,7 +133,7 @@ class _Overrides(_Base):  # type: ignore[misc]
             )
             queued = max(self._cpu_queue_size, self._gpu_queue_size) + depth * is_parallel
             drop_in.reader.place(is_parallel, queued, lends_views=drop_in.parallel is False)
-            group.feed = functools.partial(feed, weakref.proxy(group), drop_in.annotations)
+            group.feed = functools.partial(feed, weakref.proxy(group), drop_in.annotations, exposed)
         super()._setup_input_callbacks()
 
     def _disable_pruned_external_source_instances(self) -> None:

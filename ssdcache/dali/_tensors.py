@@ -35,9 +35,15 @@ def owning(arrays: NDArray[Any] | Sequence[NDArray[Any]]) -> Any:
     """Return a copy of a batch in memory of DALI's, which lasts as long as DALI needs it."""
     from nvidia.dali.tensors import TensorCPU, TensorListCPU
 
-    if isinstance(arrays, np.ndarray):
-        return TensorListCPU(arrays)._make_copy()
-    return TensorListCPU(list(map(TensorCPU, arrays)))
+    is_whole = isinstance(arrays, np.ndarray)
+    return owned(TensorListCPU(arrays) if is_whole else list(map(TensorCPU, arrays)))
+
+
+def owned(batch: Any) -> Any:
+    """Like `owning`, for one of DALI's batches or a list of its tensors."""
+    from nvidia.dali.tensors import TensorListCPU
+
+    return TensorListCPU(batch) if isinstance(batch, list) else batch._make_copy()
 
 
 def named_tensors(arrays: Iterable[NDArray[Any]], names: Texts) -> list[Any]:

@@ -8,9 +8,8 @@ copy the block to that very place, and NumPy skips a copy of an array onto itsel
 """
 
 import functools
-import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from operator import is_
 from typing import Any
 
@@ -21,7 +20,7 @@ from ssdcache._fetch.hits import Allocate, Joined
 from ssdcache._order.permutation import Indices
 from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Load, Packs
-from ssdcache.dali._tensors import Texts, named_batch, named_tensors
+from ssdcache.dali._tensors import Texts, named_batch, named_tensors, owned
 
 #: Gives an output that needs no file, from a batch's indices, as a list that owns its memory.
 Annotation = Callable[[Indices], Any]
@@ -163,17 +162,20 @@ class Lender:
         return packed or (arrays, None)
 
     def _memory(self) -> Bytes:
-        """Reuse the oldest block, unless a view of it is alive: DALI 1.53 hands one to the user."""
+        """Reuse the oldest block, which DALI is done with."""
         memory = self._lent.popleft()[0] if len(self._lent) > self._queued + 1 else NOTHING
-        unshared = object()
-        is_free = sys.getrefcount(memory) == sys.getrefcount(unshared)
-        if is_free and self._size <= len(memory) <= 4 * self._size:
+        if self._size <= len(memory) <= 4 * self._size:
             return memory
         return np.empty(self._size + self._size // 4, np.uint8)
 
 
 def feed(
-    group: Any, annotations: Sequence[Annotation], pipeline: Any, sent: Any, batch_size: int
+    group: Any,
+    annotations: Sequence[Annotation],
+    exposed: Container[str],
+    pipeline: Any,
+    sent: Any,
+    batch_size: int,
 ) -> None:
     """Hand a batch to the backend, without the checks of each sample that DALI would make."""
     pieces, rows, names, indices = sent
@@ -190,6 +192,8 @@ def feed(
                 batch = _from_arrays(pieces[own], types[output], texts[output])
             else:
                 batch = _from_block(pieces, rows[own], types[output], texts[output])
+            if operator.name in exposed:
+                batch = owned(batch)
         if isinstance(batch, list):
             pipeline._pipe.SetExternalTensorInput(operator._name, batch, None, False)
         else:
