@@ -179,3 +179,30 @@ def test_a_cache_from_one_path_serves_the_other(root, mount, monkeypatch, writer
     samples = Dataset(source.path).__getitems__(range(50))
     assert [bytes(sample) for sample, _ in samples] == [contents_of(n, 1000) for n in range(50)]
     assert source.counters()["bytes"] == 0
+
+
+def test_a_python_without_the_gil_does_not_load_it(root):
+    """scripts/smoke-conda runs a real one."""
+    script = """
+        import sys
+        sys._is_gil_enabled = lambda: False
+        import ssdcache
+        assert len(list(ssdcache.Dataset(sys.argv[1]))) == 5
+        assert "ssdcache._native._loops" not in sys.modules
+    """
+    finish(start(script, numbered(root, 5)))
+
+
+def test_a_glibc_without_the_newer_functions_will_do(root):
+    """scripts/smoke-conda runs on a real one."""
+    script = """
+        import ctypes, sys
+        def lookup(library, name, real=ctypes.CDLL.__getitem__):
+            if name in ("memfd_create", "statx", "getdents64"):
+                raise AttributeError(name)
+            return real(library, name)
+        ctypes.CDLL.__getitem__ = lookup
+        import ssdcache
+        assert [len(sample) for sample, _ in ssdcache.Dataset(sys.argv[1])] == [1000] * 5
+    """
+    finish(start(script, numbered(root, 5)))

@@ -8,7 +8,7 @@ import ctypes
 import fcntl
 import os
 import struct
-from ctypes import c_char_p, c_int, c_int64, c_size_t, c_ssize_t
+from ctypes import c_char_p, c_int, c_int64, c_long, c_size_t, c_ssize_t
 from typing import Any
 
 _libc = ctypes.PyDLL(None, use_errno=True)
@@ -27,8 +27,8 @@ _fcntl = _function("fcntl", c_int, c_int, c_int, c_char_p)
 _fadvise = _function("posix_fadvise", c_int, c_int, c_int64, c_int64, c_int)
 _readlink = _function("readlink", c_ssize_t, c_char_p, c_char_p, c_size_t)
 _lseek = _function("lseek", c_int64, c_int, c_int64, c_int)
-_memfd_create = _function("memfd_create", c_int, c_char_p, c_int)
 _MFD_CLOEXEC = 1
+_SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
 def _error() -> OSError:
@@ -44,7 +44,12 @@ def trim_memory() -> None:
 
 def anonymous_file(name: str) -> int:
     """Open a file in memory. conda-forge's Python is built without `os.memfd_create`."""
-    if (descriptor := _memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+    if hasattr(_libc, "memfd_create"):
+        descriptor = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    else:  # before glibc 2.27; -1 gives ENOSYS
+        number = c_long(_SYS_MEMFD_CREATE.get(os.uname().machine, -1))
+        descriptor = _libc.syscall(number, name.encode(), c_long(_MFD_CLOEXEC))
+    if descriptor < 0:
         raise _error()
     return int(descriptor)
 

@@ -10,6 +10,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import sysconfig
 import threading
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from ssdcache._base.processes import is_working
 from ssdcache._run.state import Run
 
 _LONGEST_BRIEFING = 1 << 20
+# The C extension needs it, and none of the user's threads run in the helper.
+_WITH_THE_GIL = ["-X", "gil=1"] if sysconfig.get_config_var("Py_GIL_DISABLED") else []
 
 
 class Briefing(NamedTuple):
@@ -90,7 +93,7 @@ def _started(start: _Start) -> _Child:
     with theirs:
         arguments = map(str, (theirs.fileno(), start.trainer, start.lanes))
         process = subprocess.Popen(
-            [sys.executable, "-m", "ssdcache._helper", *arguments],
+            [sys.executable, *_WITH_THE_GIL, "-m", "ssdcache._helper", *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
