@@ -8,7 +8,7 @@ from ssdcache._base.location import AnyPath, show
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._dataset import Indexed, checked_indices, samples_of
 from ssdcache._samples.lister import Recipe
-from ssdcache._samples.shards import Choice, Shards, expanded
+from ssdcache._samples.shards import Choice, Grouping, Shards, expanded
 from ssdcache._samples.trees import Rules
 from ssdcache._store.packs import Bytes
 
@@ -46,10 +46,11 @@ class WebDataset(Indexed):
         index_paths: Paths | None,
         cache: Cache | None,
         choice: Choice | None = None,
+        grouping: Grouping | None = None,
         ahead: bool = False,
     ) -> None:
         indexes = None if index_paths is None else expanded(index_paths)
-        shards = Shards(expanded(paths), indexes, choice)
+        shards = Shards(expanded(paths), indexes, choice, grouping)
         self.cache = Cache() if cache is None else cache
         runtime = runtime_of(self.cache)
         if ahead:
@@ -84,9 +85,13 @@ def _as_bytes(data: Bytes) -> bytes:
 
 
 def make_webdataset(
-    paths: Paths, index_paths: Paths | None, cache: Cache | None, choice: Choice
+    paths: Paths,
+    index_paths: Paths | None,
+    cache: Cache | None,
+    choice: Choice,
+    grouping: Grouping | None = None,
 ) -> WebDataset:
     """Make a dataset for a reader that picks its own members, and is sure to prefetch them."""
     data = WebDataset.__new__(WebDataset)
-    data._list(paths, index_paths, cache, choice, ahead=True)  # noqa: SLF001
+    data._list(paths, index_paths, cache, choice, grouping, ahead=True)  # noqa: SLF001
     return data

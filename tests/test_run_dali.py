@@ -5,7 +5,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from nvidia.dali import Pipeline, fn, ops, pipeline_def
+from nvidia.dali import Pipeline, __version__, backend, fn, ops, pipeline_def
 
 import ssdcache
 from tests.support.files import images, write
@@ -150,6 +150,25 @@ def test_a_reader_without_a_drop_in_stays_native_and_in_step(root, capsys):
         assert batches(pipeline(graph, root)) == batches(pipeline(graph, root)) == expected
         assert lines(capsys) == [
             "ssdcache: DALI's Sequence reader stays native, and uncached, since it has no drop-in."
+        ]
+
+
+@pytest.mark.parametrize("lacking", ["_checkpoint", "_graph_out", "HasRandomSeedArg"])
+def test_a_dali_with_other_internals_stays_native(data, monkeypatch, capsys, lacking):
+    def older():
+        """While the graph is defined, it lacks something, as DALI 1.28 lacks checkpoints."""
+        with (pipe := Pipeline(**SETTINGS)), monkeypatch.context() as patch:
+            patch.delattr(pipe if hasattr(pipe, lacking) else backend.OpSchema, lacking)
+            outputs = by_function(data)
+        pipe.set_outputs(*outputs)
+        return pipe
+
+    expected = batches(older())
+    with ssdcache.enable(data):
+        assert type(pipe := older()) is Pipeline and batches(pipe) == expected
+        assert lines(capsys) == [
+            "ssdcache: DALI's File reader stays native, and uncached, since the internals of DALI "
+            f"{__version__} differ from those of 1.53 and 2.4."
         ]
 
 

@@ -29,11 +29,12 @@ def install() -> None:
 
 def _patch(dali: Any) -> None:
     older = (kind for name, kind in vars(dali.ops).items() if name.endswith("Reader"))
-    for kind in (*vars(dali.ops.readers).values(), *older):
+    newer = vars(dali.ops.readers).values() if hasattr(dali.ops, "readers") else ()
+    for kind in (*newer, *older):
         for base in getattr(kind, "__mro__", ())[:-1]:
             patches.wrap(base, "__init__", _init)
             patches.wrap(base, "__call__", _call)
-    patches.wrap(dali.Pipeline, "serialize", _serialize)
+    patches.wrap(dali.pipeline.Pipeline, "serialize", _serialize)
 
 
 def _init(real: Any) -> Any:
@@ -76,9 +77,11 @@ def _is_under_a_root(arguments: dict[str, Any]) -> bool:
 
 
 def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list[Any] | None:
-    from nvidia.dali import Pipeline
+    from nvidia.dali import __version__
+    from nvidia.dali.pipeline import Pipeline
 
     from ssdcache.dali import readers
+    from ssdcache.dali._internals import TESTED, has_known_internals
 
     pipeline, name = Pipeline.current(), kind.__name__.removesuffix("Reader")
     if pipeline is None or hasattr(pipeline, "_ssdcache_stays_native") or not current.cache:
@@ -89,6 +92,8 @@ def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list
         reason = "the TensorFlow plugin serializes its pipeline"
     elif getattr(pipeline, "_debug_on", False):
         reason = "its pipeline is in debug mode"
+    elif not has_known_internals(pipeline):
+        reason = f"the internals of DALI {__version__} differ from those of {TESTED}"
     elif pipeline._checkpoint and b'"ssdcache"' not in pipeline._checkpoint:
         reason = "its pipeline resumes from a checkpoint that was saved without ssdcache"
     else:
@@ -96,8 +101,10 @@ def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list
         was_plain = not hasattr(pipeline, "_ssdcache")
         # Left to itself, a drop-in keeps samples near, yet follows a native reader beside it.
         placement = "native" if current.plan.placement == "native" else None
+        ours: dict[str, Any] = {"cache": current.cache, "placement": placement}
+        ours |= {"_is_swapped": True} if name == "Webdataset" else {}
         try:
-            found = getattr(readers, name)(**arguments, cache=current.cache, placement=placement)()
+            found = getattr(readers, name)(**arguments, **ours)()
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             reason = f"its drop-in refuses: {str(error).rstrip('.')}"
             if was_plain:
@@ -112,6 +119,10 @@ def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list
 
 def _serialize(real: Any) -> Any:
     def serialize(self: Any, *arguments: Any, **options: Any) -> Any:
+        from ssdcache.dali._internals import has_known_internals
+
+        if not has_known_internals(self):
+            return real(self, *arguments, **options)
         is_defined_now = not (self._py_graph_built or self._graph_out)
         if is_defined_now:
             self._ssdcache_stays_native = True

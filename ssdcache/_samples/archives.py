@@ -126,8 +126,10 @@ class Archives:
             for (archive, path), member in zip(places, self.members(places))
         ]
 
-    def shards(self, locations: Sequence[bytes], indexes: Sequence[Indexes]) -> list[Archive]:
-        """Return archives whose tables may lack the links, folders and hidden files."""
+    def shards(
+        self, locations: Sequence[bytes], indexes: Sequence[Indexes], whole: bool = False
+    ) -> list[Archive]:
+        """Unless `whole`, the tables may lack the links, folders and hidden files."""
         found = []
         for location, request in zip(locations, self._fetch(locations, indexes)):
             if request.error:
@@ -135,6 +137,9 @@ class Archives:
             if not (archive := self._archive(request)):
                 raise IsADirectoryError(errno.EISDIR, "A shard must be a file", show(location))
             found.append(archive)
+        if whole and (partial := [one for one in found if not one.table.members.is_complete]):
+            completed = dict(zip(partial, self._completed(partial)))
+            found = [completed.get(one) or one for one in found]
         return found
 
     def changed(self, versions: Sequence[Version]) -> Version | None:

@@ -172,11 +172,12 @@ class Lister:
     def _from_shards(self, shards: Shards) -> Samples:
         locations = self._resolver.resolve(shard_locations(self._reader, shards.paths))
         indexes = indexes_of(self._reader, locations, shards.index_paths)
-        archives = deque(self._resolver.archives.shards(locations, indexes))
+        whole = bool(shards.grouping and shards.grouping.needs_every_member)
+        archives = deque(self._resolver.archives.shards(locations, indexes, whole))
         self.root = parent(_common_start(locations)) or b"/"
         packing = Packing([archive.version for archive in archives], [])
-        contents = repr([(one.version, one.checksum) for one in archives]).encode()
-        chunks = shard_chunks(archives, shards.choice, packing)
+        contents = repr([shards.grouping, *((a.version, a.checksum) for a in archives)]).encode()
+        chunks = shard_chunks(archives, shards, packing)
         return self._shared(contents, lambda: manifest.build(chunks, (), packing))
 
     def _build_list(self, chunks: Iterable[Chunk]) -> Manifest:

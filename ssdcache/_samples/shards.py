@@ -1,13 +1,14 @@
 """The samples of WebDataset shards."""
 
 import fnmatch
+import itertools
 import math
 import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from braceexpand import braceexpand
@@ -52,6 +53,25 @@ class Choice(Protocol):
         """
 
 
+class Grouped(NamedTuple):
+    """One shard's samples. `Choice` says what its last three fields mean."""
+
+    keys: list[bytes]
+    rows: Indices  #: of the members, in the archive's table
+    extensions: list[bytes]
+    kinds: Indices
+    firsts: Indices
+
+
+class Grouping(Protocol):
+    """A rule that makes samples, in place of WebDataset's. Its `repr` is in the manifest's key."""
+
+    @property
+    def needs_every_member(self) -> bool: ...
+
+    def __call__(self, shard: int, table: Members) -> Grouped: ...
+
+
 @dataclass(frozen=True)
 class Shards:
     """Each path is a shard, a folder of shards or a glob."""
@@ -59,6 +79,7 @@ class Shards:
     paths: tuple[bytes, ...]
     index_paths: tuple[bytes, ...] | None = None  #: one for each shard, or one folder
     choice: Choice | None = None
+    grouping: Grouping | None = field(default=None, repr=False)
 
 
 def expanded(paths: AnyPath | Iterable[AnyPath]) -> tuple[bytes, ...]:
@@ -164,35 +185,39 @@ def _names_in(reader: Reader, path: bytes) -> set[bytes] | None:
         return None
 
 
-def shard_chunks(
-    archives: deque[Archive], choice: Choice | None, packing: Packing
-) -> Iterator[Chunk]:
+def shard_chunks(archives: deque[Archive], shards: Shards, packing: Packing) -> Iterator[Chunk]:
     """Yield each shard's samples, named by their keys, and let go of its table.
 
     Their extensions are added to `packing`.
     """
     numbers: dict[bytes, int] = {}
+    choice, grouping = shards.choice, shards.grouping
     for number in range(len(archives)):
         archive = archives.popleft()
         table = archive.table.members
-        rows, firsts, dots = group(table)
-        extensions, kinds = _extensions(table, dots + 1, table.starts[rows + 1] - 1)
-        keys = table.starts[rows[firsts]], dots[firsts]
-        firsts = np.append(firsts, len(rows))
+        grouped = grouping(number, table) if grouping else _grouped(table)
+        names, rows, extensions, kinds, firsts = grouped
         counts = np.diff(firsts)
         if choice:
             members, samples = choice(extensions, kinds, firsts)
             members = members & np.repeat(samples, counts)
             counts = np.diff(np.append(0, np.cumsum(members))[firsts])[samples]
-            rows, kinds, keys = rows[members], kinds[members], (keys[0][samples], keys[1][samples])
+            rows, kinds = rows[members], kinds[members]
+            names = list(itertools.compress(names, samples.tolist()))
         found = readable(archive, rows, number)
         known = [numbers.setdefault(extension, len(numbers)) for extension in extensions]
         found["extension"] = np.array(known, np.uint32)[kinds]
-        joined = table.joined
-        names = [joined[start:end] for start, end in zip(keys[0].tolist(), keys[1].tolist())]
         # A sample may have no chosen member left to tell its shard by, so its label does.
         yield Chunk(names, np.full(len(names), number if choice else -1), None, found, counts)
     packing.extensions.extend(numbers)
+
+
+def _grouped(table: Members) -> Grouped:
+    rows, firsts, dots = group(table)
+    joined, bounds = table.joined, zip(table.starts[rows[firsts]].tolist(), dots[firsts].tolist())
+    extensions, kinds = _extensions(table, dots + 1, table.starts[rows + 1] - 1)
+    keys = [joined[start:end] for start, end in bounds]
+    return Grouped(keys, rows, extensions, kinds, np.append(firsts, len(rows)))
 
 
 def _extensions(table: Members, starts: Indices, ends: Indices) -> tuple[list[bytes], Indices]:

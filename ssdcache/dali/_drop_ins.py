@@ -25,6 +25,7 @@ from ssdcache.dali._transport import Annotation
 log = logging.getLogger("ssdcache")
 
 _CHECKPOINT_FORMAT = 1
+FINGERPRINT = "list of files (its fingerprint)"
 
 
 @dataclass
@@ -208,7 +209,7 @@ class DropIns:
 
 def identity(reader: Reader) -> dict[str, Any]:
     return {
-        "list of files (its fingerprint)": reader.data.fingerprint,
+        FINGERPRINT: reader.data.fingerprint,
         **identity_of(reader.schedule),
         "batch size": reader.schedule.batch_size,  # DALI's iterators save counts of samples
     }

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-_TESTED = "1.53 and 2.4"
+TESTED = "1.53 and 2.4"
 
 # Where each method lives, and its first parameters after `self`. Any others must be optional.
 _METHODS = {
@@ -22,12 +22,20 @@ _METHODS = {
 }
 _ATTRIBUTES = """
     _api_type _batches_to_consume _checkpoint _consumer_epoch_idx _consumer_iter _cpu_queue_size
-    _enable_checkpointing _epoch_idx _exec_async _exec_separated _gpu_queue_size _input_callbacks
-    _is_restored_from_checkpoint _iterator_data _last_iter _max_batch_size _ops _pipe
-    _py_num_workers _py_pool _py_start_method
+    _enable_checkpointing _epoch_idx _exec_async _exec_separated _gpu_queue_size _graph_out
+    _graph_outputs _input_callbacks _is_restored_from_checkpoint _iterator_data _last_iter
+    _max_batch_size _ops _pipe _py_graph_built _py_num_workers _py_pool _py_start_method
+"""
+_IN_BACKEND = """
+    ExternalContextCheckpoint IsDriverInitialized OpSchema.HasRandomSeedArg OpSchema.Name
+    TensorListCPU._make_copy
 """
 # We replace these outright, so they must touch no state that ours leave out.
 _REPLACED = ("_get_checkpoint", "_restore_state_from_checkpoint")
+
+
+def has_known_internals(pipeline: Any) -> bool:
+    return not any(_differences(pipeline))
 
 
 def require_known_internals(pipeline: Any) -> None:
@@ -36,14 +44,14 @@ def require_known_internals(pipeline: Any) -> None:
     if differences := list(_differences(pipeline)):
         raise RuntimeError(
             f"ssdcache's readers cannot run on DALI {__version__}, whose internals differ from "
-            f"those of {_TESTED}: {'; '.join(differences)}. Install one of those versions, upgrade "
+            f"those of {TESTED}: {'; '.join(differences)}. Install one of those versions, upgrade "
             "ssdcache, or give ssdcache.dali.Source to fn.external_source, "
             "which needs no internals."
         )
 
 
 def _differences(pipeline: Any) -> Iterator[str]:
-    from nvidia.dali import Pipeline
+    from nvidia.dali import Pipeline, backend
 
     for path, expected in _METHODS.items():
         module, owner, name = f"nvidia.dali.{path}".rsplit(".", 2)
@@ -59,6 +67,10 @@ def _differences(pipeline: Any) -> Iterator[str]:
     for name in _ATTRIBUTES.split():
         if not hasattr(pipeline, name):
             yield f"Pipeline.{name} is missing"
+    for path in _IN_BACKEND.split():
+        owner, _, name = path.rpartition(".")
+        if not hasattr(getattr(backend, owner, None) if owner else backend, name):
+            yield f"{path} is missing"
     queue = getattr(sys.modules.get("nvidia.dali._multiproc.shared_queue"), "ShmQueue", None)
     if not queue or not {"lock", "cv_not_empty"} <= set(queue.__init__.__code__.co_names):
         yield "ShmQueue has other locks"

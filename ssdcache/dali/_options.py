@@ -10,7 +10,7 @@ from ssdcache._cache import Cache, handle_of
 from ssdcache._dataset import Dataset, Indexed, make_dataset
 from ssdcache._order.schedule import ReaderSchedule, UnpairedSchedule, require_same, resume_as_saved
 from ssdcache.dali._contents import Contents
-from ssdcache.dali._drop_ins import DropIn, DropIns, identity
+from ssdcache.dali._drop_ins import FINGERPRINT, DropIn, DropIns, identity
 from ssdcache.dali._native import Define, file_indices
 from ssdcache.dali._pipeline import current_pipeline
 from ssdcache.dali._source import Reader
@@ -110,6 +110,11 @@ class Options:
 
     def dataset(self, root: AnyPath | None, file_list: AnyPath | None, *rest: Any) -> Dataset:
         return make_dataset(root, file_list or None, *rest, self._cache, ahead=True)
+
+    def can_resume(self, data: Indexed) -> bool:
+        """Tell whether the pipeline's checkpoint, if it has one, is of these samples."""
+        saved = DropIns.of(self._pipeline).next_saved_state()
+        return not saved or saved["identity"][FINGERPRINT] == data.fingerprint
 
     def add(
         self,

@@ -24,6 +24,7 @@ from ssdcache._samples.trees import Rules, patterns
 from ssdcache._webdataset import make_webdataset
 from ssdcache.dali._coco import Annotations
 from ssdcache.dali._contents import Arrays, Files
+from ssdcache.dali._grouping import ByIndex, ByScan
 from ssdcache.dali._native import shard_indices
 from ssdcache.dali._npy import view_of
 from ssdcache.dali._options import Options, ShardOptions, given
@@ -208,6 +209,7 @@ def webdataset(
     **options: Any,
 ) -> Any:
     """Return the members that `fn.readers.webdataset` would, through the cache."""
+    is_swapped = options.pop("_is_swapped", False)  # by `run`, for the script's native reader
     shared, missing = ShardOptions(**given(options)), (missing_component_behavior or "").lower()
     if missing not in ("", "empty", "skip", "error"):
         raise ValueError(
@@ -218,7 +220,12 @@ def webdataset(
     outputs = Outputs.of(_listed(ext), is_exact, skips=missing == "skip")
     types = numpy_types(None if dtypes is None else _listed(dtypes), len(outputs.extensions))
     paths, indexes = _listed(paths), None if index_paths is None else _listed(index_paths)
-    data = make_webdataset(paths, indexes or None, shared.cache, outputs)
+    make = functools.partial(make_webdataset, paths, indexes or None, shared.cache, outputs)
+    if is_swapped:
+        data = make(ByIndex(shared.cache, indexes) if indexes else ByScan(shared.cache, paths))
+    # A checkpoint goes on with the samples that it was saved with, by whichever rule.
+    if not is_swapped or not shared.can_resume(data):
+        data = make()
     contents = Components(data, outputs, types, paths)
     contents.check(must_be_full=missing == "error")
     order = functools.partial(shard_indices, counts_by_shard(data))
