@@ -7,14 +7,17 @@ Where even the way to a sample's only file is costly, its name is read from the 
 
 import contextlib
 import functools
+import inspect
 import io
 import os
 import pickle
 import struct
+import sys
 import time
 import zlib
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -166,6 +169,7 @@ class _Learner:
                 stops += 1
                 if stops > _MOST_SWALLOWED:  # a bare `except:` that tries again for ever
                     os._exit(1)
+                _stop_the_caller()
                 raise _Stop
             return supply(paths.index(path), path)
 
@@ -178,7 +182,9 @@ class _Learner:
         except _Stop:
             pass
         except Exception as raised:
-            error = raised
+            error = None if stops else raised
+        finally:
+            sys.settrace(None)
         return _Trace(paths, seconds, time.thread_time() - began, error)
 
     def _real(self, place: int, path: str) -> str:
@@ -204,6 +210,28 @@ class _Learner:
                     os.write(number := libc.anonymous_file("ssdcache-stand-in"), data)
                     self._tiny[model] = f"/proc/self/fd/{number}"
         return self._tiny[model]
+
+
+def _stop_the_caller() -> None:
+    """Have _Stop raised in the code that is opening a file, if the one about to be raised is lost.
+
+    A C library turns it into a failed open, and the dataset would then retry, or drop the sample.
+    """
+    frame: FrameType | None = inspect.currentframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith("ssdcache."):
+        if frame.f_code is _Learner._trace.__code__:  # noqa: SLF001
+            return
+        frame = frame.f_back
+    if frame:
+        frame.f_trace, frame.f_trace_opcodes = _stop_unless_stopping, True
+        sys.settrace(lambda *_: None)
+
+
+def _stop_unless_stopping(frame: FrameType, event: str, details: Any) -> None:
+    sys.settrace(None)
+    frame.f_trace, frame.f_trace_opcodes = None, False
+    if event != "exception" or details[0] is not _Stop:
+        raise _Stop
 
 
 def _agree(pairs: list[tuple[_Trace, _Trace]], place: int) -> bool:
