@@ -1,13 +1,17 @@
 """Fetching ahead for datasets that cannot name their files, however they behave."""
 
 import contextlib
+import ctypes
+import fcntl
 import json
+import multiprocessing.connection
 import os
 import random
 import threading
 import time
 import types
 
+import cv2
 import numpy as np
 import psutil
 import pytest
@@ -15,7 +19,7 @@ import torch
 from torch.utils import data
 
 import ssdcache
-from ssdcache._enable import probe
+from ssdcache._enable import probe, state
 from tests.support.files import contents_of, number_in, numbered, write
 from tests.support.processes import wait_until
 
@@ -320,5 +324,146 @@ def test_probing_rests_on_cached_data_and_wakes_at_the_first_miss(source, monkey
         (source.path / "c00/000000.jpg").read_bytes()
         for (number,) in data.DataLoader(Files(source.path), sampler=order, collate_fn=list):
             if number == 1:
+                time.sleep(0.01)  # the counters are looked at only so often
+            if number == 2:
                 assert len(told) < 2000
                 wait_until(lambda: source.peek("opens") == COUNT)
+
+
+@pytest.fixture
+def forks(monkeypatch):
+    def fork():
+        made.append(1)
+        return real()
+
+    made, real = [], os.fork
+    monkeypatch.setattr(os, "fork", fork)
+    return made
+
+
+class Backwards:
+    def __iter__(self):
+        return reversed(range(COUNT))
+
+
+@pytest.mark.parametrize("sampler", [None, Backwards()], ids=["torch's", "own"])
+def test_passes_over_cached_data_do_not_fork(source, forks, sampler):
+    def one_pass():
+        forks.clear()
+        assert len(epoch(Files(source.path), shuffle=False, sampler=sampler)) == COUNT
+        return len(forks)
+
+    with ssdcache.enable(source.path):
+        assert one_pass()
+        assert [one_pass() for _ in range(3)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("wrap", [list, lambda order: (index for index in order)])
+def test_a_later_pass_fetches_ahead_after_a_miss_and_the_next_from_its_start(source, forks, wrap):
+    def one_pass(start, steps_unaided):
+        order = wrap(range(start, start + 10))
+        for step, _ in enumerate(data.DataLoader(Files(source.path), sampler=order)):
+            time.sleep(0.01)  # the counters are looked at only so often
+            if step == steps_unaided:
+                wait_until(lambda: source.peek("opens") == start + 10)
+
+    with ssdcache.enable(source.path):
+        one_pass(0, 0), one_pass(10, 1), one_pass(20, 0)
+
+
+def test_the_probe_ends_when_it_has_named_the_last_file(source):
+    def has_ended():
+        return not {one for one in threading.enumerate() if "scout" in one.name} - before
+
+    before = set(threading.enumerate())
+    with ssdcache.enable(source.path):
+        epoch(Files(source.path), lambda: wait_until(has_ended))
+
+
+def test_a_pass_that_a_short_lived_thread_began_is_fetched_ahead(source, monkeypatch):
+    monkeypatch.setattr("ssdcache.torch._ahead.SAMPLES_AHEAD", 8)
+    monkeypatch.setattr("ssdcache.torch._ahead._ANNOUNCED_AT_ONCE", 1)
+    with ssdcache.enable(source.path):
+        batches = iter(data.DataLoader(Files(source.path)))
+        (thread := threading.Thread(target=next, args=[batches])).start()
+        thread.join()
+        wait_until(lambda: source.peek("opens") > 8)
+        for _ in range(COUNT - 4):
+            next(batches)
+        wait_until(lambda: source.peek("opens") == COUNT)
+
+
+def test_a_sample_that_is_stopped_inside_a_lock_holds_up_nobody(source, tmp_path):
+    class Locking(Files):
+        def __getitem__(self, index):
+            fcntl.flock(lock := open(tmp_path / "lock"), fcntl.LOCK_EX | fcntl.LOCK_NB)  # noqa: SIM115
+            self.left_open = lock
+            number = super().__getitem__(index)
+            lock.close()
+            return number
+
+    (tmp_path / "lock").touch()
+    with ssdcache.enable(source.path):
+        seen = epoch(
+            Locking(source.path), lambda: wait_until(lambda: source.peek("opens") == COUNT)
+        )
+    assert sorted(seen) == list(range(COUNT))
+
+
+def in_c_unless_stopped(path):
+    """Stand for a library in C, from which an exception of ours cannot come out."""
+    if state.spy:
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(state.spy)(str(path))
+    return cv2.imread(str(path))
+
+
+@pytest.mark.parametrize("read", [lambda path: cv2.imread(str(path)), in_c_unless_stopped])
+def test_a_dataset_that_drops_unreadable_samples_is_fetched_ahead(root, mount, read):
+    class Dropping(Files):
+        def __getitem__(self, index):
+            with guard:
+                try:
+                    return int(read(self.paths[index])[0, 0, 0])
+                except Exception:
+                    del self.paths[index]
+            return self[index % len(self)]
+
+    (root / "c").mkdir()
+    for number in range(COUNT):
+        cv2.imwrite(f"{root}/c/{number:02}.png", np.full((4, 4, 3), number, np.uint8))
+    source, guard = mount(root), threading.Lock()
+    with ssdcache.enable(source.path):
+        seen = epoch(
+            Dropping(source.path), lambda: wait_until(lambda: source.peek("opens") >= COUNT)
+        )
+    assert sorted(seen) == list(range(COUNT))
+
+
+@pytest.mark.parametrize("where", ["subset", "sampler", "own sampler", "batches"])
+def test_indices_in_a_tensor_travel_without_it_and_stay_tensors(source, monkeypatch, where):
+    class NeedsTensors(Files):
+        def __getitem__(self, index):
+            return super().__getitem__(index.item())
+
+    def note(self, message):
+        sizes.append(len(message))
+        assert len(message) < 100 * COUNT
+        send(self, message)
+
+    sizes, send = [], multiprocessing.connection.Connection.send_bytes
+    monkeypatch.setattr(multiprocessing.connection.Connection, "send_bytes", note)
+    dataset, order = NeedsTensors(source.path), torch.arange(100_000)[:COUNT]
+    with ssdcache.enable(source.path):
+        batches = iter(
+            {
+                "subset": data.DataLoader(data.Subset(dataset, order)),
+                "sampler": data.DataLoader(dataset, sampler=order),
+                "own sampler": data.DataLoader(dataset, sampler=iter(order)),
+                "batches": data.DataLoader(dataset, batch_sampler=order.view(-1, 1)),
+            }[where]
+        )
+        seen = [next(batches) for _ in range(2)]
+        while source.peek("opens") < COUNT and not sizes:  # the sampler's copy was slow to start
+            seen.append(next(batches))
+        wait_until(lambda: source.peek("opens") == COUNT)
+        assert torch.cat([*seen, *batches]).tolist() == list(range(COUNT)) and sizes

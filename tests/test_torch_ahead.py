@@ -1,10 +1,8 @@
 """The loader beside torch's: reading ahead must change nothing that a script can see."""
 
 import itertools
-import multiprocessing
 import pickle
 import random
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +12,6 @@ from torch.utils import data
 
 import ssdcache
 from ssdcache.torch import DataLoader, DistributedSampler
-from ssdcache.torch._sandbox import Sandbox
 from tests.support.files import numbered
 from tests.support.processes import free_port, result, start
 
@@ -103,37 +100,6 @@ def test_an_order_that_cannot_be_foreseen_is_reported_once(warned):
         pass
     (warning,) = warned()
     assert "Unforeseeable are not fetched ahead" in warning
-
-
-def test_the_sandbox_leaves_no_trace(tmp_path):
-    (tmp_path / "kept").write_bytes(b"abcdef")
-    counter, tensor = multiprocessing.Value("i", 0), torch.zeros(3).share_memory_()
-
-    def meddle(connection):
-        counter.value += 1
-        tensor.add_(1)
-        for deed in (
-            lambda: (tmp_path / "new").write_bytes(b"x"),
-            lambda: torch.save(tensor, tmp_path / "saved"),
-            lambda: (tmp_path / "folder").mkdir(),
-            lambda: (tmp_path / "kept").rename(tmp_path / "moved"),
-            lambda: (tmp_path / "kept").unlink(),
-            lambda: subprocess.run(["touch", tmp_path / "touched"]),
-            lambda: file.write(b"x"),
-        ):
-            try:
-                deed()
-            except (OSError, RuntimeError):
-                continue
-        connection.send((file.read(2), counter.value))
-
-    with open(tmp_path / "kept", "r+b", buffering=0) as file:
-        file.read(1)
-        sandbox = Sandbox(meddle)
-        assert sandbox.connection.recv() == (b"bc", 1)
-        assert file.read() == b"bcdef"
-    assert (counter.value, tensor.sum()) == (0, 0)
-    assert [path.name for path in tmp_path.iterdir()] == ["kept"]
 
 
 @pytest.mark.parametrize("workers", [0, 1])

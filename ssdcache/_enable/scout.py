@@ -1,27 +1,29 @@
 """Fetching ahead for datasets that cannot name their files: the trainer's side.
 
-For each pass, a sandboxed copy of the process runs `probe.serve`. A thread here gives it the coming
-indices, lends it the few real files that it asks for, and prefetches the paths that it finds.
+While a pass needs the source, a sandboxed copy of the process runs `probe.serve`. A thread here
+gives it the coming indices, lends it the few real files that it asks for, and prefetches the paths
+that it finds.
 """
 
 import contextlib
 import functools
+import operator
 import os
 import pickle
 import queue
 import threading
+import time
 import weakref
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils.data._utils import worker
 
 from ssdcache._cache import handle_of
 from ssdcache._enable import copies, probe, state
-from ssdcache._prefetch.passes import current_span, entered
+from ssdcache._prefetch.passes import State, current_span, entered
 from ssdcache._prefetch.window import SAMPLES_AHEAD
-from ssdcache._run.counters import CHECKS, FETCHES
+from ssdcache._run.counters import CHECKS, FETCHES, MISSES, SOURCE_WAIT, Counters
 from ssdcache._runtime import Runtime
 from ssdcache.torch import _ahead
 from ssdcache.torch._indices import pickled
@@ -30,47 +32,123 @@ from ssdcache.torch._sandbox import Sandbox
 _PATIENCE = 60.0  # seconds for one answer
 _AT_ONCE = 256
 _QUIET_SAMPLES = 2 * SAMPLES_AHEAD
-_RESTING_POLL = 0.05  # seconds
+_WAIT_WORTH_A_FORK = 250_000_000  # nanoseconds
+_LOOK_EVERY = 0.002  # seconds between two looks at the counters
 
 #: By id, the datasets in which a probe has found nothing to fetch, so that none is started again.
 _hopeless: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+#: For each dataset that a job has passed over: whether its next pass is likely to need the source.
+_outlooks: "weakref.WeakKeyDictionary[state.State, dict[Any, bool]]" = weakref.WeakKeyDictionary()
+
+
+class _Need:
+    """Whether a pass is worth a fork, which holds on to each page that training rewrites.
+
+    The first pass over a dataset is. It should leave all cached, so a later one waits for a miss,
+    unless the one before has shown otherwise. The need ends after a run of quiet samples, which
+    doubles each time, so that rare misses cause few forks.
+    """
+
+    def __init__(self, counters: Counters, outlooks: dict[Any, bool], dataset: Any) -> None:
+        self._counters, self._outlooks, self._dataset = counters, outlooks, dataset
+        self._is_first, self.is_felt = dataset not in outlooks, outlooks.get(dataset, True)
+        outlooks[dataset] = False
+        self._quiet_since, self._longest_quiet, self._look_at = 0, _QUIET_SAMPLES, 0.0
+        self._fetches, self._checks = counters.total(FETCHES), counters.total(CHECKS)
+        self._misses, self._waited = counters.total(MISSES), counters.total(SOURCE_WAIT)
+
+    def update(self, drawn: int) -> None:
+        if (now := time.monotonic()) < self._look_at:
+            return
+        self._look_at, total = now + _LOOK_EVERY, self._counters.total
+        fetches, checks, misses, waited = map(total, (FETCHES, CHECKS, MISSES, SOURCE_WAIT))
+        if fetches != self._fetches and not self._is_first:
+            self._outlooks[self._dataset] = True
+        if not self.is_felt:  # Checks that hold up no reader are no reason to start.
+            self.is_felt = misses != self._misses or waited > self._waited + _WAIT_WORTH_A_FORK
+            self._quiet_since = drawn
+        elif (fetches, checks) != (self._fetches, self._checks):
+            self._quiet_since = drawn
+        elif drawn > self._quiet_since + self._longest_quiet:
+            self.is_felt, self._misses, self._waited = False, misses, waited
+            self._longest_quiet *= 2
+        self._fetches, self._checks = fetches, checks
 
 
 class Scout(_ahead.Audience):
     def __init__(self, dataset: Any, current: state.State) -> None:
         super().__init__(dataset)
         self._state, self._parts = current, _ahead.parts(dataset)
+        self._has_own_prefetch = any(map(_ahead.can_prefetch, self._parts))
+        self._need: _Need | None = None
         self._work: queue.SimpleQueue[Any] | None = None
+        self._end_work: Callable[[], object] = lambda: None
+        self._can_fork = True
 
     def is_listening(self) -> bool:
         return bool(self._state.cache) and any(id(part) not in _hopeless for part in self._parts)
+
+    def is_resting(self, drawn: int) -> bool:
+        if self._need is None:
+            # Many scripts make their dataset anew for each pass, so it is not known by its id.
+            kind = tuple((type(part), operator.length_hint(part)) for part in self._parts)
+            outlooks = _outlooks.setdefault(self._state, {})
+            self._need = _Need(_runtime_of(self._state).counters, outlooks, kind)
+        self._need.update(drawn)
+        if not self._need.is_felt:
+            self.pause()
+        return not (self._has_own_prefetch or self._may_probe)
 
     def announce(self, indices: list[Any]) -> None:
         try:
             for part, own in _ahead.split(self.dataset, indices):
                 if _ahead.can_prefetch(part):
                     part.prefetch(own)
-                elif id(part) not in _hopeless:
+                elif self._may_probe and id(part) not in _hopeless:
                     self._probe(part, own)
         except Exception as error:  # the script never asked for this call
             self.give_up(f"{type(error).__name__}: {error}")
 
+    def pause(self) -> None:
+        """Let the probe end when it has done what it was given."""
+        if self._work:
+            self._work = None
+            self._end_work()
+
     def give_up(self, reason: str) -> None:
         _explain(self._state, self._parts[0], f"were not fetched ahead: {reason}")
 
+    @property
+    def _may_probe(self) -> bool:
+        return self._can_fork and bool(self._need and self._need.is_felt)
+
     def _probe(self, part: Any, indices: list[Any]) -> None:
-        if self._work is None:
-            self._work = queue.SimpleQueue()
-            weakref.finalize(self, self._work.put, None)
-            set_up = functools.partial(_start_as_a_worker, state.this_thread.drawing)
-            sandbox = Sandbox(functools.partial(probe.serve, self._parts, set_up))
-            courier = _Courier(sandbox, self._parts, self._state)
-            options: dict[str, Any] = {"name": "ssdcache-scout", "daemon": True}
-            threading.Thread(target=courier.run, args=[self._work], **options).start()
+        work = self._work or self._start_probe()
         number, span = list(map(id, self._parts)).index(id(part)), current_span.get()
         for start in range(0, len(indices), _AT_ONCE):
             steps = span and span.cut(start, start + _AT_ONCE, len(indices))
-            self._work.put((number, indices[start : start + _AT_ONCE], steps))
+            work.put((number, indices[start : start + _AT_ONCE], steps))
+
+    def _start_probe(self) -> "queue.SimpleQueue[Any]":
+        set_up = functools.partial(_start_as_a_worker, state.this_thread.drawing)
+        try:
+            sandbox = Sandbox(functools.partial(probe.serve, self._parts, set_up))
+        except OSError:
+            self._can_fork = False
+            raise
+        work: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        courier = _Courier(sandbox, self._parts, self._state)
+        threading.Thread(
+            target=courier.run, args=[work], name="ssdcache-scout", daemon=True
+        ).start()
+        self._work, self._end_work = work, weakref.finalize(self, work.put, None)
+        return work
+
+
+def _runtime_of(current: state.State) -> Runtime:
+    """It may be closed, as it is while Python exits. Only the script's reads may reopen it."""
+    assert current.cache
+    return handle_of(current.cache).latest
 
 
 def _start_as_a_worker(iterator: Any) -> None:
@@ -98,9 +176,10 @@ class _Courier:
     def run(self, work: "queue.SimpleQueue[Any]") -> None:
         with self._kept:
             try:
-                for number, indices, span in self._worthwhile(work):
-                    with entered(span):
-                        self._ask(number, indices)
+                for number, indices, span in iter(work.get, None):
+                    if not span or span.owner.progress.state is not State.ABANDONED:
+                        with entered(span):
+                            self._ask(number, indices)
                 return
             except _Ended:
                 pass
@@ -111,38 +190,6 @@ class _Courier:
                 self._sandbox.close()
         for _ in iter(work.get, None):
             pass
-
-    def _worthwhile(self, work: "queue.SimpleQueue[Any]") -> Iterator[Any]:
-        """Yield the pieces of work, but rest while nobody needs the source.
-
-        Probing a cached dataset only takes CPU from the loader. The latest pieces are held, so
-        that the first request to the source brings the whole look-ahead back.
-        """
-        held: deque[Any] = deque()
-        requests = quiet = samples_held = 0
-        while True:
-            with contextlib.suppress(queue.Empty):
-                if (piece := work.get(timeout=_RESTING_POLL if held else None)) is None:
-                    return
-                held.append(piece)
-                samples_held += len(piece[1])
-                quiet += len(piece[1])
-            if requests != (requests := self._requests()):
-                quiet = 0
-            while held and (quiet <= _QUIET_SAMPLES or samples_held > _QUIET_SAMPLES):
-                samples_held -= len((piece := held.popleft())[1])
-                if quiet <= _QUIET_SAMPLES:
-                    yield piece
-
-    @property
-    def _runtime(self) -> Runtime:
-        """It may be closed, as it is while Python exits. Only the script's reads may reopen it."""
-        assert self._state.cache
-        return handle_of(self._state.cache).latest
-
-    def _requests(self) -> int:
-        counters = self._runtime.counters
-        return counters.total(FETCHES) + counters.total(CHECKS)
 
     def _ask(self, number: int, indices: list[Any]) -> None:
         connection, cache = self._sandbox.connection, self._state.cache
@@ -175,7 +222,7 @@ class _Courier:
         return local or os.fspath(path)
 
     def _stop_if_ended(self) -> None:
-        if self._state.is_finished or self._runtime.state.closed:
+        if self._state.is_finished or _runtime_of(self._state).state.closed:
             raise _Ended
 
     def _fail(self, number: int, reason: str) -> None:

@@ -22,7 +22,8 @@ from ssdcache.torch._indices import flat, pickled
 from ssdcache.torch._sandbox import Sandbox
 
 _SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor)
-_FIRST_GUESS_WAIT = 1.0  # seconds
+_FIRST_STEP_WAIT = 1.0  # seconds in all
+_NEXT_MESSAGE_WAIT = 0.005  # seconds, which only a slow sampler exceeds
 _SENT_AT_ONCE = 256  # samples
 #: A fork ends after so many samples, since it holds on to each page that training rewrites.
 SAMPLES_OF_A_FORK = 1 << 18
@@ -101,7 +102,7 @@ class ForkedCopy:
         self._sandbox = Sandbox(functools.partial(_report, batches, batched))
         self._messages: deque[bytes] = deque()
         self._batches: deque[list[Any]] = deque()
-        self._first_due: float | None = time.monotonic() + _FIRST_GUESS_WAIT
+        self._wait_until = time.monotonic() + _FIRST_STEP_WAIT
 
     @property
     def has_ended(self) -> bool:
@@ -113,20 +114,26 @@ class ForkedCopy:
         return self._batches.popleft() if self._batches else None
 
     def keep_up(self) -> None:
-        """Receive all that has come, however early, so that the fork can end."""
-        connection = self._sandbox.connection
-        wait = max(0, self._first_due - time.monotonic()) if self._first_due else 0
-        self._first_due = None
+        """Receive all that has come, however early, so that the fork can end.
+
+        The first step waits for a quick sampler's end, before training can rewrite any page.
+        """
+        connection, wait = self._sandbox.connection, _FIRST_STEP_WAIT
+        until, self._wait_until = self._wait_until, 0.0
         try:
-            while not connection.closed and connection.poll(wait):
+            while not connection.closed and connection.poll(min(wait, _left(until))):
                 self._messages.append(connection.recv_bytes())
-                wait = 0
+                wait = _NEXT_MESSAGE_WAIT
         except (EOFError, OSError):
             self.close()
 
     def close(self) -> None:
         self._sandbox.connection.close()
         self._sandbox.close()
+
+
+def _left(until: float) -> float:
+    return max(0, until - time.monotonic())
 
 
 def _report(batches: Iterator[Any], batched: bool, connection: Connection) -> None:

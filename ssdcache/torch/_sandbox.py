@@ -1,21 +1,21 @@
 """A forked copy of this process, in which the user's code can run without leaving a trace.
 
 A fork keeps changes to memory, random generators included, to itself. What it would still share
-is cut off here: file offsets, sockets, shared memory, signal handlers and writing to files.
+is cut off here: file offsets, locks, sockets, shared memory, signal handlers and writing to files.
 """
 
 import builtins
 import contextlib
 import ctypes
-import errno
+import fcntl
 import gc
 import io
 import mmap
 import os
 import random
+import resource
 import signal
 import stat
-import struct
 import warnings
 import weakref
 from collections.abc import Callable
@@ -25,24 +25,19 @@ from typing import Any
 
 import torch
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS = 1, 22, 38
-_MREMAP_TO_ADDRESS = 3
-_MOST_COPIED = 1 << 20  # a larger shared mapping is made read-only instead
-_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+from ssdcache.torch import _efa, _seccomp
 
-# For each machine: the opens, with the argument that holds their flags; the calls that fail
-# (creat, openat2, execve, execveat, connect, mknod); and those that only seem to succeed (the
-# kinds of kill, truncate, rename, mkdir, rmdir, link, unlink, symlink, chmod, chown and utime).
-_SYSTEM_CALLS = {
-    "x86_64": (
-        {2: 1, 257: 2},
-        (85, 437, 59, 322, 42, 133, 259),
-        (62, 76, 82, 83, 84, 86, 87, 88, 90, 91, 92, 93, 94, 258, 260, *range(263, 267), 268, 280),
-    ),
-    "aarch64": ({56: 2}, (437, 221, 281, 203, 33), (129, 45, *range(34, 39), *range(52, 56), 88)),
-}
-_RENAMEAT2 = {"x86_64": 316, "aarch64": 276}
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_MREMAP_TO_ADDRESS, _MAP_FIXED, _MAP_NORESERVE = 3, 0x10, 0x4000
+_MOST_COPIED = 1 << 20  # bytes of a shared mapping
+_START_PATIENCE = 30.0  # seconds
+_CRASHES = (
+    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE),
+    *(signal.SIGILL, signal.SIGTRAP, signal.SIGSYS),
+)
+
+_FileId = tuple[int, bytes]  # its inode and path, since the device in /proc/self/maps may differ
 
 
 class Sandbox:
@@ -52,7 +47,11 @@ class Sandbox:
     """
 
     def __init__(self, work: Callable[[Connection], None]) -> None:
+        if _efa.forbids_forking():
+            raise OSError("this process uses EFA and cannot fork; set FI_EFA_FORK_SAFE=1")
         self.connection, theirs = Pipe()
+        their_end, lifeline = Pipe(duplex=False)
+        _lifelines.add(lifeline)
         draws = random.getstate()  # Python reseeds a forked child
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
@@ -61,7 +60,7 @@ class Sandbox:
                 pid = os.fork()
             if not pid:
                 try:
-                    _isolate(theirs.fileno())
+                    _isolate(theirs, their_end)
                     random.setstate(draws)
                     work(theirs)
                 finally:
@@ -69,11 +68,34 @@ class Sandbox:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
-        self.close = weakref.finalize(self, _end, pid, os.getpid())
+            their_end.close()
+        self.close = weakref.finalize(self, _end, pid, os.getpid(), lifeline)
+        # Until it says so, the copy keeps alive the locks on files that the script may now close.
+        if not self.connection.poll(_START_PATIENCE):
+            self.close()
+            raise TimeoutError("a forked copy of the process did not start")
+        with contextlib.suppress(EOFError):
+            self.connection.recv_bytes()
 
 
-def _end(pid: int, parent: int) -> None:
+#: A copy is killed when its pipe closes, so no other child may hold one open.
+_lifelines: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+_unreaped: set[int] = set()
+
+
+def _drop_lifelines() -> None:
+    for lifeline in list(_lifelines):
+        with contextlib.suppress(OSError):  # another thread was closing it
+            lifeline.close()
+
+
+os.register_at_fork(after_in_child=_drop_lifelines)
+
+
+def _end(pid: int, parent: int, lifeline: Connection) -> None:
     if os.getpid() == parent:
+        _lifelines.discard(lifeline)
+        lifeline.close()
         with contextlib.suppress(OSError):
             if os.waitpid(pid, os.WNOHANG) == (0, 0):
                 os.kill(pid, signal.SIGKILL)
@@ -85,61 +107,122 @@ def _end(pid: int, parent: int) -> None:
             _unreaped.discard(killed)  # another thread may have been quicker
 
 
-_unreaped: set[int] = set()
-
-
-def _isolate(kept: int) -> None:
+def _isolate(connection: Connection, lifeline: Connection) -> None:
     gc.freeze()  # the parent's garbage may have finalizers
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _crash_quietly()
+    _die_with(lifeline)
     torch.set_num_threads(1)  # OpenMP's threads did not come along
-    _unshare_memory()
-    _unshare_descriptors(kept)
+    mappings = _copy_small_mappings()
+    offsets = _descriptors(but={connection.fileno(), lifeline.fileno()})
+    # Opening files again may take a request each. The parent waits for that only if it must.
+    if not (holds_a_lock := any(map(_is_locked, offsets))):
+        connection.send_bytes(b"")
+    _unshare_mappings(mappings, _unshare_descriptors(offsets))
+    if holds_a_lock:
+        connection.send_bytes(b"")
     _discard_output()
-    _forbid_writing()
+    _seccomp.forbid_changes()
 
 
-def _prctl(*arguments: int) -> None:
-    if _libc.prctl(*map(ctypes.c_ulong, (*arguments, 0, 0, 0, 0)[:5])):
-        raise OSError(ctypes.get_errno(), "prctl failed")
+def _crash_quietly() -> None:
+    """A core would hold the whole trainer. A limit alone does not stop one that is piped."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for number in _CRASHES:
+        _libc.signal(number, _libc["_exit"])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _CRASHES)
 
 
-def _unshare_memory() -> None:
-    with open("/proc/self/maps", "rb") as maps:
-        shared = [line.split() for line in maps if b" rw-s " in line]
-    for fields in shared:
-        start, end = (int(address, 16) for address in fields[0].split(b"-"))
-        at, size = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-        is_device = fields[-1].startswith(b"/dev/") and not fields[-1].startswith(b"/dev/shm/")
-        if size.value > _MOST_COPIED or is_device:
-            _libc.mprotect(at, size, mmap.PROT_READ)
-        else:
-            copy = mmap.mmap(-1, size.value, mmap.MAP_PRIVATE)
-            _copies.append(copy)
-            address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(copy)))
-            ctypes.memmove(address, at, size.value)
-            _libc.mremap(address, size, size, _MREMAP_TO_ADDRESS, at)
+def _die_with(lifeline: Connection) -> None:
+    """PR_SET_PDEATHSIG would kill us as soon as the thread that forked has ended."""
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    if lifeline.poll():
+        os._exit(0)
+
+
+class _Mapping:
+    """A line of /proc/self/maps."""
+
+    def __init__(self, line: bytes) -> None:
+        addresses, mode, offset, _, inode, *name = line.rstrip(b"\n").split(maxsplit=5)
+        start, end = (int(address, 16) for address in addresses.split(b"-"))
+        self.start, self.size, self.offset = start, end - start, int(offset, 16)
+        self.is_writable = b"w" in mode
+        self.file: _FileId = int(inode), b"".join(name)
+
+    @property
+    def is_device(self) -> bool:
+        path = self.file[1]
+        return path.startswith(b"/dev/") and not path.startswith((b"/dev/shm/", b"/dev/zero"))
 
 
 _copies: list[mmap.mmap] = []  # kept, or Python would unmap the addresses that they have left
 
 
-def _unshare_descriptors(kept: int) -> None:
-    """Give each readable file an offset of its own, and point all else at /dev/null."""
-    nothing = os.open(os.devnull, os.O_RDWR)
-    for number in {*map(int, os.listdir("/proc/self/fd"))} - {kept, nothing}:
-        try:
-            is_file = stat.S_ISREG(os.fstat(number).st_mode)
-        except OSError:  # the listing's own
+def _copy_small_mappings() -> list[_Mapping]:
+    """Replace small shared memory, such as a semaphore, by a copy. Return the other mappings."""
+    with open("/proc/self/maps", "rb") as maps:
+        shared = [_Mapping(line) for line in maps if b" rw-s " in line or b" r--s " in line]
+    others = []
+    for mapping in shared:
+        if mapping.size > _MOST_COPIED or mapping.is_device or not mapping.is_writable:
+            others.append(mapping)
             continue
-        own = nothing
-        if is_file and number not in (1, 2):
-            with contextlib.suppress(OSError):
+        _copies.append(copy := mmap.mmap(-1, mapping.size, mmap.MAP_PRIVATE))
+        address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(copy)))
+        at, size = ctypes.c_void_p(mapping.start), ctypes.c_size_t(mapping.size)
+        ctypes.memmove(address, at, mapping.size)
+        _libc.mremap(address, size, size, _MREMAP_TO_ADDRESS, at)
+    return others
+
+
+def _unshare_mappings(mappings: list[_Mapping], descriptors: dict[_FileId, int]) -> None:
+    """Map each file again, privately. Without a descriptor for it, it can only be made read-only.
+
+    That also lets go of the parent's open file, and so of its locks.
+    """
+    for mapping in mappings:
+        at, size = ctypes.c_void_p(mapping.start), ctypes.c_size_t(mapping.size)
+        _libc.mprotect(at, size, mmap.PROT_READ)
+        if (number := descriptors.get(mapping.file)) is not None:
+            access = mmap.PROT_READ | mmap.PROT_WRITE * mapping.is_writable
+            flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE
+            _libc.mmap(at, size, access, flags, number, ctypes.c_long(mapping.offset))
+
+
+def _descriptors(but: set[int]) -> dict[int, int | None]:
+    """Return the open descriptors, with the offsets of those that read a regular file."""
+    offsets: dict[int, int | None] = {}
+    for number in {*map(int, os.listdir("/proc/self/fd"))} - but:
+        with contextlib.suppress(OSError):  # the listing's own is closed
+            is_file = stat.S_ISREG(os.fstat(number).st_mode)
+            offsets[number] = None
+            if is_file and number not in (1, 2):
                 os.read(number, 0)
-                own = os.open(f"/proc/self/fd/{number}", os.O_RDONLY)
-                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
+    return offsets
+
+
+def _is_locked(number: int) -> bool:
+    with open(f"/proc/self/fdinfo/{number}", "rb") as details:
+        return b"\nlock:" in details.read()
+
+
+def _unshare_descriptors(offsets: dict[int, int | None]) -> dict[_FileId, int]:
+    """Open each readable file again, and point all else at /dev/null. Return the files."""
+    nothing, files = os.open(os.devnull, os.O_RDWR), {}
+    for number, offset in offsets.items():
+        own = nothing
+        if offset is not None:
+            with contextlib.suppress(OSError):
+                own = os.open(link := b"/proc/self/fd/%d" % number, os.O_RDONLY)
+                os.lseek(own, offset, os.SEEK_SET)
+                files[os.fstat(own).st_ino, os.readlink(link)] = number
         os.dup2(own, number)
         if own != nothing:
             os.close(own)
+    return files
 
 
 def _discard_output() -> None:
@@ -152,25 +235,3 @@ def _discard_output() -> None:
         return real(file, mode, *arguments, **options)
 
     builtins.open = io.open = open
-
-
-def _forbid_writing() -> None:
-    """Install a seccomp filter, which binds C libraries too. It guards against accidents only."""
-    load, if_equal, if_any_bit, answer = 0x20, 0x15, 0x45, 0x06
-    allow, fail_with = 0x7FFF0000, 0x00050000
-    machine = os.uname().machine
-    opens, failing, pretended = _SYSTEM_CALLS[machine]
-    program = [(load, 0, 0, 0)]
-    for call, flags in opens.items():
-        program += [(if_equal, 0, 4, call), (load, 0, 0, 16 + 8 * flags)]
-        program += [(if_any_bit, 0, 1, _WRITING), (answer, 0, 0, fail_with | errno.EROFS)]
-        program += [(answer, 0, 0, allow)]
-    for calls, code in ((failing, errno.EPERM), ((*pretended, _RENAMEAT2[machine]), 0)):
-        for call in calls:
-            program += [(if_equal, 0, 1, call), (answer, 0, 0, fail_with | code)]
-    program.append((answer, 0, 0, allow))
-    code_buffer = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *i) for i in program))
-    header = struct.pack("HP", len(program), ctypes.addressof(code_buffer))
-    header_buffer = ctypes.create_string_buffer(header)
-    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
-    _prctl(_PR_SET_SECCOMP, 2, ctypes.addressof(header_buffer))
