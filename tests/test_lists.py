@@ -214,3 +214,11 @@ def test_a_label_with_one_spelling_keeps_it_and_its_number(root):
 def test_a_number_stays_one_beside_an_invisible_character(root):
     write(root, {"a.jpg": b"", "list": "a.jpg 10\xa0\na.jpg \u200e9\n".encode()})
     assert [y for _, y in Dataset(file_list=root / "list")] == [10, 9]
+
+
+@pytest.mark.parametrize("labels", [["Boeing 747", "Boeing 737"], ["Boeing 747", "Airbus"]])
+def test_a_text_label_after_a_tab_may_end_with_a_number(root, labels):
+    text = f"a 1.jpg\t{labels[0]}\nb.jpg\t{labels[1]}\n"
+    assert parsed(root, text) == ([("a 1.jpg", 1), ("b.jpg", 0)], labels[::-1])
+    with pytest.raises(ValueError, match="line 1: cannot tell the name from the label"):
+        parsed(root, "a.jpg\t3\t5\n")

@@ -22,7 +22,8 @@ LONGEST_LINE = 16384
 _BLOCK = 1 << 20
 _LABELS = range(-(2**31), 2**31)  # DALI's labels are int32
 
-_NUMBERED = re.compile(r"(.*\S)[ \t]+([-+]?[0-9]+)", re.ASCII)
+# After a name and a tab, the number in a label such as "Boeing 747" is part of the text.
+_NUMBERED = re.compile(rf"(?!.*{SUFFIX} *\t\s*\S+\s)(.*\S)[ \t]+([-+]?[0-9]+)", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|[0-9]*[.,][0-9]+)(?:[eE][-+]?[0-9]+)?")
 _WORDED = re.compile(rf"(.*?{SUFFIX})(?:\s*[,;]\s*|\s+)(.*)")
 _LABEL_FIRST = re.compile(
@@ -137,10 +138,11 @@ class ListFile:
     def _lines(self, blocks: Iterable[tuple[int, str]]) -> Iterator[Rows]:
         for number, block in blocks:
             pairs = [] if self._form.names_only else DALI_LINE.findall(block)
+            names = [name for name, _ in pairs]
             # The usual case, without a loop in Python.
-            if pairs and len(pairs) == block.count("\n"):
+            if pairs and len(pairs) == block.count("\n") and "\t" not in "".join(names):
                 self._checked([(number, pairs[0][0], pairs[0][1])])
-                yield Rows([name for name, _ in pairs], [int(label) for _, label in pairs])
+                yield Rows(names, [int(label) for _, label in pairs])
             else:
                 lines = enumerate(block.split("\n"), number)
                 yield self._checked([row for at, line in lines if (row := self._line(at, line))])
