@@ -47,11 +47,13 @@ def coco(reader, **order):
     return steps(pipe, 20)
 
 
-def webdataset(reader, **order):
+def webdataset(reader, others=(), **order):
     from nvidia.dali import Pipeline
 
     with tarfile.open(ROOT / "x.tar", "w", format=tarfile.GNU_FORMAT) as tar:
         tar.add(ROOT / "x", "x")
+        for name in others:
+            tar.add(ROOT / "x/a/00x.jpg", name)
     with (pipe := Pipeline(4, 1, None, seed=1)):
         pipe.set_outputs(reader(paths=str(ROOT / "x.tar"), ext="jpg", random_shuffle=True, **order))
     return steps(pipe, 30)
@@ -83,6 +85,9 @@ def main():
     assert coco(ssdcache.dali.readers.coco, placement="native") == coco(fn.readers.coco)
     ours = webdataset(ssdcache.dali.readers.webdataset, placement="native")
     assert ours == webdataset(fn.readers.webdataset)
+    expected = webdataset(fn.readers.webdataset, ["x/.jpg"])  # hidden, but a sample for DALI
+    with ssdcache.enable(ROOT):
+        assert webdataset(fn.readers.webdataset, ["x/.jpg"]) == expected != ours
     check_kept_outputs(ROOT / "kept")  # this DALI hands on the very memory that it is fed
     print(f"The drop-ins work on DALI {__version__}.")
 
