@@ -1,6 +1,7 @@
 """ImageFolder beside torchvision's, in the ways that people subclass and use that."""
 
 import copy
+import json
 import os
 import pickle
 import random
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
+from torchvision.transforms import v2
 
 import ssdcache.torch
 from tests.support.files import image_bytes, images, write
@@ -103,13 +105,31 @@ def copied_and_joined(base, root):
     return data
 
 
+def edited_by_c(base, root):
+    data = base(root)
+    list.reverse(data.imgs)
+    return data
+
+
+def wrapped_for_v2(base, root):
+    data = base(root, v2.Grayscale(), lambda label: label + 1)
+    return torchvision.datasets.wrap_dataset_for_transforms_v2(data)
+
+
+def edited_wrapped_and_pickled(base, root):
+    data = base(root, v2.Grayscale())
+    data.samples, data.targets = data.samples[::-1], data.targets[::-1]
+    return pickle.loads(pickle.dumps(torchvision.datasets.wrap_dataset_for_transforms_v2(data)))
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda base, root: base(root),
         *(some_classes, nested_and_merged_classes, every_other_sample),
         *(static_hook_with_other_extensions, members_of_a_zip, with_paths_and_a_cache_of_its_own),
-        *(repeated, edited_in_place, copied_and_joined),
+        *(repeated, edited_in_place, copied_and_joined, edited_by_c),
+        *(wrapped_for_v2, edited_wrapped_and_pickled),
     ],
 )
 def test_it_gives_what_torchvision_gives(root, make):
@@ -118,8 +138,12 @@ def test_it_gives_what_torchvision_gives(root, make):
     theirs = make(torchvision.datasets.ImageFolder, root)
     ours = make(ssdcache.torch.ImageFolder, root)
     for name in ("classes", "class_to_idx", "samples", "imgs", "targets", "extensions"):
-        assert getattr(ours, name) == getattr(theirs, name), name
-    assert repr(theirs).startswith(repr(ours))
+        assert json.dumps(getattr(ours, name)) == json.dumps(getattr(theirs, name)), name
+    assert (ours.root, repr(ours).split(" at 0x")[0]) == (
+        theirs.root,
+        repr(theirs).split(" at 0x")[0],
+    )
+    assert isinstance(ours, torchvision.datasets.DatasetFolder) and type(ours.samples) is list
 
     def pixels(batch):
         return [(np.array(image).tolist(), label) for image, label in batch]
@@ -128,18 +152,35 @@ def test_it_gives_what_torchvision_gives(root, make):
     assert expected and list(ssdcache.torch.DataLoader(ours, 4, collate_fn=pixels)) == expected
 
 
-def test_a_subclass_is_still_cached(root, mount):
+@pytest.mark.parametrize("make", [some_classes, wrapped_for_v2, edited_wrapped_and_pickled])
+def test_a_subclass_or_wrapper_is_still_cached(root, mount, make):
     source = mount(images(root, 9, 3))
-    data = some_classes(ssdcache.torch.ImageFolder, source.path)
-    for opens in (6, 0):
+    data = make(ssdcache.torch.ImageFolder, source.path)
+    for opens in (len(data), 0):
         list(ssdcache.torch.DataLoader(data, collate_fn=list))
         assert source.counters()["opens"] == opens
 
 
-def test_it_needs_no_torchvision(root):
+def test_a_state_fits_whether_or_not_the_samples_were_looked_at(root):
+    first, second = (
+        ssdcache.torch.DataLoader(ssdcache.torch.ImageFolder(images(root, 4)), collate_fn=list)
+        for _ in range(2)
+    )
+    next(iter(first))
+    assert "samples" not in vars(first.dataset) and second.dataset.samples
+    second.load_state_dict(first.state_dict())
+    assert sum(1 for _ in second) == 3
+    second.dataset.samples.reverse()
+    with pytest.raises(ValueError, match="list of files"):
+        second.load_state_dict(first.state_dict())
+
+
+def test_it_needs_no_torchvision_and_the_loader_does_not_import_it(root):
     code = """
         import sys, ssdcache
-        ssdcache.torch.ImageFolder(sys.argv[1])[0]
-        print(int("torchvision" in sys.modules))
+        ssdcache.torch.DataLoader
+        assert "torchvision" not in sys.modules
+        sys.modules["torchvision"] = None  # as if it were not installed
+        print(ssdcache.torch.ImageFolder(sys.argv[1], str)[1][1])
     """
-    assert run(code, images(root, 2)) == 0
+    assert run(code, images(root, 2)) == 1

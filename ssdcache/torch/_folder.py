@@ -1,11 +1,13 @@
-"""torchvision's ImageFolder, through the cache and without torchvision."""
+"""torchvision's ImageFolder, through the cache."""
 
 import functools
 import io
+import operator
 import os
-from collections.abc import Callable, Iterable, MutableSequence, Sequence
+from collections import UserList
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch.utils.data
@@ -18,73 +20,43 @@ from ssdcache._samples.table import Format
 from ssdcache._samples.trees import Rules
 from ssdcache._store.packs import Bytes, Packs
 
+try:
+    from torchvision import datasets as _vision
+except (ImportError, RuntimeError):  # it is absent, or was built for another torch
+    _vision = None
+
+if TYPE_CHECKING or _vision is None:
+    _Base = torch.utils.data.Dataset[tuple[Any, Any]]
+else:
+    _Base = _vision.ImageFolder
+
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _FOLDERS_AT_ONCE = 32
 
 Sample = tuple[str, int]
 
 
-class _Samples(MutableSequence[Sample]):
-    """The (path, label) pairs, made when asked for so that workers need no copy of them.
+def _path(top: str, name: str) -> str:
+    """In an object store, a name may start with a slash or be a URL."""
+    return name if "://" in name else os.path.join(top, "") + name
 
-    It acts as torchvision's list does, and becomes one when it is first changed.
-    """
 
+def _pairs(data: Dataset, top: str) -> list[Sample]:
+    manifest = samples_of(data).manifest
+    names = map(os.fsdecode, manifest.names(np.arange(len(manifest))))
+    return [(_path(top, name), y) for name, y in zip(names, manifest.labels.tolist())]
+
+
+class _Samples(UserList[Sample]):
+    """What `samples` is in the pickles of 0.1.0."""
+
+    _data: Dataset
+    _root: str
     changed: list[Sample] | None = None
 
-    def __init__(self, data: Dataset, root: str) -> None:
-        self._data, self._root = data, root
-
-    def __len__(self) -> int:
-        return len(self._data if self.changed is None else self.changed)
-
-    def __getitem__(self, index: Any) -> Any:
-        if self.changed is not None:
-            return self.changed[index]
-        if isinstance(index, slice):
-            return [self[one] for one in range(len(self))[index]]
-        name = self._data.name(index)  # in an object store, it may start with a slash or be a URL
-        path = name if "://" in name else os.path.join(self._root, "") + name
-        return path, int(samples_of(self._data).manifest.labels[index])
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._list()[index] = value
-
-    def __delitem__(self, index: Any) -> None:
-        del self._list()[index]
-
-    def insert(self, index: int, value: Sample) -> None:
-        self._list().insert(index, value)
-
-    def sort(self, **options: Any) -> None:
-        self._list().sort(**options)
-
-    def copy(self) -> list[Sample]:
-        return list(self)
-
-    __copy__ = copy
-
-    def __add__(self, other: Iterable[Sample]) -> list[Sample]:
-        return [*self, *other]
-
-    def __radd__(self, other: Iterable[Sample]) -> list[Sample]:
-        return [*other, *self]
-
-    def __mul__(self, times: int) -> list[Sample]:
-        return list(self) * times
-
-    __rmul__ = __mul__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
-
-    def __repr__(self) -> str:
-        return repr(list(self))
-
-    def _list(self) -> list[Sample]:
-        if self.changed is None:
-            self.changed = list(self)
-        return self.changed
+    @functools.cached_property
+    def data(self) -> list[Sample]:  # type: ignore[override]
+        return _pairs(self._data, self._root) if self.changed is None else self.changed
 
 
 class _Pillow:
@@ -106,6 +78,13 @@ def _decode(data: bytes | Bytes, path: Callable[[], object]) -> Any:
         raise type(error)(f"Cannot decode {path()}: {error}") from error
 
 
+def _both(transform: Any, target_transform: Any) -> Any:
+    """Return torchvision's `transforms`, which its v2 wrapper calls in place of the two."""
+    if _vision is None or (transform is None and target_transform is None):
+        return None
+    return _vision.vision.StandardTransform(transform, target_transform)
+
+
 def _walk(folder: str) -> list[str]:
     found = sorted(os.walk(folder, followlinks=True))
     return [os.path.join(at, name) for at, _, names in found for name in sorted(names)]
@@ -119,14 +98,16 @@ def _refuse_empty(classes: Iterable[str], root: object) -> None:
         )
 
 
-class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
+class ImageFolder(_Base):
     """Images in a folder for each class, listed and labelled as torchvision does.
 
     A `loader` is given the path of a local copy. Changing `samples` changes what is read.
     """
 
     cache: Cache
-    _listed: _Samples | None = None
+    samples: list[Sample]
+    imgs: list[Sample]
+    targets: list[int]
 
     def __init__(
         self,
@@ -139,18 +120,21 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         *,
         cache: Cache | None = None,
     ) -> None:
-        self.root = os.path.expanduser(os.fsdecode(root))
+        self._listed_in = os.path.expanduser(os.fsdecode(root))
+        self.root = root if isinstance(root, os.PathLike) else self._listed_in
         self.transform, self.target_transform = transform, target_transform
+        self.transforms = _both(transform, target_transform)
         self.extensions = None if is_valid_file else _EXTENSIONS
-        self.samples: Sequence[Sample]
+        self._listed: list[Sample] | None = None  # the list that was made of `_data`
+        self._unedited: tuple[Sample, ...] = ()  # what that held at first
         hooks = (getattr(self.find_classes, "__func__", None), self.make_dataset)
         if hooks == (ImageFolder.find_classes, ImageFolder.make_dataset):
             self._list_through(cache, root, is_valid_file, allow_empty)
         else:
             self._cache = Cache() if cache is None else cache
-            folder: Any = root if isinstance(root, os.PathLike) else self.root
+            folder: Any = self.root
             self.classes, self.class_to_idx = self.find_classes(folder)
-            self.samples = self.make_dataset(
+            self.samples = self.imgs = self.make_dataset(
                 folder,
                 class_to_idx=self.class_to_idx,
                 extensions=self.extensions,
@@ -160,7 +144,6 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
             self.targets = [sample[1] for sample in self.samples]
         vars(self).setdefault("cache", self._cache)  # subclasses often have one of their own
         self.loader = loader or _Pillow(self._cache)
-        self.imgs = self.samples
 
     def find_classes(self, directory: str | os.PathLike[str]) -> tuple[list[str], dict[str, int]]:
         """Return the classes, and each one's label. A subclass may override this."""
@@ -192,44 +175,59 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
             _refuse_empty((name for name in names if not found[name]), top)
         return [(path, class_to_idx[name]) for name in names for path in found[name]]
 
-    @functools.cached_property
-    def targets(self) -> list[int]:
-        return samples_of(self._data).manifest.labels.tolist()  # type: ignore[no-any-return]
+    def __getattr__(self, name: str) -> Any:
+        """Make the lists only if they are asked for: those of a million samples take 200 MB."""
+        if name == "targets" and "_data" in vars(self):
+            self.targets = samples_of(self._data).manifest.labels.tolist()
+        elif name in ("samples", "imgs") and "_data" in vars(self):
+            self._make_samples()
+        return object.__getattribute__(self, name)
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self._data if self._is_untouched else self.samples)
 
     def __getitem__(self, index: int) -> tuple[Any, Any]:
-        if self._is_as_listed and self._uses_pillow:
+        if self._uses_pillow and self._is_as_listed([index]):
             return self._decoded(index, *read_sample(self._data, index, Packs.copies))
-        path, label = self.samples[index]
+        path, label = self._sample(index)
         if self._uses_pillow:
             return self._transformed(_Pillow(self._cache)(path), label)
         return self._transformed(self.loader(self._local(path)), label)
 
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, Any]]:
         is_plain = type(self).__getitem__ is ImageFolder.__getitem__ and self._uses_pillow
-        if not (is_plain and self._is_as_listed):
+        if not (is_plain and self._is_as_listed(indices)):
             return [self[index] for index in indices]
         pairs = read_samples(self._data, indices, Packs.copies)
         return [self._decoded(index, *pair) for index, pair in zip(indices, pairs)]
 
     def prefetch(self, indices: Iterable[int]) -> None:
-        count = len(self.samples)
+        count, indices = ImageFolder.__len__(self), list(indices)
         if len(self) != count:  # a subclass that repeats or pairs its samples
             indices = [index for index in indices if index < count]
-        if self._is_as_listed:
+        if self._is_as_listed(indices):
             self._data.prefetch(indices)
         else:
             paths = (self.samples[index][0] for index in indices)
             self._cache.prefetch(path for path in paths if isinstance(path, str | os.PathLike))
 
-    def __repr__(self) -> str:
-        lines = [f"Dataset {type(self).__name__}", f"Number of datapoints: {len(self)}"]
-        return "\n    ".join([*lines, f"Root location: {self.root}"])
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_cache": state.get("cache")} | state)  # 0.1.0 had only `cache`
+        vars(self).update(state)
+        if "_listed_in" not in state:
+            self._upgrade()
+
+    def _upgrade(self) -> None:
+        """Make what 0.1.0 pickled into what `__init__` makes."""
+        own, self._listed, self._unedited = vars(self), None, ()
+        self._listed_in = own["root"]
+        own.setdefault("_cache", own.get("cache"))
+        own.setdefault("transforms", _both(self.transform, self.target_transform))
+        for name in ("samples", "imgs"):
+            if isinstance(old := own[name], _Samples):
+                if old.changed is None and old._data is own.get("_data"):  # noqa: SLF001
+                    del own[name]
+                else:
+                    own[name] = old.data
 
     def _list_through(
         self,
@@ -245,7 +243,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
         self._cache, self.classes = self._data.cache, self._data.classes
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         if is_valid_file:
-            pairs = enumerate(_Samples(self._data, self.root))
+            pairs = enumerate(_pairs(self._data, self._listed_in))
             kept = [
                 (self._data.name(i), label) for i, (path, label) in pairs if is_valid_file(path)
             ]
@@ -256,12 +254,36 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
                 samples_of(self._data).manifest.labels, minlength=len(self.classes)
             )
             _refuse_empty((self.classes[i] for i in np.flatnonzero(counts == 0)), self.root)
-        self.samples = self._listed = _Samples(self._data, self.root)
+        if type(self) is not ImageFolder:  # it may well read them in each worker
+            self.samples = self.imgs = self._make_samples()
+
+    def _make_samples(self) -> list[Sample]:
+        samples = _pairs(self._data, self._listed_in)
+        for name in ("samples", "imgs"):
+            vars(self).setdefault(name, samples)
+        self._listed, self._unedited = samples, tuple(samples)
+        return samples
 
     @property
-    def _is_as_listed(self) -> bool:
-        listed = self._listed
-        return listed is not None and self.samples is listed and listed.changed is None
+    def _is_untouched(self) -> bool:
+        return type(self) is ImageFolder and "samples" not in vars(self)
+
+    def _is_as_listed(self, indices: Iterable[int] | None = None) -> bool:
+        """Tell whether these samples, or all, are still those of `_data`."""
+        if self._is_untouched:
+            return True
+        samples, unedited = self.samples, self._unedited
+        if samples is not self._listed or len(samples) != len(unedited):
+            return False
+        if indices is None:
+            return all(map(operator.is_, samples, unedited))
+        return all(samples[index] is unedited[index] for index in indices)
+
+    def _sample(self, index: int) -> Sample:
+        if not self._is_untouched:
+            return self.samples[index]
+        path = _path(self._listed_in, self._data.name(index))
+        return path, int(samples_of(self._data).manifest.labels[index])
 
     @property
     def _uses_pillow(self) -> bool:
@@ -269,7 +291,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
 
     @property
     def _manifest(self) -> Manifest | None:
-        return samples_of(self._data).manifest if self._is_as_listed else None
+        return samples_of(self._data).manifest if self._is_as_listed() else None
 
     def _local(self, path: Any) -> Any:
         """Return a local copy's path, unless the name is one that only the loader understands."""
@@ -279,7 +301,7 @@ class ImageFolder(torch.utils.data.Dataset[tuple[Any, Any]]):
             return path
 
     def _decoded(self, index: int, data: bytes | Bytes, label: int) -> tuple[Any, Any]:
-        return self._transformed(_decode(data, lambda: self.samples[index][0]), label)
+        return self._transformed(_decode(data, lambda: self._sample(index)[0]), label)
 
     def _transformed(self, image: Any, label: int) -> tuple[Any, Any]:
         return (
