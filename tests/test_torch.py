@@ -190,6 +190,7 @@ def test_resume_at_any_step_twice_with_other_workers(root, stop):
     found = list(itertools.islice(first, stop))
     second, third = loader(data, workers=1), loader(data)
     second.load_state_dict(saved(first))
+    second.sampler.set_epoch(3)
     found += itertools.islice(second, 2)
     third.load_state_dict(saved(second))
     third.sampler.set_epoch(3)

@@ -125,7 +125,7 @@ def _batches(iterator: Any) -> Iterator[Any] | None:
     from ssdcache.torch import _ahead, _order
 
     current, dataset, sampler = state.current, iterator._dataset, iterator._index_sampler
-    if not current or state.spy or isinstance(sampler, _order.Order | _ahead.Announced):
+    if not current or state.spy or isinstance(sampler, _order.Order):
         return None
     if isinstance(dataset, IterableDataset):
         _ahead.audience_for(dataset).give_up("an iterable dataset does not tell its order")

@@ -18,7 +18,7 @@ from ssdcache._prefetch.window import SAMPLES_AHEAD
 from ssdcache.torch._copies import ForkedCopy, LocalCopy, copy_of
 from ssdcache.torch._indices import can_look_into, flat, values
 
-__all__ = ["Announced", "Audience", "audience_for", "copy_of", "flat", "parts", "read_ahead"]
+__all__ = ["Audience", "audience_for", "copy_of", "flat", "parts", "read_ahead"]
 
 log = logging.getLogger("ssdcache")
 
@@ -107,23 +107,6 @@ def read_ahead(
     if not audience.is_listening():
         return batches
     return _ReadAhead(batches, audience, batched, foresee, iter(following))
-
-
-class Announced:
-    """A sampler that announces its indices ahead, and otherwise is the one that it wraps."""
-
-    def __init__(self, sampler: Any, dataset: Any, batched: bool) -> None:
-        self._sampler, self._dataset, self._batched = sampler, dataset, batched
-
-    def __iter__(self) -> Iterator[Any]:
-        audience, foresee = audience_for(self._dataset), functools.partial(copy_of, self._sampler)
-        return read_ahead(iter(self._sampler), audience, batched=self._batched, foresee=foresee)
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_sampler"), name)
 
 
 class _ReadAhead:

@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.utils.data
+import xxhash
 
 from ssdcache._run.epochs import Epoch
 from ssdcache._runtime import trainers
-from ssdcache.torch import _accelerate, _ahead
-from ssdcache.torch._order import Order, Position
+from ssdcache.torch import _accelerate, _ahead, _lightning
+from ssdcache.torch._draws import Position
+from ssdcache.torch._order import Order
 
 log = logging.getLogger("ssdcache")
 
@@ -25,6 +27,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
     """
 
     _order: Order | None = None
+    _prepared: Any = None  # Accelerate's loader, if that is looped over in this one's stead
     _was_checked = False
 
     def __getattr__(self, name: str) -> Any:
@@ -34,13 +37,17 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch that was handed out."""
+        if self._prepared is not None:
+            return self._prepared.state_dict()  # type: ignore[no-any-return]
         if not getattr(self, "in_order", True):
             raise ValueError("A loader with in_order=False has no position that can be saved.")
         return self._resumable().state() if self._has_sampler else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass over the saved epoch continue from the saved position."""
-        if self._has_sampler:
+        if self._prepared is not None:
+            self._prepared.load_state_dict(state)
+        elif self._has_sampler:
             self._resumable().load(state)
 
     def __iter__(self) -> Any:
@@ -49,10 +56,27 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         if not self._has_sampler:
             self._check_for_a_cache(bool(trainers()))
             return super().__iter__()
-        order = self._resumable()
+        _lightning.adapt()
+        order, self._prepared = self._resumable(), None
         position, check = order.begin(), None if self._was_checked else self._check_for_a_cache
-        log = _EpochLog(position.epoch)
-        return _Pass(order, position, log, super().__iter__(), self.persistent_workers, check)
+        log, batches = _EpochLog(position), self._torchs_pass(position)
+        order.note_epoch(position)
+        return _Pass(order, position, log, batches, self.persistent_workers, check)
+
+    def _torchs_pass(self, at: Position) -> Iterator[Any]:
+        """torch draws a seed for the workers. Where the unbroken run drew none, we give it one.
+
+        It would otherwise move the generator that later shuffles, and the training, draw from.
+        """
+        generator = self.generator
+        if at.is_resumed or (at.loaded and at.epoch and self.persistent_workers):
+            words = (generator or torch.default_generator).initial_seed(), at.epoch, at.step
+            seed = xxhash.xxh32_intdigest(repr(words).encode())
+            self.generator = torch.Generator(torch.empty(()).device).manual_seed(seed)
+        try:
+            return super().__iter__()
+        finally:
+            self.generator = generator
 
     def _check_for_a_cache(self, is_used: bool) -> None:
         was_checked, self._was_checked = self._was_checked, True
@@ -83,8 +107,8 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 class _EpochLog:
     """Credits an epoch with what each open cache counted while it lasted."""
 
-    def __init__(self, number: int) -> None:
-        self._number, self._began = number, time.monotonic()
+    def __init__(self, position: Position) -> None:
+        self._position, self._began = position, time.monotonic()
         self._before = {runtime: runtime.stats() for runtime in trainers()}
 
     def has_reads(self) -> bool:
@@ -102,7 +126,8 @@ class _EpochLog:
             if samples and runtime.monitor:
                 name = ", ".join(runtime.monitor.datasets) or "the data"
                 waits = change["source_wait_s"], change["ssd_wait_s"]
-                runtime.monitor.tick(Epoch(name, self._number, samples, hits, seconds, *waits))
+                number = self._position.epoch
+                runtime.monitor.tick(Epoch(name, number, samples, hits, seconds, *waits))
         self._before = {}
 
 
@@ -138,6 +163,10 @@ class _Pass:
         except Exception:  # a script that carries on has passed this batch too
             position.advance()
             raise
+        finally:
+            self._order.note_epoch(position)
+            if position.is_astray:
+                _refuse_another_order(position)
         position.advance()
         if check := self._check_for_a_cache:
             self._check_for_a_cache = None
@@ -146,3 +175,12 @@ class _Pass:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batches, name)
+
+
+def _refuse_another_order(at: Position) -> None:
+    cause = "the sampler gives another order than when the state was saved"
+    remedy = "Seed it by the epoch, or use ssdcache.torch.DistributedSampler."
+    if not (at.loaded and at.loaded.get(_lightning.UNASKED)):
+        raise ValueError(f"Cannot resume: {cause}. {remedy}") from None
+    at.is_astray = False
+    log.warning("Epoch %d goes on with a new shuffle, since %s. %s", at.epoch, cause, remedy)
