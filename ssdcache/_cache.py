@@ -24,7 +24,8 @@ class Cache:
     A setting left at None comes from its SSDCACHE_ variable, then from its default.
 
     Making a cache starts a run. A file's first use in a run checks it against the source, unless
-    `immutable` is set. Forked and pickled copies belong to the same run.
+    `immutable` is set, and each epoch of a loader looks for changes again. Forked and pickled
+    copies belong to the same run.
     """
 
     def __init__(

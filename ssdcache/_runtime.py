@@ -19,6 +19,7 @@ from ssdcache._fetch.pool import Pool
 from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.throttle import Throttle
 from ssdcache._prefetch.client import HelperClient
+from ssdcache._recheck.passes import Passes
 from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._run.epochs import OpenEpochs
 from ssdcache._run.memory import RunMemory
@@ -52,6 +53,9 @@ class Runtime:
         self.local_files = LocalFiles(self.reader, self.store, self.state, self.counters)
         self.resolver = Resolver(self.reader, self.store, self.state, self.backends)
         self.helper = HelperClient(run, self.state, memory.descriptor, self.notices.warn)
+        self._passes = Passes(
+            run.id, memory, self.context, self.reader, self.backends.posix, health, self.notices
+        )
         self.monitor: Monitor | None = None  #: only the trainer has one
 
     @classmethod
@@ -70,14 +74,21 @@ class Runtime:
             store.reclaimer.make_room(0, Use.SPARE)
         watched = (runtime.counters, runtime.notices, runtime.epochs)
         runtime.monitor = Monitor(store, *watched, state.started)
+        if state.freshness().prolog:  # whose checks are older than the run
+            runtime.begin_pass()
         return runtime
 
     def lister(self, recipe: Recipe) -> Lister:
         on_listed = self.monitor.add_dataset if self.monitor else lambda _: None
-        return Lister(recipe, self.reader, self.resolver, self.store, self.backends, on_listed)
+        parts = (self.reader, self.resolver, self.store, self.backends)
+        return Lister(recipe, *parts, on_listed, self._passes.check)
 
-    def begin_pass(self, reader: int = 0, epoch: int = 0) -> None:
-        """Note that a loader begins an epoch. A DALI `reader` says so at each step."""
+    def begin_pass(self, reader: int = 0, epoch: int = 0, is_restart: bool = False) -> None:
+        """Check the source again before an epoch. A DALI `reader` names its epoch at each step."""
+        if reader:
+            self._passes.check_once(reader, epoch, is_restart)
+        else:
+            self._passes.check()
 
     def stats(self) -> dict[str, float]:
         self.notices.show()
@@ -166,6 +177,11 @@ def _enter(run: Run, since: int, memory: RunMemory | None) -> Runtime:
 def trainers() -> list[Runtime]:
     """Return the open runs that this process began."""
     return [handle.latest for handle in set(_by_run.values()) if handle.is_trainer]
+
+
+def open_runs() -> list[Runtime]:
+    """Return the runs that this process can read through, whoever began them."""
+    return [one.runtime for one in set(_by_run.values()) if not one.latest.state.closed]
 
 
 _by_run: "weakref.WeakValueDictionary[int, Handle]" = weakref.WeakValueDictionary()

@@ -209,7 +209,7 @@ def test_the_prologs_check_counts_for_its_job_until_a_refresh(public, mount):
         assert site.run("srun", "-wnode1", sys.executable, "-c", train) == "40\n"
 
 
-def test_the_prologs_check_covers_only_what_it_checked(root, cache_dir, monkeypatch):
+def test_what_changes_after_the_prologs_check_is_seen(root, cache_dir, monkeypatch):
     write(root, {"warmed/old": b"1", "warmed/checked": b"1", "other/file": b"1"})
     paths = [root / name for name in ("warmed/old", "warmed/checked", "other/file")]
     Cache().read(paths[0])
@@ -219,7 +219,7 @@ def test_the_prologs_check_covers_only_what_it_checked(root, cache_dir, monkeypa
     for path in paths:
         path.write_bytes(b"22")
     write(root, {"warmed/new": b"3"})
-    assert [bytes(Cache().read(path)) for path in paths] == [b"22", b"1", b"22"]
+    assert [bytes(Cache().read(path)) for path in paths] == [b"22"] * 3
 
 
 def test_a_note_counts_for_one_attempt_of_one_users_job(tmp_path, monkeypatch):

@@ -68,7 +68,8 @@ def _new_pass(real: Any) -> Any:
     def __iter__(self: Any) -> Any:
         from ssdcache._cache import runtime_of
 
-        if state.current and not state.spy and (cache := state.current.cache):
+        cache = state.current.cache if state.current and not state.spy else None
+        if cache and not hasattr(self, "_resumable"):  # our own loader has just done so
             runtime_of(cache).begin_pass()
         return real(self)
 

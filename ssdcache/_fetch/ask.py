@@ -1,5 +1,6 @@
 """Putting one request to the source. This runs in the threads of the pool."""
 
+import os
 import time
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from ssdcache._fetch.parts import completed
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat
-from ssdcache._source.posix import real_folder
+from ssdcache._source.posix import real_folder, version_of_folder
 from ssdcache._source.source import Backends, is_silence, retrying
 from ssdcache._store.entry import LARGEST_PACKED, NOTHING, PART_SIZE, Entry
 from ssdcache._store.store import Store
@@ -95,10 +96,16 @@ class Asker:
                     return Stat(known.length, version), None
                 data = backend.list(ref.location).encode()
                 return Stat(len(data), version), data
+            if kind is Kind.VERSION and backend is posix:
+                return posix.look_again(ref.location), None
+            if kind is Kind.VERSION:
+                return backend.read(ref.location, lambda _: False, True)
             if kind is Kind.LISTING:
+                version = posix.folder_version(ref.location, False) if backend is posix else 0
                 data = backend.list(ref.location).encode()
             elif kind is Kind.FOLDER:
                 data = real_folder(ref.location)
+                version = version_of_folder(os.stat(data))
             elif ref.is_whole:
                 return backend.read(ref.location, wanted, bool(known.version) or kind is Kind.SIZE)
             else:
@@ -119,7 +126,7 @@ class Asker:
                 if kind is Kind.PART or wanted(stat):
                     return stat, read(ref.location, file, ref.offset, ref.length)
                 return stat, None
-            return Stat(len(data), 0), data
+            return Stat(len(data), version), data
 
         def again(attempt: int, error: OSError) -> bool:
             if request.done or (isinstance(error, ChangedError) and not ref.is_whole):

@@ -104,6 +104,8 @@ class Committer:
         store = self._store
         if error or request.kind is Kind.SIZE:
             return Entry(length=stat.size)
+        if request.kind is Kind.VERSION:
+            return Entry(0, stat.size, 0, stat.version, asked)
         is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
         if is_same and known.is_stored:
             if known.is_standalone and known.version != stat.version:
@@ -147,7 +149,8 @@ class Committer:
             is_gone = reply.error.errno in (errno.ENOENT, errno.ENOTDIR)
             is_outdated = reply.request.outdated.is_stored and reply.request.is_outdated(now)
             return NOTHING if is_gone or is_outdated else now.unclaimed()
-        if not (now.is_stored and reply.known.is_stored and entry.pack == reply.known.pack):
+        is_confirmed = (entry.pack, entry.offset) == (reply.known.pack, reply.known.offset)
+        if not (now.is_stored and reply.known.is_stored and is_confirmed):
             self._counters.row[REPLACED] += now.is_kept
         elif now.same_contents(reply.known):  # the copy that was checked, which may have moved
             return now.confirmed(entry.version, entry.checked)

@@ -99,6 +99,9 @@ class DemandFetcher(Fetcher):
             is_down = entry.is_stored and self._health.is_down(request.ref.location)
             if is_down and not request.done and self._serve_unchecked(request, entry):
                 self._give_up(request)
+        self._drop_the_done()
+
+    def _drop_the_done(self) -> None:
         for queue in (self._awaited, self.todo):
             unfinished = [request for request in queue if not request.done]
             queue.clear()

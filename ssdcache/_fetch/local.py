@@ -37,7 +37,7 @@ class LocalFiles:
 
     def paths(self, refs: Sequence[Ref]) -> list[Path]:
         """Return a whole, checked local file for each ref, fetching them all in parallel."""
-        reader, since = self._reader, self._state.since
+        reader, since = self._reader, max(self._state.since, self._state.changed)
         requests = [
             reader.request(ref, Goal.LOCAL)
             for ref in dict.fromkeys(refs)

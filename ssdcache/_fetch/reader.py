@@ -83,7 +83,7 @@ class Reader:
         return keys_of(refs, self._backends)
 
     def about(self, kind: Kind, location: bytes) -> Request:
-        """Return a request for a listing, a resolved folder or a size."""
+        """Return a request for a listing, a resolved folder, a size or a version."""
         key = xxh3_128_digest(kind.name.encode() + self._backends.key(location))
         return Request(Ref(location), key, kind)
 

@@ -18,13 +18,14 @@ from ssdcache._store.packs import Bytes
 
 
 class Kind(Enum):
-    """The names of the last three are part of their keys."""
+    """The names of the last four are part of their keys."""
 
     FILE = "the file"
     PART = "part of the file"
     LISTING = "the listing of"
     FOLDER = "the folder"
     SIZE = "the size of"
+    VERSION = "the version of"  #: a file, or a mounted folder, whose location ends in a slash
 
 
 class Goal(Enum):

@@ -19,7 +19,7 @@ from ssdcache._store.appender import Address
 from ssdcache._store.entry import OVERFLOWED, Entry
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File, padded
+from ssdcache._store.writer import File, name_record, padded
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0  # seconds, doubling, while nothing at all has room
 _USABLE = 0.9  # of the slice; the rest is for the open pack's end, and for sizes guessed wrong
@@ -49,6 +49,7 @@ class Overflow:
     def append(self, files: Sequence[File]) -> list[Address | None]:
         if not self._packs:
             self._excuse_all()
+        self._state.name_ahead(b"".join(name_record(key, 0, name) for key, name, _ in files))
         addresses = self._store.overflow.append(files)
         for file, address in zip(files, addresses):
             if address:

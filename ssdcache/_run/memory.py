@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 from ssdcache._base import libc
 
-_KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256}
+_KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256, "passes": 4, "ahead": 4096}
 _LOCK_TRIES, _LOCK_PAUSE = 100, 0.0002  # it is held for microseconds, unless its holder is stuck
 
 
@@ -54,7 +54,7 @@ class RunMemory:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Exclude other processes, unless one is stuck: only statistics are at stake."""
+        """Exclude other processes, unless one is stuck: no byte that is read is at stake."""
         with self._mutex:
             for _ in range(_LOCK_TRIES):
                 if libc.set_lock(self.descriptor, 0):

@@ -64,9 +64,13 @@ class RunState:
     helper = _Word(3)  #: its pid
     late = _Word(4)  #: roughly how many files were not ready when a reader needed them
     unread = _Word(5)  #: roughly how many bytes passed through overflow packs without being read
+    listed = _Word(6)  #: the `since` under which a listing last gave the versions of files
+    changed = _Word(7)  #: when a pass's check last found a change
+    _named = _Word(8)  # how many bytes of names have gone through the ring
 
     def __init__(self, memory: RunMemory, prolog: PrologCheck | None = None) -> None:
         self.words, self._prolog = memory.regions["state"].cast("q"), prolog
+        self._memory, self._ring = memory, memory.regions["ahead"]
 
     def freshness(self) -> Freshness:
         since = self.since
@@ -74,6 +78,21 @@ class RunState:
         return Freshness(
             since, time.time_ns() + _CLOCK_SLACK, None if was_refreshed else self._prolog
         )
+
+    def name_ahead(self, records: bytes) -> None:
+        """Remember the latest names of files in overflow packs, which have no list of their own."""
+        size = len(self._ring)
+        records = records[-size:]
+        with self._memory.locked():
+            start = self._named % size
+            head, rest = records[: size - start], records[size - start :]
+            self._ring[start : start + len(head)], self._ring[: len(rest)] = head, rest
+            self._named += len(records)
+
+    def names_ahead(self) -> bytes:
+        """Return those records. The first may be cut short."""
+        turns, end = divmod(self._named, len(self._ring))
+        return b"".join((self._ring[end:] if turns else b"", self._ring[:end]))
 
     def is_first_use(self, entry: Entry) -> bool:
         """Tell whether this run prefetched an entry that nobody has read yet, which is a miss."""

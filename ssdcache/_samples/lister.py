@@ -77,7 +77,10 @@ class Lister:
         store: Store,
         backends: Backends,
         on_listed: Callable[[str], None],
+        check: Callable[[], None],
     ) -> None:
+        """`check` makes up for a listing that another rank made before this run began."""
+        self._check, self._launched = check, 0
         self._recipe, self._reader, self._resolver = recipe, reader, resolver
         self._store, self._backends, self._on_listed = store, backends, on_listed
         self._listed = resolver.follow_run()
@@ -140,8 +143,9 @@ class Lister:
     def _walk(self) -> Iterator[tuple[Subpath, bytes]]:
         refuse_cache_inside(self.root, self._store.settings.directory)
         self._store.runs.protect(public_name(self.root))
-        launched = 0 if self._resolver.is_refreshed else launch_time(self.root, self._listed)
-        return walk(self._reader, self.root, self._recipe.rules, launched)
+        if not self._resolver.is_refreshed:
+            self._launched = launch_time(self.root, self._listed)
+        return walk(self._reader, self.root, self._recipe.rules, self._launched)
 
     def _from_tree(self, tree: dict[Subpath, bytes]) -> Samples:
         rules, digest = self._recipe.rules, xxhash.xxh3_128()
@@ -283,6 +287,10 @@ class Lister:
         # A new listing of a folder or list file supersedes the old one. Given names supersede none.
         catalog.remember(store, f"{recipe} {number:x}" if is_given else recipe, record)
         store.index.read_ahead()
+        if len(found.versions):
+            self._resolver.trust_listing(self._listed)
+            if self._launched:
+                self._check()
         self._on_listed(show_folder(self.root))
         return Samples(self.root, found, self._listed, self._recipe.loose)
 

@@ -34,6 +34,10 @@ class Resolver:
             self._folders, self._archives, self._since = {}, None, since
         return since
 
+    def trust_listing(self, since: int) -> None:
+        """Say that copies count as fresh by the versions in a listing, so passes check them too."""
+        self._state.listed = since
+
     @property
     def is_refreshed(self) -> bool:
         return self._state.since > self._state.started

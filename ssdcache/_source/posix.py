@@ -87,7 +87,7 @@ class Posix:
     endpoint = b""
 
     def __init__(self, connections: int = MOST_LOOKUP_THREADS) -> None:
-        self._revalidator = Revalidator()
+        self._revalidator, self._checker = Revalidator(), Revalidator()
         self._lookup_threads = threading.Semaphore(min(connections - 1, MOST_LOOKUP_THREADS))
         self._planned_for: object = None
         self._ways: dict[int, tuple[int, bool]] = {}
@@ -210,15 +210,28 @@ class Posix:
 
         return self.archives.get(location, stat, open_it)
 
-    def folder_version(self, folder: bytes) -> int:
-        """Return a number that changes with a folder's entries, or 0 if none can be relied on."""
+    def folder_version(self, folder: bytes, from_the_server: bool = True) -> int:
         self._revalidator.folder(folder)
-        fetch_attributes(folder)
-        status = os.stat(folder)
-        is_new = is_unsettled(status) or abs(time.time_ns() - status.st_ctime_ns) < _CLOCK_TICK
-        if is_new or not mounts.mount_of(status).keeps_folder_times:
-            return 0
-        return mounted_version(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        if from_the_server:
+            fetch_attributes(folder)
+        return version_of_folder(os.stat(folder))
+
+    def begin_check(self) -> None:
+        """Have `look_again` revalidate the way to each folder anew."""
+        self._checker = Revalidator()
+
+    def look_again(self, location: bytes) -> Stat:
+        """Return the server's stat, as a rule for one request. Ask for a folder before its files.
+
+        A folder's location ends in a slash, and its size tells whether its times are kept.
+        """
+        if not location.endswith(b"/"):
+            found = fetch_attributes(location)
+            return found.stat if found else self.read(location, lambda _: False, True)[0]
+        self._checker.folder(parent(location[:-1]))
+        fetch_attributes(location)
+        status = os.stat(location)
+        return Stat(int(mounts.mount_of(status).keeps_folder_times), version_of_folder(status))
 
     def list(self, folder: bytes) -> Listing:
         self._revalidator.folder(folder)
@@ -238,6 +251,14 @@ class Delayed(Posix):
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
         time.sleep(3 * self._latency)
         return super().read(location, wanted, cached)
+
+
+def version_of_folder(status: os.stat_result) -> int:
+    """Return a number that changes with a folder's entries, or 0 if none can be relied on."""
+    is_new = is_unsettled(status) or abs(time.time_ns() - status.st_ctime_ns) < _CLOCK_TICK
+    if is_new or not mounts.mount_of(status).keeps_folder_times:
+        return 0
+    return mounted_version(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def real_folder(folder: bytes) -> bytes:

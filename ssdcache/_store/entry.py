@@ -31,9 +31,9 @@ ROW = struct.Struct("<16xQQQQQIIIB3xIB3x")
 #: Rows as C finds them for a batch, each with its slot. One that is not there is all zeros.
 FOUND = np.dtype(
     {
-        "names": "pack length version checked claimant kind unread slot".split(),  # noqa: SIM905
-        "formats": ["<u8", "<i8", "<u8", "<i8", "<u4", "u1", "u1", "<i8"],
-        "offsets": [16, 24, 40, 48, 60, 68, UNREAD_AT, ROW_SIZE],
+        "names": "pack length checksum version checked claimant kind unread slot".split(),  # noqa: SIM905
+        "formats": ["<u8", "<i8", "<u8", "<u8", "<i8", "<u4", "u1", "u1", "<i8"],
+        "offsets": [16, 24, 32, 40, 48, 60, 68, UNREAD_AT, ROW_SIZE],
         "itemsize": 96,
     }
 )

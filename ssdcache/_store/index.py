@@ -151,7 +151,13 @@ class Index:
         return [entry for entry, _ in found], [slot for _, slot in found]
 
     def rows(self, keys: list[bytes]) -> Rows:
-        """Like `find_all`, with no object for each. It needs the C extension."""
+        """Like `find_all`, as an array. With the C extension, no object is made for each."""
+        if not _native.IS_USED:
+            found = (
+                (*one[:5], one.claimant, one.kind, one.unread, slot)
+                for one, slot in map(self.find, keys)
+            )
+            return np.fromiter(found, FOUND, len(keys))
         table = self._table
         return np.frombuffer(_native.loops.find_items(table.for_c, keys), FOUND)
 

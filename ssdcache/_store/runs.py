@@ -25,7 +25,7 @@ class Runs:
         if not (self._run and pack):
             return
         if self._pinned is None:
-            self._pinned = self._pins(self._run)
+            self._pinned = self.pins(self._run)
         if pack not in self._pinned:
             self._pinned.add(pack)
             self._append(layout.PINS, array("Q", [pack]).tobytes())
@@ -34,7 +34,7 @@ class Runs:
 
     def protect(self, root: bytes) -> None:
         """Keep every pack with a file under `root` while this run lives, used yet or not."""
-        if root not in self._roots(self._run):
+        if root not in self.roots(self._run):
             self._append(layout.ROOTS, root + b"\0")
 
     def live(self) -> list[int]:
@@ -43,7 +43,7 @@ class Runs:
     def needed(self) -> tuple[set[int], set[bytes]]:
         """Return the packs and the roots of all live runs."""
         live = self.live()
-        return set().union(*map(self._pins, live)), set().union(*map(self._roots, live))
+        return set().union(*map(self.pins, live)), set().union(*map(self.roots, live))
 
     def save(self, record: dict[str, Any]) -> None:
         draft = self._folder.at(layout.run_draft(self._run))
@@ -81,11 +81,11 @@ class Runs:
     def _known(self) -> set[int]:
         return {layout.id_of(name) for name in self._folder.names(layout.RUNS)} - {0}
 
-    def _pins(self, run: int) -> set[int]:
+    def pins(self, run: int) -> set[int]:
         data = self._read(run, layout.PINS)
         return set(array("Q", data[: len(data) // 8 * 8]))
 
-    def _roots(self, run: int) -> set[bytes]:
+    def roots(self, run: int) -> set[bytes]:
         return set(self._read(run, layout.ROOTS).split(b"\0")[:-1])
 
     def _path(self, run: int, ending: str) -> str:

@@ -47,10 +47,11 @@ def name_record(key: bytes, length: int, name: bytes) -> bytes:
     return _RECORD % (hexlify(key), length, name)
 
 
-def read_names(folder: CacheFolder, pack: int) -> bytes:
+def read_names(folder: CacheFolder, pack: int, start: int = 0, length: int = -1) -> bytes:
     for name in (layout.open_names(pack), layout.names(pack)):  # in the order of its renaming
         with contextlib.suppress(OSError), open(folder.at(name), "rb") as f:
-            return f.read().rstrip(b"\0")
+            f.seek(start)
+            return f.read(length).rstrip(b"\0")
     return b""
 
 

@@ -33,6 +33,8 @@ from ssdcache._store.packs import Load, Packs
 from ssdcache.dali._contents import Contents
 from ssdcache.dali._transport import Block, Lender, with_gaps
 
+_USUAL_LEAD = 8  # batches; few pipelines ask for more before the script has taken one
+
 
 class Batch(NamedTuple):
     epoch: int
@@ -69,6 +71,9 @@ class Source:
         if info.iteration >= len(self.schedule):
             raise StopIteration
         batch = self._batch(info.epoch_idx, info.iteration)
+        # DALI may have begun this epoch before the script ended the last, so it is checked twice.
+        half = 2 * batch.epoch + (batch.step >= _USUAL_LEAD)
+        runtime_of(self.data.cache).begin_pass(self._id, half, is_restart=not batch.step)
         refs = samples_of(self.data).refs(batch.indices, runtime_of(self.data.cache).resolver)
         with self._reading(batch) as (reader, tally):
             samples = reader.read(refs, Packs.views, tally)
@@ -90,7 +95,6 @@ class Source:
         epoch, step, _, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
         runtime, steps = runtime_of(self.data.cache), len(self.schedule)
-        runtime.begin_pass(self._id, epoch)
         blocks_read, before = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, self._blocks_read
         self._blocks_read = blocks_read
         news = (self._plan, (epoch * steps + step, blocks_read != before))
@@ -156,6 +160,9 @@ class Reader(Source):
             if self.is_native
             else self._batch(*self.epoch_and_step(info.epoch_idx, info.iteration))
         )
+        # The pass begins when the script is in this epoch, and DALI's queues run ahead of it.
+        epoch = batch.epoch + (batch.step - self._queued) // len(self.schedule)
+        runtime_of(self.data.cache).begin_pass(self._id, max(epoch, self.start_epoch))
         refs, names = self.contents.pieces(batch.indices, runtime_of(self.data.cache).resolver)
 
         def read(load: Load, allocate: Allocate | None) -> Joined | list[NDArray[Any]]:

@@ -9,7 +9,7 @@ import torch.utils.data
 import xxhash
 
 from ssdcache._run.epochs import Epoch
-from ssdcache._runtime import trainers
+from ssdcache._runtime import open_runs, trainers
 from ssdcache.torch import _accelerate, _ahead, _lightning
 from ssdcache.torch._draws import Position
 from ssdcache.torch._order import Order
@@ -51,7 +51,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
             self._resumable().load(state)
 
     def __iter__(self) -> Any:
-        for runtime in trainers():
+        for runtime in open_runs():
             runtime.begin_pass()
         if not self._has_sampler:
             self._check_for_a_cache(bool(trainers()))

@@ -17,9 +17,12 @@ import time
 import traceback
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 from ssdcache import Cache, Dataset
+from ssdcache._cache import runtime_of
 from ssdcache._cli import limits
+from ssdcache._recheck import check as recheck
 from ssdcache._source.base import ChangedError
 from ssdcache._source.posix import Posix
 from ssdcache._source.source import Backends
@@ -260,6 +263,45 @@ def a_rewrite_with_the_old_mtime_and_a_withdrawn_permission_are_seen(export, nfs
     (export / "a").chmod(0o600)  # root is squashed, and so is not its owner
     with contextlib.suppress(PermissionError):
         raise AssertionError(everything(nfs))
+
+
+def a_pass(data):
+    runtime_of(data.cache).begin_pass()
+    samples = data.__getitems__(range(len(data)))
+    return {data.name(i): bytes(sample) for i, (sample, _) in enumerate(samples)}
+
+
+@check
+def a_pass_costs_a_request_for_each_folder_and_sampled_file_and_sees_changes(export, nfs):
+    files = {f"c{number % 20}/{number:04}": b"%04d" % number for number in range(400)}
+    write(export, files)
+    write(export, latest := {"c0/latest": b"old"})
+    time.sleep(0.2)
+    files |= latest
+    assert everything(nfs) == files
+    with mock.patch.object(recheck, "SAMPLE", 40), Cache() as cache:
+        data = Dataset(nfs, cache=cache)  # whose files are fresh by the listing alone
+        for _ in range(2):
+            with at_most(20 + 40 + 5):
+                assert a_pass(data) == files
+        write(export, {"next": b"renamed"})
+        files["c1/0001"] = b"renamed"
+        (export / "next").rename(export / "c1/0001")
+        with at_most(20 + 20 + 40 + 70):
+            assert a_pass(data) == files
+        write(export, changed := {"c0/latest": b"new", "c2/0002": b"anew"})
+        assert a_pass(data) == files | changed
+
+
+@check
+def a_rank_sees_a_rewrite_that_came_after_the_listing_it_shares(export, nfs):
+    write(export, {"a/1": b"old", "a/2": b"old"})
+    time.sleep(0.2)
+    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE="2"):
+        assert everything(nfs) == {"a/1": b"old", "a/2": b"old"}
+        write(export, {"a/1": b"new"})
+        with mock.patch("ssdcache._samples.walk._listed", set()):  # as in another process
+            assert everything(nfs) == {"a/1": b"new", "a/2": b"old"}
 
 
 @check

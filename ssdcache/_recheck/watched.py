@@ -1,0 +1,198 @@
+"""The copies that a run takes for fresh, found from the names that the packs list.
+
+Hits leave no record, and may be read in any process or in C. But a pack is pinned by whoever reads
+from it, and lists its files. Each list is parsed once in a process.
+"""
+
+import contextlib
+import os
+from binascii import hexlify
+from collections.abc import Iterator
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from ssdcache._base.launcher import job_name, ranks_or_alone
+from ssdcache._base.location import is_url
+from ssdcache._fetch.reader import Reader
+from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.request import Kind
+from ssdcache._run.state import RunState
+from ssdcache._store import layout
+from ssdcache._store.blocks import BLOCK_ENDING
+from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED
+from ssdcache._store.store import Store
+from ssdcache._store.writer import read_names
+
+Numbers = NDArray[np.intp]
+
+_AHEAD = 0  # in place of a pack: the run's memory, which names what went into overflow packs
+_LONGEST_RECORD = 8192
+_LOOKED_UP_AT_ONCE = 1 << 16
+_FILE_CLOCK_LAG = 10**9  # ns by which a file's mtime may be behind the time of its writing
+
+
+class Sort(IntEnum):
+    FILE = 0
+    ARCHIVE = 1  #: by its table
+    LINKED_FOLDER = 2  #: its `version` is the checksum of where it leads
+
+
+class Trust(IntEnum):
+    NOT_YET = 0
+    CHECKED = 1  #: in this run, or by its prolog
+    LISTED = 2  #: if it has the version that the run's listing gave
+    NEVER_AGAIN = 3
+
+
+_COPY = np.dtype(
+    [
+        *(("key", "V16"), ("pack", "u8"), ("at", "u4"), ("folder", "u4"), ("sort", "u1")),
+        *(("trust", "u1"), ("is_large", "?"), ("version", "u8"), ("as_of", "i8")),
+    ]
+)
+
+
+class Watched:
+    """It serves a run until its `since` moves."""
+
+    def __init__(self, reader: Reader, store: Store, state: RunState, run: int) -> None:
+        self._reader, self._store, self._state, self._run = reader, store, state, run
+        #: `at` is the place in the pack's names. The source had `version` at the time `as_of`.
+        self.copies = np.zeros(0, _COPY)
+        self.folders: dict[bytes, int] = {}  #: with their numbers, which count from 0
+        self._since = state.since
+        self._parsed: dict[int, int] = {}  # by pack: how many bytes of its names
+        self._sealed: set[int] = set()
+        self._foreign: dict[int, object] = {}  # by pack: under what terms it was found to be so
+        self._ahead = b""
+
+    def update(self) -> None:
+        """Take in what has been stored or checked since the last time."""
+        if self._since != self._state.since:
+            self._since = self._state.since
+            self.copies["trust"] = Trust.NOT_YET
+        self._store.refresh(now=True)
+        names = self._store.folder.names(layout.PACKS)
+        lists = {
+            pack: name
+            for name in sorted(names, reverse=True)  # ".names" comes last, and wins over ".open"
+            if name in (layout.names(pack := layout.id_of(name)), layout.open_names(pack))
+        }
+        self._ahead = self._state.names_ahead()
+        found = [self._parse(_AHEAD, self._ahead, 0)]
+        roots = tuple(sorted(self._store.runs.roots(self._run)))
+        for pack in list(self._growing(lists, roots)):
+            start = self._parsed.get(pack, 0)
+            found.append(self._parse(pack, read_names(self._store.folder, pack, start), start))
+            if lists[pack] == layout.names(pack) and self._parsed[pack]:
+                self._sealed.add(pack)
+        is_there = np.isin(self.copies["pack"], np.array(list(lists), np.uint64))
+        self.copies = np.concatenate([self.copies[is_there], *found])
+        self._look_up(roots)
+
+    def trusted(self) -> NDArray[np.bool_]:
+        return np.isin(self.copies["trust"], (Trust.CHECKED, Trust.LISTED))
+
+    def locations(self, numbers: Numbers) -> Iterator[tuple[int, bytes]]:
+        """Yield the numbers with the locations of their copies, unless those have been evicted."""
+        for number, (pack, at, sort) in zip(
+            numbers.tolist(), self.copies[numbers][["pack", "at", "sort"]].tolist()
+        ):
+            if pack == _AHEAD:
+                text = self._ahead[at : at + _LONGEST_RECORD]
+            else:
+                text = read_names(self._store.folder, pack, at, _LONGEST_RECORD)
+            if name := _name_in(text.partition(b"\0")[0]):
+                yield number, name if sort == Sort.FILE else name[:-1]
+
+    def _growing(self, lists: dict[int, str], roots: tuple[bytes, ...]) -> Iterator[int]:
+        """Yield the packs that may list more than we know, of those that this job may read."""
+        runs, prolog = self._store.runs, self._state.freshness().prolog
+        pinned, oldest = runs.pins(self._run), self._since
+        if ranks_or_alone().local_size > 1:
+            ranks = (one for one in runs.records() if one["live"] and one["job"] == job_name())
+            pinned = pinned.union(*(runs.pins(int(one["run"], 16)) for one in ranks))
+        if prolog:
+            oldest, roots = prolog[0], (*roots, *prolog[1])
+        if self._state.listed == self._since:
+            oldest = 0
+        for pack, name in lists.items():
+            if pack in self._sealed:
+                continue
+            if pack in pinned or pack in self._parsed or self._holds_any(name, roots, oldest):
+                yield pack
+
+    def _holds_any(self, name: str, roots: tuple[bytes, ...], oldest: int) -> bool:
+        """Tell whether a pack that was used after some time lists a file under one of the roots."""
+        pack = layout.id_of(name)
+        with contextlib.suppress(OSError):
+            used = os.stat(self._store.folder.at(name)).st_mtime_ns if roots else -1
+            terms = (roots, name == layout.names(pack) or used)
+            if roots and used + _FILE_CLOCK_LAG >= oldest and self._foreign.get(pack) != terms:
+                self._foreign[pack], names = terms, read_names(self._store.folder, pack)
+                return any(b" " + root in names for root in roots)
+        return False
+
+    def _parse(self, pack: int, names: bytes, at: int) -> NDArray[np.void]:
+        found, folders, sort = [], self.folders, None
+        start = at
+        for record in names.split(b"\0"):
+            start, name = at, record[record.find(b" ", 33) + 1 :]
+            at += len(record) + 1
+            if hexlify(key := xxh3_128_digest(name)) == record[:32]:
+                sort = Sort.FILE
+            else:
+                key, sort = self._identify(record[:32], name)
+            if sort is not None:
+                end = name.rfind(b"/", 0, len(name) - (sort is Sort.ARCHIVE)) + 1
+                folder = folders.setdefault(name[:end], len(folders))
+                found.append((key, pack, start, folder, sort, 0, False, 0, 0))
+        self._parsed[pack] = start if sort is None else at  # the last may be half written
+        return np.array(found, _COPY)
+
+    def _identify(self, digits: bytes, name: bytes) -> tuple[bytes, Sort | None]:
+        """Sort a record that is not of a mounted file. Members and blocks go by their file."""
+        is_part = name.endswith(BLOCK_ENDING) or (name[:1] == b"/" and name[-1:] not in b"/.")
+        if not is_part and name:
+            with contextlib.suppress(OSError, ValueError, ImportError):  # as for another job's URL
+                key, about = bytes.fromhex(digits.decode()), self._reader.about
+                if name.endswith(b"/"):
+                    return key, None if key == about(Kind.LISTING, name).key else Sort.ARCHIVE
+                if name.endswith(b"/.") and key == about(Kind.FOLDER, name[:-1]).key:
+                    return key, Sort.LINKED_FOLDER
+                if is_url(name) and key == self._reader.key_of(Ref(name)):
+                    return key, Sort.FILE
+        return b"", None
+
+    def _look_up(self, roots: tuple[bytes, ...]) -> None:
+        """Find the copies that have come to be trusted."""
+        copies, (since, _, prolog) = self.copies, self._state.freshness()
+        oldest = np.full(len(self.folders), since)
+        if prolog:
+            oldest[self._under(prolog[1])] = prolog[0]
+        is_listed = self._under(roots if self._state.listed == since else ())
+        waiting = np.flatnonzero(copies["trust"] == Trust.NOT_YET)
+        for start in range(0, len(waiting), _LOOKED_UP_AT_ONCE):
+            some = copies[numbers := waiting[start : start + _LOOKED_UP_AT_ONCE]]
+            rows = self._store.index.rows(some["key"].tolist())
+            is_file, is_ahead = some["sort"] == Sort.FILE, some["pack"] == _AHEAD
+            is_it = np.where(is_ahead, rows["kind"] == OVERFLOWED, rows["pack"] == some["pack"])
+            is_it &= (some["sort"] != Sort.ARCHIVE) | (rows["version"] != 0)  # else a real folder
+            is_checked = rows["checked"] >= np.where(is_file, oldest[some["folder"]], since)
+            by_listing = np.where(is_file & is_listed[some["folder"]], Trust.LISTED, Trust.NOT_YET)
+            some["trust"] = is_it * np.where(is_checked, Trust.CHECKED, by_listing)
+            some["as_of"] = np.where(is_checked, rows["checked"], since)
+            is_link = some["sort"] == Sort.LINKED_FOLDER
+            some["version"] = np.where(is_link, rows["checksum"], rows["version"])
+            some["is_large"] = rows["length"] > LARGEST_PACKED
+            copies[numbers] = some
+
+    def _under(self, roots: tuple[bytes, ...]) -> NDArray[np.bool_]:
+        return np.array([folder.startswith(roots) for folder in self.folders], bool)
+
+
+def _name_in(record: bytes) -> bytes:
+    return record[record.find(b" ", 33) + 1 :]  # past the key's digits and the length
