@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ssdcache._cache import runtime_of
 from ssdcache._dataset import Indexed
 from ssdcache._order.schedule import identity_of, require_same, unpair
 from ssdcache._prefetch.window import steps_ahead
@@ -44,6 +45,7 @@ class DropIn:
     #: The first of these in the graph stands where the native reader would.
     anchors: list[Any] = field(default_factory=list)
     native: NativeOrder | None = None
+    next_pass: int | None = None  #: the position at which its next pass begins, once one has
 
     def ends_in(self, node: Any, argument_inputs: Iterable[Any]) -> None:
         """Note a later operator that takes the native reader's argument inputs, sorted by name."""
@@ -177,6 +179,26 @@ class DropIns:
                 self.fed = saved["position"]
                 one.native.start(self.fed, bytes.fromhex(saved["state"]) or None)
         self.epoch_start = self.fed - iteration
+
+    def begin_passes(self, position: int) -> None:
+        """Check the source again for each reader whose epoch begins with the batch now asked for.
+
+        Not when that batch is read: DALI does so before the script has left the epoch before, and
+        so before it rewrites any files.
+        """
+        due = [one for one in self.added if one.next_pass is None or one.next_pass <= position]
+        for runtime in {runtime_of(one.reader.data.cache) for one in due}:
+            runtime.begin_pass()
+        for one in due:
+            steps = len(one.reader.schedule)
+            resumed_at = position % steps if one.next_pass is None else 0
+            one.next_pass = position - resumed_at + steps
+
+    def end_passes(self, position: int) -> None:
+        """Without padding, DALI's order has epochs of varying length. An iterator knows which."""
+        for one in self.added:
+            if one.next_pass is not None:
+                one.next_pass = position
 
     def forget_before(self, position: int) -> None:
         for one in self.added:

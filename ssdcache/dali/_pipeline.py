@@ -59,6 +59,7 @@ class _Overrides(_Base):  # type: ignore[misc]
     _ssdcache: DropIns
     _ssdcache_pacer: DropIn | None = None  # the reader whose size an iterator has asked for
     _ssdcache_is_stepping = False  # Ctrl-C is being held back already
+    _ssdcache_has_begun = False  # the source has been checked for its first pass
     _ssdcache_is_torn = False  # a step was left half done
 
     def reader_meta(self, name: str | None = None) -> Any:
@@ -79,10 +80,26 @@ class _Overrides(_Base):  # type: ignore[misc]
         return sizes[name] if name in sizes else super().epoch_size(name)
 
     def run(self, *arguments: Any, **inputs: Any) -> Any:
+        self._ssdcache_begin_passes()
         return self._ssdcache_step(super().run, *arguments, **inputs)
 
     def schedule_run(self) -> None:
+        if not self._ssdcache_has_begun:
+            self._ssdcache_begin_passes()
         self._ssdcache_step(super().schedule_run)
+
+    def outputs(self, *arguments: Any, **options: Any) -> Any:
+        self._ssdcache_begin_passes()
+        return super().outputs(*arguments, **options)
+
+    def share_outputs(self, *arguments: Any, **options: Any) -> Any:
+        self._ssdcache_begin_passes()
+        return super().share_outputs(*arguments, **options)
+
+    def _ssdcache_begin_passes(self) -> None:
+        self.build()
+        self._ssdcache.begin_passes(_consumed(self))
+        self._ssdcache_has_begun = True
 
     def _ssdcache_step(self, step: Callable[..., Any], /, *arguments: Any, **inputs: Any) -> Any:
         if self._ssdcache_is_stepping:
@@ -109,6 +126,7 @@ class _Overrides(_Base):  # type: ignore[misc]
         if self._last_iter:  # another source has ended, so DALI counts from 0 again
             self._ssdcache.epoch_start = self._ssdcache.fed
         super().reset()
+        self._ssdcache.end_passes(_consumed(self))
         for one in self._ssdcache.added:
             if monitor := handle_of(one.reader.data.cache).latest.monitor:
                 monitor.tick()

@@ -160,9 +160,6 @@ class Reader(Source):
             if self.is_native
             else self._batch(*self.epoch_and_step(info.epoch_idx, info.iteration))
         )
-        # The pass begins when the script is in this epoch, and DALI's queues run ahead of it.
-        epoch = batch.epoch + (batch.step - self._queued) // len(self.schedule)
-        runtime_of(self.data.cache).begin_pass(self._id, max(epoch, self.start_epoch))
         refs, names = self.contents.pieces(batch.indices, runtime_of(self.data.cache).resolver)
 
         def read(load: Load, allocate: Allocate | None) -> Joined | list[NDArray[Any]]:
