@@ -348,25 +348,36 @@ class Backwards:
 
 @pytest.mark.parametrize("sampler", [None, Backwards()], ids=["torch's", "own"])
 def test_passes_over_cached_data_do_not_fork(source, forks, sampler):
-    def one_pass():
+    def one_pass(dataset):
         forks.clear()
-        assert len(epoch(Files(source.path), shuffle=False, sampler=sampler)) == COUNT
+        assert len(epoch(dataset, shuffle=False, sampler=sampler)) == COUNT
         return len(forks)
 
     with ssdcache.enable(source.path):
-        assert one_pass()
-        assert [one_pass() for _ in range(3)] == [0, 0, 0]
+        assert one_pass(kept := Files(source.path))
+        assert [one_pass(kept) for _ in range(2)] == [0, 0]
+        one_pass(Files(source.path))  # it might have held other files
+        assert [one_pass(Files(source.path)) for _ in range(2)] == [0, 0]
+
+
+def test_another_dataset_of_the_same_type_and_length_is_fetched_ahead_from_its_start(source):
+    with ssdcache.enable(source.path):
+        for end in (10, 20, 30):
+            dataset = Files(source.path)
+            dataset.paths = dataset.paths[end - 10 : end]
+            epoch(dataset, lambda end=end: wait_until(lambda: source.peek("opens") == end))
 
 
 @pytest.mark.parametrize("wrap", [list, lambda order: (index for index in order)])
 def test_a_later_pass_fetches_ahead_after_a_miss_and_the_next_from_its_start(source, forks, wrap):
     def one_pass(start, steps_unaided):
         order = wrap(range(start, start + 10))
-        for step, _ in enumerate(data.DataLoader(Files(source.path), sampler=order)):
+        for step, _ in enumerate(data.DataLoader(dataset, sampler=order)):
             time.sleep(0.01)  # the counters are looked at only so often
             if step == steps_unaided:
                 wait_until(lambda: source.peek("opens") == start + 10)
 
+    dataset = Files(source.path)
     with ssdcache.enable(source.path):
         one_pass(0, 0), one_pass(10, 1), one_pass(20, 0)
 

@@ -37,8 +37,31 @@ _LOOK_EVERY = 0.002  # seconds between two looks at the counters
 
 #: By id, the datasets in which a probe has found nothing to fetch, so that none is started again.
 _hopeless: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-#: For each dataset that a job has passed over: whether its next pass is likely to need the source.
-_outlooks: "weakref.WeakKeyDictionary[state.State, dict[Any, bool]]" = weakref.WeakKeyDictionary()
+#: For each job, by the types and lengths of a dataset's parts.
+_pasts: "weakref.WeakKeyDictionary[state.State, dict[Any, _Past]]" = weakref.WeakKeyDictionary()
+
+
+class _Past:
+    """What the passes over datasets of one type and length have shown."""
+
+    def __init__(self) -> None:
+        self.has_fetched_again = False  #: the latest pass was no first one, and yet fetched
+        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._fetches_before_newest: int | None = None
+
+    def begin(self, parts: list[Any], fetches: int) -> bool:
+        """Return whether this is likely to be the first pass over the dataset's files.
+
+        Many scripts make their dataset anew for each pass. So a new object is taken for new files
+        only if something was fetched since the last new one came.
+        """
+        if all(id(part) in self._seen for part in parts):
+            return False
+        for part in parts:
+            with contextlib.suppress(TypeError):  # a list, say, cannot be referred to weakly
+                self._seen[id(part)] = part
+        before, self._fetches_before_newest = self._fetches_before_newest, fetches
+        return fetches != before
 
 
 class _Need:
@@ -49,13 +72,13 @@ class _Need:
     doubles each time, so that rare misses cause few forks.
     """
 
-    def __init__(self, counters: Counters, outlooks: dict[Any, bool], dataset: Any) -> None:
-        self._counters, self._outlooks, self._dataset = counters, outlooks, dataset
-        self._is_first, self.is_felt = dataset not in outlooks, outlooks.get(dataset, True)
-        outlooks[dataset] = False
+    def __init__(self, counters: Counters, past: _Past, parts: list[Any]) -> None:
+        self._counters, self._past = counters, past
         self._quiet_since, self._longest_quiet, self._look_at = 0, _QUIET_SAMPLES, 0.0
         self._fetches, self._checks = counters.total(FETCHES), counters.total(CHECKS)
         self._misses, self._waited = counters.total(MISSES), counters.total(SOURCE_WAIT)
+        self._is_first = past.begin(parts, self._fetches)
+        self.is_felt, past.has_fetched_again = self._is_first or past.has_fetched_again, False
 
     def update(self, drawn: int) -> None:
         if (now := time.monotonic()) < self._look_at:
@@ -63,7 +86,7 @@ class _Need:
         self._look_at, total = now + _LOOK_EVERY, self._counters.total
         fetches, checks, misses, waited = map(total, (FETCHES, CHECKS, MISSES, SOURCE_WAIT))
         if fetches != self._fetches and not self._is_first:
-            self._outlooks[self._dataset] = True
+            self._past.has_fetched_again = True
         if not self.is_felt:  # Checks that hold up no reader are no reason to start.
             self.is_felt = misses != self._misses or waited > self._waited + _WAIT_WORTH_A_FORK
             self._quiet_since = drawn
@@ -90,10 +113,9 @@ class Scout(_ahead.Audience):
 
     def is_resting(self, drawn: int) -> bool:
         if self._need is None:
-            # Many scripts make their dataset anew for each pass, so it is not known by its id.
             kind = tuple((type(part), operator.length_hint(part)) for part in self._parts)
-            outlooks = _outlooks.setdefault(self._state, {})
-            self._need = _Need(_runtime_of(self._state).counters, outlooks, kind)
+            past = _pasts.setdefault(self._state, {}).setdefault(kind, _Past())
+            self._need = _Need(_runtime_of(self._state).counters, past, self._parts)
         self._need.update(drawn)
         if not self._need.is_felt:
             self.pause()
