@@ -1,8 +1,10 @@
 """Generated loaders beside plain torch: each call to the sampler, each batch and each draw."""
 
 import contextlib
+import gc
 import itertools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -143,3 +145,20 @@ def test_a_wrong_index_fails_the_step_that_it_fails_with_torch(warned):
     with pytest.raises(IndexError):
         next(batches)
     assert "not fetched ahead: IndexError" in warned()[0]
+
+
+def test_a_pass_that_the_garbage_collector_ends_closes_no_descriptor_twice(monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", (errors := []).append)
+    loader = ssdcache.torch.DataLoader(Noisy(), 4, sampler=Made(itertools.count), collate_fn=list)
+    gc.disable()
+    try:
+        next(batches := iter(loader))
+        sandbox = batches._sampler_iter._forecast.copy._sandbox
+        sandbox.connection.cycle = batches
+        del batches
+        gc.collect()  # the connection survives, and is now the older of the two
+        del sandbox
+        gc.collect()
+    finally:
+        gc.enable()
+    assert not errors

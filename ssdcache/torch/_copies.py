@@ -128,7 +128,9 @@ class ForkedCopy:
             self.close()
 
     def close(self) -> None:
-        self._sandbox.connection.close()
+        # If the garbage collector has ended the fork, it may have closed the descriptor already.
+        if self._sandbox.close.alive:
+            self._sandbox.connection.close()
         self._sandbox.close()
 
 
