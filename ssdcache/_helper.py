@@ -38,7 +38,8 @@ def _relay(connection: Connection, deliver: Deliver) -> None:
 
 
 def _listen(listener: socket.socket, deliver: Deliver) -> None:
-    listener.setblocking(True)
+    with contextlib.suppress(OSError):  # a short run has ended, and closed it
+        listener.setblocking(True)
     while listener.fileno() >= 0:
         try:
             with listener.accept()[0] as client:
