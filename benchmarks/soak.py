@@ -3,10 +3,14 @@
 The cache is on a small disk of its own, with room for about two thirds of the data. Readers 0 and
 1 are never killed, so their memory and descriptors show any leak. Four read loose files, one feeds
 them to DALI, one reads a tar, one a zip, and one runs an unchanged script under `ssdcache run`.
+Two of the four never refresh, and so rely on the check of each pass.
+
+The source is a FUSE mount for `soak.fuse`, and Linux's NFS in a virtual machine for `soak.nfs`.
 """
 
 import contextlib
 import errno
+import functools
 import io
 import json
 import logging
@@ -18,15 +22,19 @@ import signal
 import subprocess
 import sys
 import tarfile
+import tempfile
 import time
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import psutil
 
 import ssdcache
 from benchmarks import loaders
 from benchmarks.harness import private_mb, table
+from ssdcache._cache import runtime_of
+from tests.support import nfsvm
 from tests.support.files import contents_of, flip_byte, number_in, numbered
 from tests.support.processes import CLI, small_disk
 from tests.support.slowfs import slow_mount
@@ -48,9 +56,12 @@ class Files:
         return index, number_in(found), found == contents_of(number_in(found), 20_000)
 
 loader = torch.utils.data.DataLoader(Files(), 30, shuffle=True, num_workers=1, collate_fn=list)
-print(json.dumps([sample for _ in range(2) for batch in loader for sample in batch]))
+for _ in range(2):
+    for batch in loader:
+        print(json.dumps(batch), flush=True)
 """
 READS, WRONG, ERRORS = range(3)
+_IN_THE_GUEST = "SOAK_IN_THE_GUEST"
 FORK = multiprocessing.get_context("fork")
 
 
@@ -115,15 +126,20 @@ def _dali_reader(root, number, counts, settled):
 def _script_reader(root, number, counts, settled):
     command = [*CLI, "run", "--root", root, "--max-size", CAP, "--", sys.executable, "-c", SCRIPT]
     while True:
-        oldest = settled[:]
-        done = subprocess.run([*command, root], capture_output=True, text=True)
-        if done.returncode not in (0, -signal.SIGKILL):
+        oldest, stale = settled[:], 0
+        with tempfile.TemporaryFile("w+") as log:
+            with subprocess.Popen([*command, root], stdout=subprocess.PIPE, stderr=log) as script:
+                for line in script.stdout:
+                    for index, found, is_whole in json.loads(line):
+                        stale += found // COUNT < oldest[index]
+                        counts[3 * number + WRONG] += found % COUNT != index or not is_whole
+                        counts[3 * number + READS] += 1
+            log.seek(0)
+            said = log.read()
+        counts[3 * number + WRONG] += stale * ("Cannot reach" not in said)
+        if script.returncode not in (0, -signal.SIGKILL):
             counts[3 * number + ERRORS] += 1
-            print(f"reader {number}: {done.stderr[-2000:]}", flush=True)
-        for index, found, is_whole in json.loads(done.stdout or "[]"):
-            is_stale = found // COUNT < oldest[index] and "Cannot reach" not in done.stderr
-            counts[3 * number + WRONG] += found % COUNT != index or not is_whole or is_stale
-            counts[3 * number + READS] += 1
+            print(f"reader {number}: {said[-2000:]}", flush=True)
 
 
 def _reader(top, number, counts, settled):
@@ -140,9 +156,9 @@ def _reader(top, number, counts, settled):
 def _file_reader(root, number, counts, settled):
     cache = ssdcache.Cache(max_size=CAP, mmap=number % 2 == 0)
     while True:
-        oldest = settled[:]  # no read of this run may be older than these versions
-        cache.refresh()
+        oldest = settled[:]  # no read of this pass may be older than these versions
         try:
+            runtime_of(cache).begin_pass() if number in (1, 2) else cache.refresh()
             data = ssdcache.Dataset(root, cache=cache)
             order = random.Random().sample(range(COUNT), 1500)
             data.prefetch(order)
@@ -161,8 +177,13 @@ def _file_reader(root, number, counts, settled):
 
 
 class Faults:
-    def __init__(self, local, mount, disk, readers, settled):
-        self.local, self.mount, self.disk = local, mount, disk
+    """`local` is the server's folder, and `mounted` the same through the mount."""
+
+    CALM = 0.5  #: seconds between faults
+    _ATTRIBUTES_EXPIRE = 0.0  # seconds, for which the mount may hide a change
+
+    def __init__(self, local, mounted, disk, readers, settled):
+        self.local, self.mounted, self.disk = local, mounted, disk
         self.readers, self.settled = readers, settled
         self.pick, self.names = random.Random(0), sorted(local.rglob("*.jpg"))
 
@@ -179,7 +200,7 @@ class Faults:
         self.pick.choice(_helpers(self.readers)).kill()
 
     def kill_warm(self):
-        command = [*CLI, "warm", self.mount.path / "files", "--max-size", CAP]
+        command = [*CLI, "warm", self.mounted / "files", "--max-size", CAP]
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as warm:
@@ -214,6 +235,28 @@ class Faults:
         self._pause()
         (self.disk / "filler").unlink()
 
+    def replace_files(self):
+        chosen = self.pick.sample(range(COUNT), 50)
+        for index in chosen:
+            (new := self.local / ".new").write_bytes(_version(index, self.settled[index] + 1))
+            new.rename(self.names[index])
+        time.sleep(self._ATTRIBUTES_EXPIRE)
+        for index in chosen:
+            self.settled[index] += 1
+
+    def replace_archives(self):
+        _write_archives(self.local, self.settled[ARCHIVES] + 1)
+        time.sleep(self._ATTRIBUTES_EXPIRE)
+        self.settled[ARCHIVES] += 1
+
+
+class FuseFaults(Faults):
+    _ATTRIBUTES_EXPIRE = 1.1
+
+    def __init__(self, mount, *arguments):
+        super().__init__(*arguments)
+        self.mount = mount
+
     def source_errors(self):
         code = self.pick.choice([errno.EIO, errno.ESTALE, errno.ETIMEDOUT])
         self.mount.set(fail_every=3, fail_errno=code)
@@ -225,19 +268,23 @@ class Faults:
         self._pause()
         self.mount.set(stall_every=0)
 
-    def replace_files(self):
-        chosen = self.pick.sample(range(COUNT), 50)
-        for index in chosen:
-            (new := self.local / ".new").write_bytes(_version(index, self.settled[index] + 1))
-            new.rename(self.names[index])
-        time.sleep(1.1)  # until the mount's cached attributes have expired
-        for index in chosen:
-            self.settled[index] += 1
 
-    def replace_archives(self):
-        _write_archives(self.local, self.settled[ARCHIVES] + 1)
-        time.sleep(1.1)
-        self.settled[ARCHIVES] += 1
+class NfsFaults(Faults):
+    CALM = 5  # the guest is slow, and its readers must get somewhere
+
+    def restart_the_server(self):
+        subprocess.run(["/usr/sbin/rpc.nfsd", "0"], check=True)
+        self._pause()
+        subprocess.run(["/usr/sbin/rpc.nfsd", "--grace-time", "10", "8"], check=True)
+
+    def slow_the_link(self):
+        tc = ["/sbin/tc", "qdisc", "replace", "dev", "lo", "root", "netem", "limit", "100000"]
+        subprocess.run([*tc, "delay", "20ms"], check=True)
+        time.sleep(self.pick.uniform(1, 4))
+        subprocess.run([*tc, "delay", "0ms"], check=True)
+
+    def drop_the_kernels_caches(self):
+        Path("/proc/sys/vm/drop_caches").write_text("2")
 
 
 def _helpers(readers):
@@ -245,27 +292,51 @@ def _helpers(readers):
     return [one for one in found if "ssdcache._helper" in one.cmdline()]
 
 
-def soak(bench):
-    _write_archives(local := numbered(bench.work / "soak/files", COUNT, SIZE, CLASSES).parent, 0)
+def fuse(bench):
+    local = _make_source(bench.work / "soak")
+    with slow_mount(local, 1) as mount:
+        _soak(bench, local, mount.path, functools.partial(FuseFaults, mount))
+
+
+def nfs(bench):
+    if not os.environ.get(_IN_THE_GUEST):
+        command = [sys.executable, "-m", "benchmarks", "soak.nfs", "--work", "/local"]
+        command += ["--minutes", str(bench.options.minutes)]
+        subprocess.run(
+            [sys.executable, nfsvm.__file__, *command],
+            check=True,
+            env=os.environ | {_IN_THE_GUEST: "1"},
+        )
+    else:
+        _soak(bench, _make_source(Path("/export/soak")), Path("/nfs/soak"), NfsFaults)
+
+
+def _make_source(folder):
+    numbered(folder / "files", COUNT, SIZE, CLASSES)
+    _write_archives(folder, 0)
+    return folder
+
+
+def _soak(bench, local, mounted, make_faults):
     counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT + 1)
-    with slow_mount(local, 1) as mount, small_disk(bench.work / "ssd", "128m") as disk:
+    with small_disk(bench.work / "ssd", "128m") as disk:
 
         def start(number):
-            reader = FORK.Process(target=_reader, args=(mount.path, number, counts, settled))
+            reader = FORK.Process(target=_reader, args=(mounted, number, counts, settled))
             reader.start()
             return reader
 
         os.environ["SSDCACHE_DIR"] = str(disk)
         readers = list(map(start, range(READERS)))
-        faults = Faults(local, mount, disk, readers, settled)
-        kinds = [name for name in vars(Faults) if not name.startswith("_")]
+        faults = make_faults(local, mounted, disk, readers, settled)
+        kinds = [name for name in dir(type(faults)) if name[0].islower()]
         done, deaths, rows, began = Counter(), 0, [], time.monotonic()
         while len(rows) < 10:
             kind = faults.pick.choice(kinds)
             with contextlib.suppress(OSError, IndexError, psutil.Error):  # nothing there to harm
                 getattr(faults, kind)()
                 done[kind] += 1
-            time.sleep(0.5)
+            time.sleep(faults.CALM)
             for number, reader in enumerate(readers):
                 if not reader.is_alive():
                     if reader.exitcode != -signal.SIGKILL:
@@ -288,7 +359,7 @@ def soak(bench):
     table(["Minute", *columns], rows)
     table(["Fault", "times"], sorted(done.items()))
     table(["Reader", "reads"], enumerate(counts[READS::3]))
-    assert not sum(counts[WRONG::3]) and not deaths
+    assert not sum(counts[WRONG::3]) and not deaths and all(counts[READS::3])
 
 
-TABLES = [soak]
+TABLES = [fuse, nfs]
