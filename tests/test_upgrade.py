@@ -7,6 +7,7 @@ process that makes the old versions and keys, and whose direct reads all come ba
 import pytest
 
 from ssdcache import Cache, Dataset
+from ssdcache._base.prolog import leave_note
 from tests.support.archives import tar_bytes, zip_bytes
 from tests.support.files import contents_of, write
 from tests.support.processes import finish, start
@@ -63,6 +64,14 @@ def test_files_are_kept_and_their_ctime_counts_from_then_on(root, source):
     rewrite_keeping_times(root / "small", b"new")
     source.forget_attributes()
     assert [Cache().read(source.path / name) for name in ("small", "rewritten")] == [b"new"] * 2
+
+
+def test_the_checks_of_a_prolog_from_before_still_count(source, cache_dir, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    leave_note(str(cache_dir), 1, [bytes(source.path) + b"/"])
+    with Cache() as cache:
+        assert [cache.read(source.path / name) for name in ("small", "rewritten")] == [b"old"] * 2
+    assert source.counters()["opens"] == 0
 
 
 @pytest.mark.parametrize("immutable", [False, True])

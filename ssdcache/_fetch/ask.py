@@ -15,7 +15,7 @@ from ssdcache._fetch.parts import completed
 from ssdcache._fetch.request import Kind, Reply, Request
 from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat
-from ssdcache._source.posix import real_folder, version_of_folder
+from ssdcache._source.posix import is_upgrade, real_folder, version_of_folder
 from ssdcache._source.source import Backends, is_silence, retrying
 from ssdcache._store.entry import LARGEST_PACKED, NOTHING, PART_SIZE, Entry
 from ssdcache._store.store import Store
@@ -71,7 +71,7 @@ class Asker:
             if known.is_stored:
                 path = ref.location.rstrip(b"/")  # of a table, its archive
                 is_mounted = ref.is_whole and not is_url(path)
-                if is_mounted and posix.is_upgrade(path, stat, known.version, known.checked):
+                if is_mounted and is_upgrade(path, stat, known.version, known.checked):
                     return False
                 request.outdated, known = known, NOTHING
                 health.answered(ref.location)

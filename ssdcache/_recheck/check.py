@@ -4,6 +4,7 @@ It leaves the rule of freshness as it is. A copy that is outdated loses its row,
 casts doubt on all the others moves the run's `since`, so that each is checked at its next use.
 """
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -22,7 +23,8 @@ from ssdcache._recheck.questions import UnsureError
 from ssdcache._recheck.watched import Numbers, Sort, Trust, Watched
 from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._run.state import RunState
-from ssdcache._source.base import Listing, ctime_in, same_but_for_ctime
+from ssdcache._source.base import Listing, Stat, ctime_in
+from ssdcache._source.posix import is_upgrade
 from ssdcache._store.entry import NOTHING, Entry
 
 SAMPLE = 2000  #: small files, half of them the last to have changed and half a random draw
@@ -167,14 +169,13 @@ class Check:
             copy, now = copies[number], found[location]
             old, new = int(copy["version"]), now.version if now else 0
             copy["version"], copy["as_of"] = new, now.checked if now else self._began
-            if now and old == new:
+            if now and (old == new or self._is_upgrade(location, now, copy["key"].tobytes(), old)):
                 continue
             if copy["sort"] == Sort.ARCHIVE:  # readers hold its version, and have to let go of it
                 rewritten.add(parent(location))
                 continue
             is_known = copy["trust"] == Trust.LISTED and self._is_listed_otherwise(location, old)
-            if not (is_known and now and same_but_for_ctime(old, new)):  # else perhaps an upgrade
-                outdated[number] = new
+            outdated[number] = new
             if now and not is_known:
                 folder_time = self._folder_times.get(parent(location), 0) * is_suspect[number]
                 if ctime_in(new, now.checked) > folder_time:  # so no rename explains it
@@ -182,6 +183,13 @@ class Check:
         self._note_rewritten(rewritten)  # first, for a rank that comes too late to see the rows
         self._drop(outdated)
         return bool(rewritten)
+
+    def _is_upgrade(self, location: bytes, now: Entry, key: bytes, version: int) -> bool:
+        """A site's prolog may be of a release whose versions lack the ctime."""
+        with contextlib.suppress(OSError):
+            stat, row = Stat(now.length, now.version), self._index.get(key)
+            return not is_url(location) and is_upgrade(location, stat, version, row.checked)
+        return False
 
     def _is_listed_otherwise(self, location: bytes, version: int) -> bool:
         """Tell whether the run's listing already shows that a copy is outdated."""

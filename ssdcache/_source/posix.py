@@ -148,17 +148,6 @@ class Posix:
             raise ChangedError
         return Stat(stat.size, 0 if is_unsettled(before) else stat.version), data
 
-    def is_upgrade(self, location: bytes, stat: Stat, version: int, checked: int) -> bool:
-        """Tell whether a copy whose version lacks the ctime is of the file that has this stat."""
-        if not same_but_for_ctime(version, stat.version):
-            return False
-        status = os.stat(location)
-        return (
-            version == version_of(status.st_size, status.st_mtime_ns)
-            and stat.version == version_of_status(status)
-            and status.st_ctime_ns <= checked
-        )
-
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         data, now = self._read_range(location, start, length)
         _require(stat, now)
@@ -251,6 +240,18 @@ class Delayed(Posix):
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
         time.sleep(3 * self._latency)
         return super().read(location, wanted, cached)
+
+
+def is_upgrade(location: bytes, stat: Stat, version: int, checked: int) -> bool:
+    """Tell whether a copy whose version lacks the ctime is of the file that has this stat."""
+    if not same_but_for_ctime(version, stat.version):
+        return False
+    status = os.stat(location)
+    return (
+        version == version_of(status.st_size, status.st_mtime_ns)
+        and stat.version == version_of_status(status)
+        and status.st_ctime_ns <= checked
+    )
 
 
 def version_of_folder(status: os.stat_result) -> int:
