@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import mmap
 import os
+import resource
 import threading
 import time
 import weakref
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 
 from ssdcache._base import libc
 
-_KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256, "passes": 4, "ahead": 4096}
+_KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256, "passes": 1, "ahead": 4096}
 _LOCK_TRIES, _LOCK_PAUSE = 100, 0.0002  # it is held for microseconds, unless its holder is stuck
 
 
@@ -32,7 +33,9 @@ class RunMemory:
     @classmethod
     def create(cls, run: int) -> "RunMemory":
         descriptor = libc.anonymous_file(f"ssdcache-{run:x}")
-        os.ftruncate(descriptor, sum(_KILOBYTES.values()) << 10)
+        size, limit = sum(_KILOBYTES.values()) << 10, resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        least = size - (_KILOBYTES["ahead"] - 1 << 10)  # the last region can be shorter
+        os.ftruncate(descriptor, max(limit, least) if 0 <= limit < size else size)
         return cls(descriptor)
 
     @classmethod
