@@ -17,7 +17,7 @@ from ssdcache._recheck import check
 from tests.support.archives import tar_bytes
 from tests.support.files import contents_of, write
 from tests.support.processes import finish, start
-from tests.support.servers import serving
+from tests.support.servers import s3_server, serving
 from tests.test_freshness import stopped
 from tests.test_versions import LARGE, TICK, rewrite_keeping_times
 
@@ -310,3 +310,15 @@ def test_a_new_listing_replaces_the_old_one_in_the_same_pack(root):
         write(root, {"b": b""})
         cache.refresh()
         assert [len(Dataset(root, cache=cache)) for _ in range(2)] == [2, 2]
+
+
+def test_a_folder_of_an_object_store_is_checked_by_its_listing():
+    with s3_server() as s3, Cache(storage_options=s3.options) as cache:
+        for name in "abc":
+            s3.put(f"train/{name}", b"old")
+        data = Dataset(f"{s3.root}/train", cache=cache)
+        assert a_pass(data) == dict.fromkeys("abc", b"old")
+        s3.requests.clear()
+        assert a_pass(data) == dict.fromkeys("abc", b"old") and set(s3.requests) == {"LIST"}
+        s3.put("train/b", b"new")
+        assert a_pass(data) == {"a": b"old", "b": b"new", "c": b"old"}

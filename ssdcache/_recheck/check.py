@@ -7,6 +7,7 @@ casts doubt on all the others moves the run's `since`, so that each is checked a
 import contextlib
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -29,6 +30,8 @@ from ssdcache._store.entry import NOTHING, Entry
 
 SAMPLE = 2000  #: small files, half of them the last to have changed and half a random draw
 _SUSPECTS_SHARE = 10  # if changed folders hold more of the files, all are checked at their next use
+_SHORT_FOLDER = 1000  # files, which an object store lists in one reply
+_LONG_LISTING = 1 << 20  # bytes, which are not worth decoding to count them
 _SECOND, _CLOCK_SKEW, _CTIME_STEP = 10**9, 10**8, 300_000  # ns
 _GATHER_FROM, _GATHER_FOR = 200, 0.1  # with this many copies, seconds to wait for the other ranks
 
@@ -162,7 +165,13 @@ class Check:
     def _compare_files(self, numbers: Numbers, is_suspect: NDArray[np.bool_]) -> bool:
         copies, outdated, rewritten = self._watched.copies, {}, set()
         chosen = list(self._watched.locations(numbers))
-        found = self._answers(Kind.VERSION, (location for _, location in chosen))
+        listed = self._relisted([location for _, location in chosen])
+        found: dict[bytes, Entry | None] = {  # a listing only vouches; a file's own stat condemns
+            location: listed[location]
+            for number, location in chosen
+            if location in listed and listed[location].version == int(copies["version"][number])
+        }
+        found |= self._answers(Kind.VERSION, (one for _, one in chosen if one not in found))
         for number, location in chosen:
             if location not in found:
                 continue
@@ -184,6 +193,23 @@ class Check:
         self._drop(outdated)
         return bool(rewritten)
 
+    def _relisted(self, locations: list[bytes]) -> dict[bytes, Entry]:
+        """Answer for the URLs in short folders by listing those, which takes fewer requests."""
+        counts = Counter(map(parent, filter(is_url, locations)))
+        folders = [
+            folder
+            for folder, count in counts.items()
+            if count > 1
+            and self._index.get(self._reader.about(Kind.LISTING, folder).key).length < _LONG_LISTING
+            and 0 < len(self._runs_listing(folder) or ()) <= _SHORT_FOLDER
+        ]
+        found: dict[bytes, Entry] = {}
+        for folder, entry in self._answers(Kind.LISTING, folders).items():
+            if entry and (versions := self._versions_in(entry)):
+                listed = ((folder + name, version) for name, version in versions.items() if version)
+                found |= {one: Entry(version=now, checked=entry.checked) for one, now in listed}
+        return found
+
     def _is_upgrade(self, location: bytes, now: Entry, key: bytes, version: int) -> bool:
         """A site's prolog may be of a release whose versions lack the ctime."""
         with contextlib.suppress(OSError):
@@ -193,14 +219,19 @@ class Check:
 
     def _is_listed_otherwise(self, location: bytes, version: int) -> bool:
         """Tell whether the run's listing already shows that a copy is outdated."""
-        if (folder := parent(location)) not in self._listings:
-            entry = self._index.get(self._reader.about(Kind.LISTING, folder).key)
-            data = self._reader.store.packs.read(entry) if entry.is_stored else None
-            self._listings[folder] = (
-                None if data is None else dict(zip(*Listing.decode(data.tobytes())[:2]))
-            )
-        versions = self._listings[folder]
+        versions = self._runs_listing(folder := parent(location))
         return versions is not None and versions.get(location[len(folder) :]) != version
+
+    def _runs_listing(self, folder: bytes) -> dict[bytes, int] | None:
+        """Return the versions by name that a folder's listing had before this check."""
+        if folder not in self._listings:
+            entry = self._index.get(self._reader.about(Kind.LISTING, folder).key)
+            self._listings[folder] = self._versions_in(entry)
+        return self._listings[folder]
+
+    def _versions_in(self, listing: Entry) -> dict[bytes, int] | None:
+        data = self._reader.store.packs.read(listing) if listing.is_stored else None
+        return None if data is None else dict(zip(*Listing.decode(data.tobytes())[:2]))
 
     def _note_rewritten(self, folders: Iterable[bytes]) -> None:
         if news := dict.fromkeys(folders, History(checked=self._began, rewritten=self._began)):
