@@ -1,5 +1,7 @@
 """Our loader and sampler after `accelerator.prepare`: sharded once, and resumable."""
 
+import weakref
+
 import pytest
 from accelerate import Accelerator, DataLoaderConfiguration
 
@@ -12,7 +14,8 @@ from tests.support.resuming import Indices
 
 @pytest.fixture
 def accelerator():
-    return Accelerator(cpu=True)
+    yield (accelerator := Accelerator(cpu=True))
+    accelerator.free_memory()
 
 
 def test_on_one_rank(accelerator, tmp_path):
@@ -64,6 +67,14 @@ def test_after_an_epochs_last_step_the_script_may_set_either_epoch(accelerator, 
     second.load_state_dict(states[len(first)])
     sampler.set_epoch(epoch)
     assert train(second, epoch) == whole[len(first) :]
+
+
+def test_a_loader_that_is_dropped_is_freed_at_once_with_its_workers(accelerator):
+    train(loader := prepared(accelerator, "ours", num_workers=1, persistent_workers=True))
+    (worker,), alive = loader.base_dataloader._iterator._workers, weakref.ref(loader)
+    accelerator._dataloaders.clear()
+    del loader
+    assert alive() is None and not worker.is_alive()
 
 
 def test_a_position_that_accelerate_hides_is_refused(accelerator):

@@ -1,8 +1,7 @@
 """Surviving `accelerator.prepare`, which builds a loader of its own and shards the sampler again.
 
-Accelerate has no hook for either, so the function that does it is wrapped, and so is the
-`set_epoch` with which its loaders begin each pass. Loaders that use nothing of ours pass straight
-through.
+Accelerate has no hook for either, so the function that does it is wrapped, and so are its loaders'
+`set_epoch` and `load_state_dict`. Loaders that use nothing of ours pass straight through.
 """
 
 import copy
@@ -68,6 +67,10 @@ def adapt() -> None:
         loaders = sys.modules["accelerate.data_loader"]
         for kind in (loaders.DataLoaderShard, loaders.DataLoaderDispatcher):
             kind.set_epoch = functools.partialmethod(_set_epoch, kind.set_epoch)
+        # On the class: a loader that referred to itself would keep its workers alive.
+        shard = loaders.DataLoaderShard
+        if load := getattr(shard, "load_state_dict", None):
+            shard.load_state_dict = functools.partialmethod(_load, load)
 
 
 def _prepare(real: Any, loader: Any, *arguments: Any, **options: Any) -> Any:
@@ -79,7 +82,7 @@ def _prepare(real: Any, loader: Any, *arguments: Any, **options: Any) -> Any:
         if _is_accelerates(prepared, "DataLoaderShard"):
             prepared._update_state_dict = order.mark  # called before each batch that it draws early
             prepared.state_dict = prepared.base_dataloader.state_dict
-            prepared.load_state_dict = functools.partial(_load, prepared)
+            del prepared.load_state_dict
         if state := loader._resumable().pending:
             prepared.load_state_dict(state)
         loader._prepared = prepared
@@ -110,10 +113,12 @@ def _refuse_state(*_: Any) -> None:
     )
 
 
-def _load(prepared: Any, state: dict[str, Any]) -> None:
-    order = prepared.base_dataloader._resumable()
-    order.load(state)
-    prepared.set_epoch(order.next_epoch)
+def _load(prepared: Any, real: Any, state_dict: dict[str, Any]) -> None:
+    from ssdcache.torch import DataLoader
+
+    real(prepared, state_dict)
+    if isinstance(base := prepared.base_dataloader, DataLoader):
+        prepared.set_epoch(base._resumable().next_epoch)
 
 
 def _set_epoch(prepared: Any, real: Any, epoch: int) -> None:

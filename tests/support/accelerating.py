@@ -83,6 +83,7 @@ def check_resuming_from_a_state(accelerator, order, **options):
     whole = train(loader, save=save)
     for step, state in saves[: 2 * (len(loader) + 1)]:
         for tells_the_epoch in {False, step % len(loader) == 0}:
+            accelerator._dataloaders.clear()
             seed_all(1)
             loader = prepared(accelerator, order, **options)
             loader.load_state_dict(state)
