@@ -33,6 +33,7 @@ def snapshot(folder):
 @contextlib.contextmanager
 def stopped(source):
     source.server.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, source.server.pid, os.WSTOPPED)  # until then, its threads still answer
     try:
         yield
     finally:

@@ -64,6 +64,8 @@ class Asker:
             return Reply(request, known, asked)
         ref, kind, health, posix = request.ref, request.kind, self._health, self._backends.posix
 
+        checksum = 0
+
         def wanted(stat: Stat) -> bool:
             nonlocal known
             if stat.version and stat.version == known.version:
@@ -80,7 +82,7 @@ class Asker:
             return is_wanted
 
         def once() -> tuple[Stat, bytes | None]:
-            nonlocal failure, asked
+            nonlocal failure, asked, checksum
             if failure:
                 first, failure = failure, None
                 raise first
@@ -97,7 +99,8 @@ class Asker:
                 data = backend.list(ref.location).encode()
                 return Stat(len(data), version), data
             if kind is Kind.VERSION and backend is posix:
-                return posix.look_again(ref.location), None
+                stat, checksum = posix.look_again(ref.location)
+                return stat, None
             if kind is Kind.VERSION:
                 return backend.read(ref.location, lambda _: False, True)
             if kind is Kind.LISTING:
@@ -145,5 +148,5 @@ class Asker:
                 health.answered(ref.location)
             return Reply(request, known, asked, error=error)
         health.answered(ref.location)
-        checksum = 0 if data is None else xxh3_64_intdigest(data)
+        checksum = checksum if data is None else xxh3_64_intdigest(data)
         return Reply(request, known, asked, time.monotonic() - request.began, stat, data, checksum)

@@ -105,7 +105,7 @@ class Committer:
         if error or request.kind is Kind.SIZE:
             return Entry(length=stat.size)
         if request.kind is Kind.VERSION:
-            return Entry(0, stat.size, 0, stat.version, asked)
+            return Entry(0, stat.size, checksum, stat.version, asked)
         is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
         if is_same and known.is_stored:
             if known.is_standalone and known.version != stat.version:

@@ -4,7 +4,6 @@ It leaves the rule of freshness as it is. A copy that is outdated loses its row,
 casts doubt on all the others moves the run's `since`, so that each is checked at its next use.
 """
 
-import contextlib
 import os
 import time
 from collections import Counter
@@ -24,8 +23,7 @@ from ssdcache._recheck.questions import UnsureError
 from ssdcache._recheck.watched import Numbers, Sort, Trust, Watched
 from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._run.state import RunState
-from ssdcache._source.base import Listing, Stat, ctime_in
-from ssdcache._source.posix import is_upgrade
+from ssdcache._source.base import Listing, ctime_in
 from ssdcache._store.entry import NOTHING, Entry
 
 SAMPLE = 2000  #: small files, half of them the last to have changed and half a random draw
@@ -178,7 +176,7 @@ class Check:
             copy, now = copies[number], found[location]
             old, new = int(copy["version"]), now.version if now else 0
             copy["version"], copy["as_of"] = new, now.checked if now else self._began
-            if now and (old == new or self._is_upgrade(location, now, copy["key"].tobytes(), old)):
+            if now and (old == new or self._is_upgrade(now, copy["key"].tobytes(), old)):
                 continue
             if copy["sort"] == Sort.ARCHIVE:  # readers hold its version, and have to let go of it
                 rewritten.add(parent(location))
@@ -210,12 +208,10 @@ class Check:
                 found |= {one: Entry(version=now, checked=entry.checked) for one, now in listed}
         return found
 
-    def _is_upgrade(self, location: bytes, now: Entry, key: bytes, version: int) -> bool:
+    def _is_upgrade(self, now: Entry, key: bytes, version: int) -> bool:
         """A site's prolog may be of a release whose versions lack the ctime."""
-        with contextlib.suppress(OSError):
-            stat, row = Stat(now.length, now.version), self._index.get(key)
-            return not is_url(location) and is_upgrade(location, stat, version, row.checked)
-        return False
+        was_checked_at = self._index.get(key).checked
+        return 0 < version == now.checksum and ctime_in(now.version, now.checked) < was_checked_at
 
     def _is_listed_otherwise(self, location: bytes, version: int) -> bool:
         """Tell whether the run's listing already shows that a copy is outdated."""

@@ -209,18 +209,20 @@ class Posix:
         """Have `look_again` revalidate the way to each folder anew."""
         self._checker = Revalidator()
 
-    def look_again(self, location: bytes) -> Stat:
+    def look_again(self, location: bytes) -> tuple[Stat, int]:
         """Return the server's stat, as a rule for one request. Ask for a folder before its files.
 
-        A folder's location ends in a slash, and its size tells whether its times are kept.
+        A folder's location ends in a slash, and its size tells whether its times are kept. A file's
+        stat comes with the version that it had before versions held the ctime, or 0.
         """
         if not location.endswith(b"/"):
-            found = fetch_attributes(location)
-            return found.stat if found else self.read(location, lambda _: False, True)[0]
+            if found := fetch_attributes(location):
+                return found.stat, version_of(found.stat.size, found.mtime_ns)
+            return self.read(location, lambda _: False, True)[0], 0
         self._checker.folder(parent(location[:-1]))
         fetch_attributes(location)
         status = os.stat(location)
-        return Stat(int(mounts.mount_of(status).keeps_folder_times), version_of_folder(status))
+        return Stat(int(mounts.mount_of(status).keeps_folder_times), version_of_folder(status)), 0
 
     def list(self, folder: bytes) -> Listing:
         self._revalidator.folder(folder)

@@ -15,7 +15,8 @@ _statx = getattr(ctypes.CDLL(None), "statx", None)
 
 class Attributes(NamedTuple):
     stat: Stat
-    atime_is_valid: bool = True
+    atime_is_valid: bool
+    mtime_ns: int
 
 
 def _call(descriptor: int, path: bytes, flags: int, mask: int) -> Attributes | None:
@@ -24,7 +25,7 @@ def _call(descriptor: int, path: bytes, flags: int, mask: int) -> Attributes | N
         return None
     valid, size, ctime, ctime_ns, mtime, mtime_ns = _STATX.unpack(buffer)
     version = mounted_version(size, mtime * 10**9 + mtime_ns, ctime * 10**9 + ctime_ns)
-    return Attributes(Stat(size, version), bool(valid & _ATIME))
+    return Attributes(Stat(size, version), bool(valid & _ATIME), mtime * 10**9 + mtime_ns)
 
 
 def fetch_attributes(path: bytes = b"", descriptor: int = _AT_FDCWD) -> Attributes | None:
