@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ssdcache import _native
+from ssdcache._base import units
 from ssdcache._base.launcher import ranks
 from ssdcache._base.location import as_folder, location_of, show
 from ssdcache._base.mounts import file_system
@@ -193,7 +194,7 @@ def _advice(facts: dict[str, Any]) -> dict[str, Any]:
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     source, ssd, node, place = (facts[name] for name in ("source", "ssd", "limits", "ranks"))
-    size, least = output.size, "" if source["listing_complete"] else "at least "
+    size, least = units.size, "" if source["listing_complete"] else "at least "
     yield f"Source: {source['root']}"
     yield f"  {least}{source['files']:,} files of about {size(source['mean_file_bytes'])}"
     yield f"  {source['file_latency_ms']:.2f} ms to open and read one"

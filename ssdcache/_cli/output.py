@@ -14,11 +14,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def size(count: float) -> str:
-    power = next((power for power in range(5) if count < 1000 ** (power + 1)), 5)
-    return f"{count / 1000**power:.{min(power, 1)}f} {('B', 'kB', 'MB', 'GB', 'TB', 'PB')[power]}"
-
-
 def table(rows: Sequence[Sequence[object]]) -> list[str]:
     """Align the first column to the left and the others to the right."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]

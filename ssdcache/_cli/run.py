@@ -71,7 +71,7 @@ def _watch(job: Job) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         if not os.fork():  # twice, so that the command has no child that it does not know of
             os.chdir("/")
-            for number in {*map(int, os.listdir("/proc/self/fd"))} - {2, ending}:
+            for number in {*map(int, os.listdir("/proc/self/fd"))} - {2, ending, job.lock}:
                 with contextlib.suppress(OSError):
                     os.close(number)
             if ending is not None:

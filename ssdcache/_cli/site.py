@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from ssdcache._base import parse
+from ssdcache._base import parse, units
 from ssdcache._base.site import LINK
 from ssdcache._cli import output
 
@@ -140,7 +140,7 @@ def _for_every_user(
     total = {name: sum(row[name] for row in answered) for name in columns}
     table = [["user", *(name.replace("_", " ") for name in columns)]]
     for row in (*answered, {"user": "total", **total}):
-        cells = (output.size(row[k]) if k.startswith("bytes") else f"{row[k]:,}" for k in columns)
+        cells = (units.size(row[k]) if k.startswith("bytes") else f"{row[k]:,}" for k in columns)
         table.append([row["user"], *cells])
     output.emit(as_json, {"site_dir": str(folder), **total, "users": rows}, output.table(table))
     for row in rows:

@@ -9,6 +9,7 @@ from typing import Any
 import click
 import numpy as np
 
+from ssdcache._base import units
 from ssdcache._base.container import host_uid
 from ssdcache._base.location import show_folder
 from ssdcache._base.site import LINK
@@ -103,13 +104,13 @@ def _cached_size(store: Store, key: bytes, name: bytes, packs: set[int]) -> int:
 
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
-    yield f"{facts['cache_dir']}: {output.size(facts['bytes'])} of {output.size(facts['max_size'])}"
+    yield f"{facts['cache_dir']}: {units.size(facts['bytes'])} of {units.size(facts['max_size'])}"
     if datasets := facts.get("datasets"):
         rows = [
             (
                 one["root"],
                 f"{one['files']:,}",
-                output.size(one["bytes"]),
+                units.size(one["bytes"]),
                 f"{one['share_cached']:.1%}",
             )
             for one in datasets
@@ -119,7 +120,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         (
             *(", ".join(job["datasets"]) or "-", job["pid"], job["rank"], f"{job['rate']:,.0f}"),
             *(f"{job['stats']['hit_rate']:.0%}", f"{job['waiting']:.0%}"),
-            output.size(job["stats"]["bytes_fetched"]),
+            units.size(job["stats"]["bytes_fetched"]),
         )
         for job in facts["jobs"]
     ]

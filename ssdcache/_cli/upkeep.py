@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from ssdcache._base import units
 from ssdcache._base.location import is_url, location_of, public_name, show
 from ssdcache._base.settings import resolve_settings
 from ssdcache._cli import output
@@ -23,7 +24,7 @@ def open_store(cache_dir: str | None) -> Store:
 def verify(cache_dir: str | None, as_json: bool) -> None:
     result = upkeep.verify(open_store(cache_dir))
     found = f"{result.damaged:,} damaged and dropped" if result.damaged else "all sound"
-    line = f"Checked {result.checked:,} entries ({output.size(result.bytes)}): {found}."
+    line = f"Checked {result.checked:,} entries ({units.size(result.bytes)}): {found}."
     output.emit(as_json, dataclasses.asdict(result), [line, *result.examples])
     sys.exit(output.FAILED if result.damaged else 0)
 
@@ -44,7 +45,7 @@ def evict(
     result = upkeep.evict(store, locations, older_than or 0)
     lines = [f"Nothing from {one} is cached in {store.settings.directory}." for one in absent]
     if not absent or len(absent) < len(spellings):
-        lines.append(f"Evicted {result.files:,} files and freed {output.size(result.bytes_freed)}.")
+        lines.append(f"Evicted {result.files:,} files and freed {units.size(result.bytes_freed)}.")
     if result.bytes_spared:
-        lines.append(f"Spared {output.size(result.bytes_spared)} that live jobs use.")
+        lines.append(f"Spared {units.size(result.bytes_spared)} that live jobs use.")
     output.emit(as_json, {**dataclasses.asdict(result), "not_cached": absent}, lines)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
+from ssdcache._base import units
 from ssdcache._base.launcher import node_share, spare_cores
 from ssdcache._base.location import as_folder, location_of, parent
 from ssdcache._base.settings import resolve_settings
@@ -51,7 +52,7 @@ class _Watcher:
         if self._bar is not None:
             self._bar.total = files
             self._bar.set_description_str("" if progress.listed else "listing", refresh=False)
-            self._bar.set_postfix_str(output.size(progress.counts["bytes"]), refresh=False)
+            self._bar.set_postfix_str(units.size(progress.counts["bytes"]), refresh=False)
             self._bar.update(progress.done - self._bar.n)
         elif now > self._log_at:
             self._log_at = now + min(60, max(_LOG_EVERY, (now - self.began) / 4))
@@ -185,7 +186,7 @@ def _conclude(
     names = ("files", "fetched", "cached", "failed", "did_not_fit", "bytes")
     facts = {name: counts[name] for name in names} | {"remaining": remaining}
     more = {"bytes_fetched": fetched, "seconds": round(seconds, 3), "errors": progress.errors}
-    done = f"{counts['fetched']:,} fetched ({output.size(fetched)} in {seconds:.1f} s)"
+    done = f"{counts['fetched']:,} fetched ({units.size(fetched)} in {seconds:.1f} s)"
     line = f"{counts['files']:,} files: {f'{remaining:,} to fetch' if dry_run else done}"
     if as_json or counts["files"] or not progress.errors:  # else the error says it all
         output.emit(

@@ -5,11 +5,14 @@ script has not imported.
 """
 
 import atexit
+import importlib
 import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ssdcache._enable import dali, files, libraries, loaders, patches, state
+from ssdcache import _native
+from ssdcache._enable import dali, files, loaders, patches, state
+from ssdcache._enable.board import Place
 from ssdcache._enable.job import VARIABLE, Job, Plan
 
 if TYPE_CHECKING:
@@ -31,6 +34,8 @@ def enable(
     plan, process = Plan.new(roots, placement), multiprocessing.current_process()
     if getattr(process, "_inheriting", False) and state.current:
         cache = None  # a spawned worker is repeating its parent's call, and shares its cache
+    if cache:
+        plan = plan._replace(place=list(Place.of(cache.__ssdcache__.run.settings)))
     enabled = Enabled(plan, cache)
     assert state.current
     enabled.export(os.environ, state.current.plan.environment())
@@ -80,8 +85,10 @@ class Enabled:
             plan = job.enter()
         self._state = state.current = state.State(plan, job, cache, outer)
         state.outside.clear()
+        self._state.activate()
         if not patches.are_installed():
-            for part in (files, libraries, loaders, dali):
+            opens = importlib.import_module(f"{__name__}.{'hook' if _native.IS_USED else 'nohook'}")
+            for part in (files, opens, loaders, dali):
                 part.install()
         atexit.register(self._finish)
 
@@ -94,18 +101,25 @@ class Enabled:
 
     def __exit__(self, *error: object) -> None:
         atexit.unregister(self._finish)
+        self._state.finish()
         state.current = self._outer
         state.outside.clear()
-        if not self._outer:
+        if self._outer:
+            self._outer.activate()
+        else:
+            self._state.hook.stop()
             patches.remove()
         while self._replaced:
             mapping, name, value = self._replaced.pop()
             mapping.pop(name, None)
             if value is not None:
                 mapping[name] = value
-        self._finish()
+        self._leave()
 
     def _finish(self) -> None:
         self._state.finish()
+        self._leave()
+
+    def _leave(self) -> None:
         if not self._outer:
             self._state.job.leave(os.getpid())

@@ -1,153 +1,161 @@
-"""A cached file in the forms that readers need: a file object, a descriptor or a path.
-
-A small file lives inside a pack, so its descriptor or path is that of a copy in memory. A large one
-has a file of its own in the cache.
-"""
+"""Read-only copies of small files, which spare a loader's samples every request to the source."""
 
 import contextlib
 import errno
+import functools
 import io
 import itertools
 import os
+import time
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ssdcache._enable import state
 
-SMALL = 8 << 20
-_MOST_IN_MEMORY = 512 << 20  # for a script that keeps many small files open or mapped
+if TYPE_CHECKING:
+    from ssdcache._runtime import Runtime
+
+SMALL = 1 << 20  #: a larger file costs more to copy than to open
+_MOST_IN_MEMORY = 256 << 20  # for a script that keeps many open; as in the hook
 _TITLE = "ssdcache-copy"
+#: Errors that show that the source is there.
+_ANSWERS = {
+    *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO),
+    *(errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.EINVAL),
+}
 
 _numbers = itertools.count()
-_in_memory = 0  # at most this many bytes of our anonymous files are open
 
 
-def _size(file: BinaryIO) -> int:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    return size
+class _Contents(NamedTuple):
+    path: bytes  #: with its folder's links resolved
+    data: Any
+    version: int
 
 
-def _staged(path: str) -> str:
-    cache = state.current and state.current.cache
-    with state.unpatched(), contextlib.suppress(OSError):
-        return os.fspath(cache.local_path(path)) if cache else path
-    return path
+def of_sample(current: state.State, path: str) -> int | None:
+    """Return a descriptor of a copy, or None if the source's own is to be used."""
+    if (descriptor := current.hook.fresh_copy(os.fsencode(path))) >= 0:
+        return descriptor
+    with contextlib.suppress(OSError, ValueError), state.unpatched():  # the source words the error
+        if current.hook.copied() < _MOST_IN_MEMORY and (runtime := _runtime(current, path)):
+            return _descriptor(current, _small(runtime, path))
+    return None
 
 
-def _has_memory_for(size: int) -> bool:
-    global _in_memory
-    if _in_memory + size > _MOST_IN_MEMORY:
-        _in_memory = 0
-        for entry in os.scandir("/proc/self/fd"):
-            with contextlib.suppress(OSError):
-                if _TITLE in os.readlink(entry.path):
-                    _in_memory += entry.stat().st_size
-    if has_room := _in_memory + size <= _MOST_IN_MEMORY:
-        _in_memory += size
-    return has_room
+def in_outage(current: state.State, path: str, code: int) -> int | None:
+    """Return a descriptor of a copy, if the source could not be opened because it is down."""
+    from ssdcache._fetch.request import Goal
+
+    with contextlib.suppress(OSError, ValueError), state.unpatched():
+        if code not in _ANSWERS and (runtime := _runtime(current, path)):
+            reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
+            if reader.entry(ref).is_kept:
+                request = reader.request(ref, Goal.OPEN)
+                request.since = time.time_ns()
+                reader.fetch([request])
+                if request.data is None:
+                    return os.open(runtime.local_files.paths([ref])[0], os.O_RDONLY)
+                reader.count([request])
+                contents = _Contents(ref.location, request.data, request.entry.version)
+                return _descriptor(current, contents)
+    return None
 
 
-def descriptor(file: BinaryIO, path: str) -> int:
-    """Return a read-only descriptor with the contents of `file`, which the cache has opened."""
-    from ssdcache._base import libc
+def of_version(current: state.State, path: str, status: os.stat_result) -> BinaryIO | None:
+    """Open through the cache the version that a descriptor has, if the source still has it."""
+    from ssdcache._fetch.files import file_of, open_request
+    from ssdcache._run.counters import Tally
+    from ssdcache._source.base import version_of_status
 
     with state.unpatched():
-        if (size := _size(file)) > SMALL or not _has_memory_for(size):
-            return os.open(_staged(path), os.O_RDONLY)
-        with io.FileIO(libc.anonymous_file(_TITLE), "w") as copy:
-            if copy.write(file.read()) != size:
-                return os.open(path, os.O_RDONLY)
-            if not state.is_in_sample():  # the source has just been asked, so the kernel knows
-                with contextlib.suppress(OSError):
-                    status = os.stat(path)
-                    os.utime(copy.fileno(), ns=(status.st_atime_ns, status.st_mtime_ns))
-                    os.fchmod(copy.fileno(), status.st_mode & 0o777 | 0o400)
-            return os.open(f"/proc/self/fd/{copy.fileno()}", os.O_RDONLY)
+        if not (status.st_size and (runtime := _runtime(current, path))):
+            return None
+        reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
+        ref = ref._replace(version=version_of_status(status), size=status.st_size)
+        request = open_request(reader, ref)
+        request.whole_up_to = min(request.whole_up_to, SMALL)
+        with reader.timed(Tally()):
+            reader.fetch([request])
+        if request.entry.version != ref.version:
+            return None
+        reader.count([request])
+        runtime.store.runs.pin(request.entry.pack)
+        return file_of(request, lambda: current.runtime.reader)
 
 
 @contextlib.contextmanager
-def local_name(path: str | None, is_sample: bool = False) -> Iterator[str | None]:
-    """Give a located file's contents a path that lasts for the block, or None if they have none."""
-    if path and state.spy:
-        yield state.spy(path)
-    elif not (path and state.current and (file := state.current.open(path, is_sample))):
-        yield None
-    else:
-        suffix = os.path.splitext(path)[1][:32]  # some libraries go by it
-        folder = state.current.job.folder
-        name = f"{folder}/{_TITLE}-{os.getpid()}-{next(_numbers)}{suffix}"
-        try:
-            with file:
-                fits = (size := _size(file)) <= SMALL and _has_memory_for(size)
-                found = _copied(file, name) if fits and _is_half_free(folder) else _staged(path)
-            yield found
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(name)
+def local_name(current: state.State, path: str) -> Iterator[str]:
+    """Yield a name by which the dry run can read a file: that of a copy, if the file is small."""
+    from ssdcache._fetch.files import ALWAYS_WHOLE
+
+    suffix = os.path.splitext(path)[1][:32]  # some libraries go by it
+    name, found = f"{current.job.folder}/{_TITLE}-{os.getpid()}-{next(_numbers)}{suffix}", path
+    try:
+        with contextlib.suppress(OSError, ValueError), state.unpatched():
+            runtime = _runtime(current, path)
+            if runtime and (contents := _small(runtime, path)):
+                current.lent += len(contents.data)
+                if len(contents.data) <= ALWAYS_WHOLE and _is_half_free(current.job.folder):
+                    with open(name, "wb") as copy:
+                        copy.write(contents.data)
+                    found = name
+        yield found
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(name)
+
+
+def _runtime(current: state.State, path: str) -> "Runtime | None":
+    is_ours = current.cache and not current.is_written(path)
+    return current.runtime if is_ours and not _is_in_an_archive(path.rpartition("/")[0]) else None
+
+
+@functools.lru_cache(100_000)
+def _is_in_an_archive(folder: str) -> bool:
+    """The cache takes an archive for a folder, but the script expects the system's error."""
+    from ssdcache._source.archives.paths import may_enter_archive
+
+    return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
+
+
+def _small(runtime: "Runtime", path: str) -> _Contents | None:
+    """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
+    from ssdcache._fetch.files import ALWAYS_WHOLE, open_request
+    from ssdcache._run.counters import Tally
+    from ssdcache._store.entry import PACKED, SPARSE
+
+    reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
+    entry = reader.entry(ref)
+    if entry.length > (SMALL if entry.is_stored and entry.kind != SPARSE else ALWAYS_WHOLE):
+        if entry.kind != PACKED or runtime.state.freshness().holds(entry):
+            return None
+    elif (data := reader.read_if_hit(ref)) is not None:
+        return _Contents(ref.location, data, entry.version)
+    request = open_request(reader, ref)
+    request.whole_up_to = min(request.whole_up_to, SMALL)
+    with reader.timed(Tally()):
+        reader.fetch([request])
+    if request.data is None:
+        return None
+    reader.count([request])
+    return _Contents(ref.location, request.data, request.entry.version)
+
+
+def _descriptor(current: state.State, contents: _Contents | None) -> int | None:
+    from ssdcache._base import libc
+
+    if not contents:
+        return None
+    with io.FileIO(libc.anonymous_file(_TITLE), "w") as memory:
+        if memory.write(contents.data) != len(contents.data):
+            return None
+        copy = os.open(f"/proc/self/fd/{memory.fileno()}", os.O_RDONLY)
+        current.hook.adopt_copy(copy, contents.path, len(contents.data), contents.version)
+    return copy
 
 
 def _is_half_free(folder: str) -> bool:
     """The rest of /dev/shm is left for the batches that torch's workers pass through it."""
-    with contextlib.suppress(OSError):
-        space = os.statvfs(folder)
-        return 2 * space.f_bavail >= space.f_blocks
-    return False
-
-
-def _copied(file: BinaryIO, name: str) -> str | None:
-    with contextlib.suppress(OSError):
-        with open(name, "wb") as copy:
-            copy.write(file.read())
-        return name
-    return None
-
-
-class Raw(io.RawIOBase):
-    """Stands where a FileIO would. It gets a descriptor only if asked, and then reads from that."""
-
-    mode = "rb"
-    closefd = True
-
-    def __init__(self, file: BinaryIO, path: str, name: Any) -> None:
-        self._file: Any = file
-        self._path, self.name = path, name
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._file.readinto(buffer)  # type: ignore[no-any-return]
-
-    def readall(self) -> bytes:
-        return self._file.read()  # type: ignore[no-any-return]
-
-    def tell(self) -> int:
-        return self._file.tell()  # type: ignore[no-any-return]
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence > os.SEEK_END:  # holes and data
-            self.fileno()
-        elif offset < 0:  # which a file in memory would take for its start
-            here = self._file.tell()
-            if offset + self._file.seek(0, whence) < 0:
-                self._file.seek(here)
-                raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-            self._file.seek(here)
-        return self._file.seek(offset, whence)  # type: ignore[no-any-return]
-
-    def fileno(self) -> int:
-        if not isinstance(self._file, io.FileIO):
-            position = self._file.tell()
-            real = io.FileIO(descriptor(self._file, self._path))
-            real.seek(position)
-            self._file.close()
-            self._file = real
-        return self._file.fileno()
-
-    def close(self) -> None:
-        self._file.close()
-        super().close()
+    space = os.statvfs(folder)
+    return 2 * space.f_bavail >= space.f_blocks

@@ -4,8 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache._cache import Cache, handle_of
-
-_KEYS = ("hits", "misses", "source_wait_s")
+from ssdcache._run.counters import BYTES_MISSED, BYTES_READ, SOURCE_WAIT
 
 
 class Counts:
@@ -16,12 +15,13 @@ class Counts:
         self._runtime = self._handle.latest
         self._earlier = -self._of_the_run()
 
-    def so_far(self) -> list[float]:
+    def so_far(self) -> list[int]:
+        """Return the bytes that were read, those of them that were missed, and the wait in ns."""
         if (latest := self._handle.latest).run.id != self._runtime.run.id:
             self._earlier += self._of_the_run()
             self._runtime = latest
-        return list(self._earlier + self._of_the_run())
+        return list(map(int, self._earlier + self._of_the_run()))
 
-    def _of_the_run(self) -> NDArray[np.float64]:
-        stats = self._runtime.stats()
-        return np.array([stats[key] for key in _KEYS], float)
+    def _of_the_run(self) -> NDArray[np.int64]:
+        total = self._runtime.counters.total
+        return np.array([total(one) for one in (BYTES_READ, BYTES_MISSED, SOURCE_WAIT)])

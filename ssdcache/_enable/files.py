@@ -1,11 +1,13 @@
-"""Python's own ways to open a file, and to change one."""
+"""Python's own ways to open a file, to look at an open one, and to change one."""
 
 import builtins
+import functools
 import io
 import os
 import sys
 from typing import Any
 
+from ssdcache import _native
 from ssdcache._enable import copies, patches, state
 
 _READING = frozenset(("r", "rb", "br", "rt", "tr"))
@@ -29,9 +31,10 @@ def install() -> None:
 def _patch_os(os: Any) -> None:
     patches.wrap(os, "open", _os_open)
     for name, arguments in _CHANGES.items():
-        patches.wrap(os, name, lambda real, arguments=arguments: _changing(real, arguments))  # type: ignore[misc]
+        patches.wrap(os, name, functools.partial(_changing, arguments, name == "truncate"))
     for name in ("chdir", "fchdir"):
         patches.wrap(os, name, _chdir)
+    patches.wrap(os, "fstat", _fstat)
 
 
 def _patch_pathlib(pathlib: Any) -> None:
@@ -61,66 +64,78 @@ def _open(real: Any) -> Any:
     ) -> Any:
         if type(file) is not str and hasattr(file, "__fspath__"):
             file = fspath(file)
-        if type(file) is str and file[: file.rfind("/") + 1] in outside:
+        is_read = type(file) is type(mode) is str and mode in _READING
+        if is_read and file[: file.rfind("/") + 1] in outside:
             return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
-        if isinstance(mode, str) and not _is_the_caches_own() and (path := state.locate(file)):
-            if not set(mode).isdisjoint("wax+"):
-                state.note_written(path)
-            elif mode in _READING and closefd and opener is None:
-                found = _cached(real, path, file, mode, buffering, encoding, errors, newline)
-                if found is not None:
-                    return found
+        if isinstance(mode, str) and not _is_the_caches_own():
+            if opener is None and (path := state.locate(file)):
+                opener = functools.partial(_descriptor, path)
+                if not _native.IS_USED and mode in _READING and not state.spy:
+                    opened = real(file, mode, buffering, encoding, errors, newline, closefd, opener)
+                    return _without_hook(opened, path, newline)
+            elif not set(mode).isdisjoint("wax+"):
+                state.will_change(file, is_in_place=True)
         return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     return open
 
 
-def _cached(real: Any, path: str, name: Any, mode: str, buffering: Any, *text: Any) -> Any:
-    is_binary = "b" in mode
-    if state.spy or buffering != -1 or (is_binary and text != (None, None, None)):
-        # Python itself makes what is unusual, or refuses it.
-        def opener(name: Any, flags: int) -> int:
-            number = _descriptor(path)
-            with state.unpatched():
-                return os.open(name, flags) if number is None else number
-
-        return real(name, mode, buffering, *text, opener=opener)
-    if not (file := state.current and state.current.open(path)):
-        return None
-    from ssdcache._fetch.files import rebuffered
-
-    buffered = rebuffered(file, lambda inner: copies.Raw(inner, path, name))
-    if is_binary:
-        return buffered
-    wrapper = io.TextIOWrapper(buffered, *text)
-    wrapper.mode = mode  # type: ignore[misc]
-    return wrapper
-
-
-def _descriptor(path: str) -> int | None:
+def _descriptor(
+    path: str, name: Any, flags: int, mode: int = 0o666, folder: int | None = None
+) -> int:
+    """Open a file under a root, which the script calls `name`."""
+    current, is_plain = state.current, not flags & ~_HARMLESS
+    if current is None:
+        return os.open(name, flags, mode, dir_fd=folder)
     if state.spy:
-        stand_in = state.spy(path)
-        with state.unpatched():
-            return os.open(stand_in, os.O_RDONLY)
-    if not (file := state.current and state.current.open(path)):
-        return None
+        if is_plain and (stand_in := state.spy(path)) != path:
+            with state.unpatched():
+                return os.open(stand_in, flags)
+    elif flags & _WRITING and not _native.IS_USED:
+        state.will_change(path, is_in_place=True)
+    elif is_plain and (state.is_in_sample() or current.is_immutable):
+        copy = copies.of_sample(current, path)
+        if copy is not None:
+            return copy
+    if (descriptor := current.hook.open(os.fsencode(name), flags, mode, folder)) >= 0:
+        return descriptor
+    if is_plain and not state.spy and (copy := copies.in_outage(current, path, -descriptor)):
+        return copy
+    raise OSError(-descriptor, os.strerror(-descriptor), name)
+
+
+def _without_hook(file: Any, path: str, newline: str | None) -> Any:
+    """Build a newly opened file again around a FileIO that reads from the cache."""
+    from ssdcache._enable.nohook import CachedFileIO
+
+    current = state.current
+    if not current or current.hook.copy_of(file.fileno()):
+        return file
     with file:
-        return copies.descriptor(file, path)
+        open_version = functools.partial(copies.of_version, current, path)
+        raw = CachedFileIO(file.name, os.dup(file.fileno()), open_version)
+    if isinstance(file, io.FileIO):
+        return raw
+    if isinstance(file, io.BufferedReader):
+        return io.BufferedReader(raw)
+    text = io.TextIOWrapper(io.BufferedReader(raw), file.encoding, file.errors, newline)
+    text.mode = file.mode  # type: ignore[misc]
+    return text
 
 
 def _os_open(real: Any) -> Any:
     outside = state.outside
 
     def open(path: Any, flags: Any, mode: Any = 0o777, *, dir_fd: Any = None) -> Any:
-        if dir_fd is None and type(path) is str and path[: path.rfind("/") + 1] in outside:
+        is_read = type(path) is str and type(flags) is int and not flags & _WRITING
+        if is_read and dir_fd is None and path[: path.rfind("/") + 1] in outside:
             return real(path, flags, mode)
-        if isinstance(flags, int) and not _is_the_caches_own():
+        if isinstance(flags, int) and isinstance(mode, int) and not _is_the_caches_own():
+            if not flags & os.O_DIRECTORY and (located := state.locate(_under(dir_fd, path))):
+                sys.audit("open", path, None, flags | os.O_CLOEXEC)
+                return _descriptor(located, os.fspath(path), flags, mode, dir_fd)
             if flags & _WRITING:
-                state.note_written(_under(dir_fd, path))
-            elif not flags & ~_HARMLESS and (located := state.locate(_under(dir_fd, path))):
-                number = _descriptor(located)
-                if number is not None:
-                    return number
+                state.will_change(_under(dir_fd, path), is_in_place=True)
         return real(path, flags, mode, dir_fd=dir_fd)
 
     return open
@@ -136,11 +151,30 @@ def _under(folder: Any, name: Any) -> Any:
         return None
 
 
-def _changing(real: Any, names: tuple[tuple[str, str], ...]) -> Any:
+def _fstat(real: Any) -> Any:
+    def fstat(fd: Any) -> Any:
+        status = real(fd)
+        if state.current and (copy := state.current.hook.copy_of(fd)):
+            return _status_of_the_source(*copy) or status
+        return status
+
+    return fstat
+
+
+def _status_of_the_source(path: bytes, version: int) -> os.stat_result | None:
+    from ssdcache._source.base import holds_status
+
+    try:
+        return status if holds_status(version, status := os.stat(path)) else None
+    except OSError:
+        return None
+
+
+def _changing(names: tuple[tuple[str, str], ...], is_in_place: bool, real: Any) -> Any:
     def change(*arguments: Any, **options: Any) -> Any:
         for place, (name, folder) in enumerate(names):
             path = arguments[place] if place < len(arguments) else options.get(name)
-            state.note_written(_under(options.get(folder), path))
+            state.will_change(_under(options.get(folder), path), is_in_place)
         return real(*arguments, **options)
 
     return change

@@ -9,30 +9,33 @@ The folder holds a small file for each fact, so that no process needs a lock or 
     said-*       a line that has been printed
     python       shows that some Python took part
     elsewhere    a folder outside the roots from which a loader read
+    no-hook      what the C extension would add
     written      see `roots.Written`
+    board-*      see `board.Board`; beside each is its filler's socket, filler-*
+    unserved     files under a root that were read from the source, with the reason
+    watchers     locks, by which a writer knows that mappings have gone back to the source
+
+Each member holds a shared lock on the folder, so any process can tell that a job was killed.
 """
 
 import contextlib
+import fcntl
 import json
 import os
 import sys
 import time
-import zlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ssdcache._enable.shared import digest
+
 VARIABLE = "SSDCACHE_JOB"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-_MOST_REASONS = 4
+_JOINED_WITHIN = 60.0  # seconds from the making of a folder to its first member
 
 
 def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
-
-
-def digest(text: str) -> str:
-    data = os.fsencode(text)
-    return f"{zlib.crc32(data):08x}{zlib.crc32(data[::-1]):08x}"
 
 
 class Plan(NamedTuple):
@@ -41,6 +44,7 @@ class Plan(NamedTuple):
     name: str  #: the same for all ranks of a job
     began: int  #: in nanoseconds
     node: str = ""  #: where an ancestor has become a member
+    place: list[Any] | None = None  #: the `Place` of a cache that was given to `enable` there
 
     @classmethod
     def new(cls, roots: Iterable[Any], placement: str | None) -> "Plan":
@@ -60,7 +64,8 @@ class Plan(NamedTuple):
 
     def widened(self, other: "Plan") -> "Plan":
         placement = "nearby" if "nearby" in (self.placement, other.placement) else "native"
-        return self._replace(roots=[*dict.fromkeys(self.roots + other.roots)], placement=placement)
+        roots = [*dict.fromkeys(self.roots + other.roots)]
+        return self._replace(roots=roots, placement=placement, place=other.place or self.place)
 
     def environment(self) -> dict[str, str]:
         """Return the variables that make a new Python take part."""
@@ -100,34 +105,52 @@ class Job:
         self._prefix = f"ssdcache-job-{os.geteuid()}-"
         self.folder = f"{self._home}/{self._prefix}{digest(self._node + plan.name)}"
         self.is_usable = False
+        self.lock: int | None = None  #: a member's descriptor of the folder
 
     def enter(self, *, as_python: bool = True) -> Plan:
         """Return the plan for descendants. Those on this node need not be waited for."""
-        is_member = self._plan.node != self._node
+        plan = self._plan
+        is_member = plan.node != self._node
         with contextlib.suppress(OSError):
             os.mkdir(self.folder, 0o700)
             is_member = True
+            self._sweep()
+        if not self.check_folder():
+            _print(f"This process runs uncached, since it cannot make the folder {self.folder}.")
+        elif is_member:
+            with contextlib.suppress(OSError):
+                self.lock = os.open(self.folder, os.O_RDONLY)
+                fcntl.flock(self.lock, fcntl.LOCK_SH)
+            self.put(f"member-{os.getpid()}", b"")
+        if as_python:
+            self.put("python", b"yes")
+        is_from_elsewhere = plan.node not in ("", self._node)
+        return plan._replace(node=self._node, place=None if is_from_elsewhere else plan.place)
+
+    def check_folder(self) -> bool:
         with contextlib.suppress(OSError):
             status = os.lstat(self.folder)
             self.is_usable = (status.st_uid, status.st_mode & 0o170077) == (os.geteuid(), 0o040000)
-        if not self.is_usable:
-            _print(f"This process runs uncached, since it cannot make the folder {self.folder}.")
-        if is_member:
-            self.put(f"member-{os.getpid()}", b"")
-        if as_python:
-            self.put("python", b"")
-        return self._plan._replace(node=self._node)
+        return self.is_usable
 
     def leave(self, pid: int) -> None:
         """Print the node's line and clear up, if `pid` is the last member to end."""
         with contextlib.suppress(OSError):
             os.unlink(f"{self.folder}/member-{pid}")
             if not _has_members(self.folder):
-                line = self._summary()
+                from ssdcache._enable.summary import summary
+
+                line = summary(self.all, self._plan.roots)
                 os.rename(self.folder, ended := f"{self.folder}-{pid}")  # only one can
-                _print(line)
+                _print(f"{self._node}: {line}")
                 _remove(ended)
-                self._sweep()
+        if self.lock is not None and pid == os.getpid():
+            with contextlib.suppress(OSError):
+                os.close(self.lock)
+            self.lock = None
+
+    def remove_if_dead(self) -> bool:
+        return _remove_if_dead(self.folder)
 
     def put(self, name: str, data: bytes) -> None:
         if self.is_usable:
@@ -150,41 +173,32 @@ class Job:
             os.mknod(f"{self.folder}/said-{digest(line)}")
             _print(line)
 
-    def _all(self, kind: str) -> list[bytes]:
-        names = [name for name in os.listdir(self.folder) if name.startswith(kind)]
-        return sorted(filter(None, map(self.get, names)))
-
-    def _summary(self) -> str:
-        counts = [json.loads(data) for data in self._all("counts-")]
-        hits, misses, wait = (sum(one[column] for one in counts) for column in range(3))
-        reasons = list(map(os.fsdecode, self._all("why-")))[:_MOST_REASONS]
-        if files := int(hits + misses):
-            line = (
-                f"{files:,} file{'s' * (files != 1)} read through the cache, "
-                f"{int(100 * hits / files)}% from the SSD, {wait:.1f} s waiting for the source."
-            )
-        elif self.get("python") is None:
-            line = (
-                "nothing was read through the cache: no Python on this node loaded ssdcache. "
-                "It must be installed there, keep PYTHONPATH, and run without -E, -I or -S."
-            )
-        else:
-            roots = " or ".join(self._plan.roots)
-            line = (
-                f"nothing was read through the cache: no file under {roots} was opened in a way "
-                "that it can serve."
-            )
-            reasons += map(os.fsdecode, self._all("elsewhere"))
-        return " ".join([f"{self._node}: {line}", *reasons])
+    def all(self, kind: str) -> list[bytes]:
+        with contextlib.suppress(OSError):
+            names = [name for name in os.listdir(self.folder) if name.startswith(kind)]
+            return sorted(filter(None, map(self.get, names)))
+        return []
 
     def _sweep(self) -> None:
         """Remove the folders of jobs that were killed outright."""
         for entry in os.scandir(self._home):
-            with contextlib.suppress(OSError):
-                if entry.name.startswith(self._prefix) and entry.is_dir(follow_symlinks=False):
-                    is_old = entry.stat().st_mtime < time.time() - 7 * 86400
-                    if is_old and not _has_members(entry.path):
-                        _remove(entry.path)
+            if entry.name.startswith(self._prefix) and entry.path != self.folder:
+                _remove_if_dead(entry.path)
+
+
+def _remove_if_dead(folder: str) -> bool:
+    with contextlib.suppress(OSError):
+        lock = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_new = os.fstat(lock).st_mtime > time.time() - _JOINED_WITHIN
+            was_joined = any(name.startswith("member-") for name in os.listdir(folder))
+            if (was_joined or not is_new) and not _has_members(folder):
+                _remove(folder)
+                return True
+        finally:
+            os.close(lock)
+    return False
 
 
 def is_running(pid: int | str) -> bool:

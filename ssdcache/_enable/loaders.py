@@ -46,12 +46,12 @@ def _patch_ours(module: Any) -> None:
 
 def _loading(real: Any) -> Any:
     def fetch(*arguments: Any, **options: Any) -> Any:
-        thread = state.this_thread
-        before, thread.is_loading = thread.is_loading, True
+        before = state.this_thread.is_loading
+        state.set_loading(True)
         try:
             return real(*arguments, **options)
         finally:
-            thread.is_loading = before
+            state.set_loading(before)
 
     return fetch
 
@@ -59,18 +59,22 @@ def _loading(real: Any) -> Any:
 def _working(real: Any) -> Any:
     def _worker_loop(*arguments: Any, **options: Any) -> None:
         state.is_worker = True
-        real(*arguments, **options)
+        state.set_loading(False)
+        _ = state.current and state.current.cache  # whose checks the hook goes by
+        try:
+            real(*arguments, **options)
+        finally:
+            if state.current:
+                state.current.hook.count()
+                state.current.hook.start_the_filler()
 
     return _worker_loop
 
 
 def _new_pass(real: Any) -> Any:
     def __iter__(self: Any) -> Any:
-        from ssdcache._cache import runtime_of
-
-        cache = state.current.cache if state.current and not state.spy else None
-        if cache and not hasattr(self, "_resumable"):  # our own loader has just done so
-            runtime_of(cache).begin_pass()
+        if state.current and not state.spy:
+            state.current.begin_pass(is_checked=hasattr(self, "_resumable"))  # by our own loader
         return real(self)
 
     return __iter__

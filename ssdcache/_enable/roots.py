@@ -1,12 +1,14 @@
 """Which paths lie under the roots, and which of those the job has written."""
 
-import mmap
 import os
 import zlib
 from collections.abc import Iterator
 
+from ssdcache._enable import shared
+
 _MOST_FOLDERS = 100_000
 _SLOTS = 1 << 22
+_SIZE = _SLOTS + 8  # then a byte that says whether any is set, and a word of the hook's
 
 
 def _as_folder(path: str) -> str:
@@ -15,15 +17,17 @@ def _as_folder(path: str) -> str:
 
 class Roots:
     def __init__(self, roots: list[str]) -> None:
-        self._prefixes = tuple(map(_as_folder, {*roots, *map(os.path.realpath, roots)}))
-        self._excluded: tuple[str, ...] = ()
+        self.real_names = {_as_folder(one): _as_folder(os.path.realpath(one)) for one in roots}
+        self.excluded: tuple[str, ...] = ()
+        self._prefixes = (*self.real_names, *self.real_names.values())
+        self._links = [pair for pair in self.real_names.items() if pair[0] != pair[1]]
         self._real: dict[str, str] = {}
 
     def exclude(self, folder: str) -> None:
-        self._excluded += (_as_folder(folder),)
+        self.excluded = tuple({*self.excluded, _as_folder(folder)})
 
     def locate(self, path: str) -> str | None:
-        """Return an absolute name for a path, if it is under a root as written or through links."""
+        """If a path is under a root, as written or through links, give it the root's real name."""
         if not path.startswith("/"):
             path = f"{os.getcwd()}/{path}"
         if not path.startswith(self._prefixes) or "/." in path or "//" in path:
@@ -31,7 +35,11 @@ class Roots:
             is_within = os.path.normpath(path).startswith(self._prefixes) and "/../" not in path
             folder = os.path.normpath(folder) if is_within else os.path.realpath(folder or "/")
             path = f"{folder}/{name}"
-        is_inside = path.startswith(self._prefixes) and not path.startswith(self._excluded)
+        for link, real in self._links:
+            if path.startswith(link):
+                path = real + path[len(link) :]
+                break
+        is_inside = path.startswith(self._prefixes) and not path.startswith(self.excluded)
         return path if is_inside else None
 
     def aliases(self, path: str) -> set[str]:
@@ -51,13 +59,16 @@ class Written:
     filter in shared memory: a false answer only sends a read to the source.
     """
 
-    def __init__(self, path: str) -> None:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            os.posix_fallocate(descriptor, 0, 1 + _SLOTS)  # else a full /dev/shm would be SIGBUS
-            self._marks = mmap.mmap(descriptor, 1 + _SLOTS)
-        finally:
-            os.close(descriptor)
+    def __init__(self, job_folder: str) -> None:
+        import mmap
+
+        with open(self.create(job_folder), "r+b") as file:
+            self._marks = mmap.mmap(file.fileno(), _SIZE)
+
+    @staticmethod
+    def create(job_folder: str) -> str:
+        os.close(shared.create(path := f"{job_folder}/written", _SIZE))
+        return path
 
     def __bool__(self) -> bool:
         return bool(self._marks[_SLOTS])

@@ -1,20 +1,23 @@
-"""What is enabled in this process, and the decision whether a read goes through the cache."""
+"""What is enabled in this process: the roots, the cache and the hook."""
 
 import contextlib
-import functools
 import json
 import os
-import stat
 import sys
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, BinaryIO
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
 
+from ssdcache import _native
+from ssdcache._enable.board import Place
 from ssdcache._enable.job import Job, Plan
 from ssdcache._enable.roots import Roots, Written
 
 if TYPE_CHECKING:
     from ssdcache._cache import Cache
+    from ssdcache._enable.hook import Hook
+    from ssdcache._enable.nohook import NoHook
+    from ssdcache._runtime import Runtime
 
 _MOST_OUTSIDE = 100_000
 _SAVE_EVERY = 1.0  # seconds
@@ -60,6 +63,12 @@ def is_in_sample() -> bool:
     return is_worker or this_thread.is_loading
 
 
+def set_loading(is_loading: bool) -> None:
+    this_thread.is_loading = is_loading
+    if current:
+        current.hook.set_loading(is_loading, is_worker)
+
+
 def locate(file: Any) -> str | None:
     """Return the absolute name of a path that the script gives, if it is under a root."""
     if current is None or this_thread.is_ours or not isinstance(file, (str, bytes, os.PathLike)):
@@ -81,80 +90,82 @@ def locate(file: Any) -> str | None:
     return None if threading.current_thread().name.startswith("ssdcache") else located
 
 
-def note_written(file: Any) -> None:
-    if current and current.job.is_usable and not spy and (path := locate(file)):
-        current.note_written(path)
-
-
-@functools.lru_cache(_MOST_OUTSIDE)
-def _is_in_an_archive(folder: str) -> bool:
-    """The cache takes an archive for a folder, but the script expects the system's error."""
-    from ssdcache._source.archives.paths import may_enter_archive
-
-    return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
-
-
-def _is_cached_version(cache: "Cache", path: str, status: os.stat_result) -> bool:
-    from ssdcache._cache import runtime_of
-    from ssdcache._source.base import holds_status
-
-    runtime = runtime_of(cache)
-    entry = runtime.reader.entry(*runtime.resolver.refs([os.fsencode(path)]))
-    return not entry.version or holds_status(entry.version, status)
+def will_change(file: Any, is_in_place: bool) -> None:
+    """Say that the script is about to write to a file, or else to rename or delete it."""
+    if current and current.job.is_usable and not spy and not this_thread.is_ours:
+        path = locate(file)
+        if not path and is_in_place and isinstance(file, (str, bytes)) and os.path.islink(file):
+            path = locate(os.path.realpath(file))
+        if path:
+            with unpatched(), contextlib.suppress(OSError):
+                current.hook.will_change(os.fsencode(path), is_in_place)
 
 
 class State:
     def __init__(self, plan: Plan, job: Job, cache: "Cache | None", outer: "State | None") -> None:
         self.plan, self.job, self.roots = plan, job, Roots(plan.roots)
         self.roots.exclude(job.folder)
-        self.lent = 0  #: reads that were ours, and not the script's
+        self.lent = 0  #: the bytes of reads that were ours, and not the script's
         self.is_finished = False
+        self.is_immutable = False
+        self.hook = self._new_hook()
         self._outer = None if cache else outer
         self._cache: Cache | None = None
+        self._hooked_run = 0
         self._written: Written | None = None
         self._has_failed = not job.is_usable
-        self._is_immutable = False
         self._finish: Callable[[], None] = lambda: None
         self._told: set[str] = set()
         if cache:
-            self._use(cache)
             self._own(cache, closes=False)
+            self._cache = cache
+
+    def activate(self) -> None:
+        """Make this the state that the hook serves, or have it follow the cache to a new run."""
+        from ssdcache._base.settings import resolve_settings
+
+        with self._or_uncached():
+            runtime = self.runtime if self._cache else None
+            if runtime:
+                place = Place.of(runtime.run.settings)
+            else:
+                place = Place(*self.plan.place) if self.plan.place else Place.of(resolve_settings())
+            self.roots.exclude(place.directory)
+            self.is_immutable, self._hooked_run = place.immutable, runtime.run.id if runtime else 0
+            if self.job.is_usable:
+                self.hook.start(place, runtime)
 
     @property
     def cache(self) -> "Cache | None":
         """The cache of this process or an ancestor, made on first need. None if that fails."""
         if self._cache is None and not self._has_failed:
-            with _making, unpatched():
-                try:
-                    if self._cache is None:
-                        self._use(self._find_cache())
-                except (OSError, ValueError, ImportError) as error:
-                    self._has_failed = True
-                    self.job.say_once(f"This job runs uncached: {error}")
-                    self.explain(f"The cache could not be opened: {error}")
+            with _making, self._or_uncached():
+                if self._cache is None:
+                    self._cache = self._find_cache()
+                    if self is current:
+                        self.activate()
         return self._cache
 
-    def open(self, path: str, is_sample: bool = False) -> BinaryIO | None:
-        """Open a located file through the cache, or return None to leave it to the source."""
-        if not (cache := self.cache):
-            return None
-        with unpatched():
-            try:
-                if self._is_written(path) or _is_in_an_archive(path.rpartition("/")[0]):
-                    return None
-                if is_sample or is_in_sample() or self._is_immutable:
-                    return cache.open(path)
-                return self._open_if_unchanged(cache, path)
-            except (OSError, ValueError):  # the source gives the error in its own words
-                return None
+    @property
+    def runtime(self) -> "Runtime":
+        assert self._cache
+        return self._cache.__ssdcache__.runtime
+
+    def begin_pass(self) -> None:
+        if self.cache:
+            if self.runtime.run.id != self._hooked_run:
+                self.activate()
+            self.runtime.begin_pass()
 
     def wanted(self, paths: list[str]) -> list[str]:
-        return [path for path in paths if not self._is_written(path)]
+        return [path for path in paths if not self.is_written(path)]
 
-    def note_written(self, path: str) -> None:
-        with unpatched(), contextlib.suppress(OSError):
-            for alias in {*self.roots.aliases(path), os.path.realpath(path)}:
-                self._marks().add(alias.rstrip("/"))
+    def is_written(self, path: str) -> bool:
+        marks = self._marks()
+        is_written = bool(marks) and any(one in marks for one in self.roots.aliases(path))
+        if is_written and not _native.IS_USED:  # the hook names each such file
+            self.explain("Files that changed during the job were read from the source.")
+        return is_written
 
     def note_elsewhere(self, folder: str) -> None:
         if "elsewhere" not in self._told:
@@ -170,44 +181,38 @@ class State:
 
     def finish(self) -> None:
         self.is_finished = True
+        with unpatched():
+            if self.hook.count() or self._cache:
+                self.hook.settle()
         self._finish()
+
+    @contextlib.contextmanager
+    def _or_uncached(self) -> Iterator[None]:
+        with unpatched():
+            try:
+                yield
+            except (OSError, ValueError, ImportError) as error:
+                self._has_failed = True
+                self.job.say_once(f"This job runs uncached: {error}")
+                self.explain(f"The cache could not be opened: {error}")
+
+    def _new_hook(self) -> "Hook | NoHook":
+        if _native.IS_USED:
+            from ssdcache._enable.hook import Hook
+
+            return Hook(self.plan, self.job, self.roots)
+        from ssdcache._enable.nohook import NoHook
+
+        why = _native.WHY_MISSING or f"{_native.SWITCH} turns it off"
+        lack = "The C extension would also cache and count what libraries read in C or map"
+        self.job.put("no-hook", f"{lack}, but {why}.".encode())
+        return NoHook(self._marks)
 
     def _marks(self) -> Written:
         if self._written is None:
-            self._written = Written(f"{self.job.folder}/written")
+            with unpatched():
+                self._written = Written(self.job.folder)
         return self._written
-
-    def _is_written(self, path: str) -> bool:
-        marks = self._marks()
-        if marks and any(alias in marks for alias in self.roots.aliases(path)):
-            return self._explain_changes()
-        return False
-
-    def _open_if_unchanged(self, cache: "Cache", path: str) -> BinaryIO | None:
-        """Ask the source, since another node, or a program not in Python, may have written.
-
-        A loader's samples are spared this round trip.
-        """
-        try:
-            status = os.stat(path)
-        except (FileNotFoundError, NotADirectoryError, PermissionError):
-            return None
-        except OSError:  # the cache knows what to do in an outage
-            return cache.open(path)
-        if not (stat.S_ISREG(status.st_mode) and status.st_size):  # an empty one may be a lock
-            return None
-        if status.st_ctime_ns < self.plan.began:
-            file = cache.open(path)
-            if _is_cached_version(cache, path, status):  # for a server whose clock is behind
-                return file
-            file.close()
-        self.note_written(path)
-        self._explain_changes()
-        return None
-
-    def _explain_changes(self) -> bool:
-        self.explain("Files that changed during the job were read from the source.")
-        return True
 
     def _find_cache(self) -> "Cache":
         import pickle
@@ -225,20 +230,17 @@ class State:
         self._own(cache := Cache(), closes=True)
         return cache
 
-    def _use(self, cache: "Cache") -> None:
-        from ssdcache._cache import handle_of
-
-        settings = handle_of(cache).run.settings
-        self.roots.exclude(settings.directory)
-        self._cache, self._is_immutable = cache, settings.immutable
-
     def _own(self, cache: "Cache", closes: bool) -> None:
         """Offer the cache to descendants, and keep its counters saved in case we are killed."""
         import multiprocessing.util
         import pickle
 
+        from ssdcache._cache import handle_of
         from ssdcache._enable.counts import Counts
 
+        if monitor := handle_of(cache).latest.monitor:
+            for root in self.plan.roots:
+                monitor.add_dataset(root)
         pid, name = os.getpid(), f"counts-{os.urandom(8).hex()}"
         counts, stopped, saving = Counts(cache), threading.Event(), threading.Lock()
         offered = self.job.get(f"cache-{pid}")
@@ -246,12 +248,13 @@ class State:
 
         def save() -> None:
             with saving, unpatched():
-                hits, *rest = counts.so_far()
-                self.job.put(name, json.dumps([max(0, hits - self.lent), *rest]).encode())
+                read, *rest = counts.so_far()
+                self.job.put(name, json.dumps([max(0, read - self.lent), *rest]).encode())
 
         def keep_saving() -> None:
             while not stopped.wait(_SAVE_EVERY):
                 save()
+                self.hook.start_the_filler()
 
         def finish() -> None:
             if os.getpid() == pid and not stopped.is_set():

@@ -18,8 +18,7 @@ from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Piece
 from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
 
-_ALWAYS_WHOLE = 128 << 10  # as much as a mount reads ahead by itself
-_LONG_READ = 16 * PAGE  # beside which one more page costs less than a second request
+ALWAYS_WHOLE = 128 << 10  #: as much as a mount reads ahead by itself
 _MOST_AT_ONCE = 16 * PART_SIZE
 # Reading ahead may be in vain, so it takes a share of what has been read in a row: one that is
 # within a tenth if nothing can be kept. With room it starts by doubling, for longer at a file's
@@ -36,7 +35,7 @@ def in_memory(data: bytes | Bytes) -> BinaryIO:
 
 def small_file(reader: Reader, ref: Ref, data: bytes | Bytes) -> BinaryIO:
     """Return a file on all of its bytes. If they were streamed, note how many go unread."""
-    if len(data) <= _ALWAYS_WHOLE or reader.entry(ref).kind != OVERFLOWED:
+    if len(data) <= ALWAYS_WHOLE or reader.entry(ref).kind != OVERFLOWED:
         return in_memory(data)
     return io.BufferedReader(_Streamed(bytes(data), reader.count_unread))  # type: ignore[type-var,unused-ignore]
 
@@ -65,8 +64,8 @@ def open_request(reader: Reader, ref: Ref) -> Request:
     request, entry, kept = reader.request(ref, Goal.OPEN), reader.entry(ref), reader.store.kept
     if not (entry.is_kept or entry.has_parts):  # the row may have its length from an earlier read
         is_tight = entry.kind == SPARSE or kept.is_full
-        if is_tight or not kept.has_room_for(max(entry.length, _ALWAYS_WHOLE)):
-            request.whole_up_to = _ALWAYS_WHOLE if reader.sends_ranges(ref) else LARGEST_PACKED
+        if is_tight or not kept.has_room_for(max(entry.length, ALWAYS_WHOLE)):
+            request.whole_up_to = ALWAYS_WHOLE if reader.sends_ranges(ref) else LARGEST_PACKED
     return request
 
 
@@ -77,14 +76,6 @@ def file_of(opened: Request, reader: Callable[[], Reader]) -> BinaryIO:
     return small_file(reader(), opened.ref, opened.data)
 
 
-def rebuffered(file: BinaryIO, wrap: Callable[[Any], io.RawIOBase]) -> io.BufferedReader:
-    """Return a plain BufferedReader that reads an unread file of ours through a wrapper."""
-    if isinstance(file, _Buffered) and isinstance(large := file.detach(), LargeFile):
-        large.is_behind_a_page = True
-        return io.BufferedReader(wrap(large), PAGE)
-    return io.BufferedReader(wrap(file))
-
-
 class LargeFile(io.RawIOBase):
     """One version of a file, of which only what is read is fetched."""
 
@@ -93,8 +84,8 @@ class LargeFile(io.RawIOBase):
         self._blocks, self._crc = blocks_of(opened), MemberCrc.of(opened, reader().store)
         self.name = show(opened.ref.location)
         self.needed_until = 0  #: where the caller's read ends, if it comes through a buffer
-        self.is_behind_a_page = False  #: it comes through a buffer of one page, which does not tell
         self._position = 0
+        self._fetched = 0  # the bytes that the source has sent, and that no read has counted yet
         self._held: deque[tuple[int, int, memoryview]] = deque(maxlen=_PIECES_HELD)  # newest first
         self._run_start = self._run_stop = 0  # of the latest reads that followed each other
 
@@ -134,6 +125,10 @@ class LargeFile(io.RawIOBase):
             if error := self._crc.conclude(self._reader().store):
                 raise error
             self._crc = None
+        if not self._opened.screened:
+            missed = min(position - start, self._fetched)
+            self._fetched -= missed
+            self._reader().count_bytes(position - start, missed)
         self._position = self._run_stop = position
         return position - start
 
@@ -143,12 +138,7 @@ class LargeFile(io.RawIOBase):
 
     def _need(self, start: int, length: int) -> int:
         """Return where the caller's read ends."""
-        if self.needed_until > start:
-            return self.needed_until
-        if self.is_behind_a_page and length <= PAGE:  # the buffer asks again if it needs more
-            return start + 1
-        has_a_rest = self.is_behind_a_page and length >= _LONG_READ
-        return start + length + has_a_rest * (PAGE - 1)
+        return self.needed_until if self.needed_until > start else start + length
 
     def _held_from(self, position: int) -> memoryview | None:
         for start, stop, data in self._held:
@@ -161,7 +151,7 @@ class LargeFile(io.RawIOBase):
         reader, blocks, opened = self._reader(), self._blocks, self._opened
         store = reader.store
         start = position - position % PAGE
-        is_full = store.kept.is_full or opened.whole_up_to == _ALWAYS_WHOLE
+        is_full = store.kept.is_full or opened.whole_up_to == ALWAYS_WHOLE
         stop = self._with_read_ahead(position, needed, is_full)
         stop = min(stop, start - start % PART_SIZE + _MOST_AT_ONCE, self._size)
         store.refresh()
@@ -179,6 +169,7 @@ class LargeFile(io.RawIOBase):
                 reader.fetch(requests.values())
             if not (opened.missed or opened.screened):  # the second is a list, which is not counted
                 reader.count_miss_after_all(opened)
+            self._fetched += sum(one.ref.length for one in requests.values())
             pieces += [Piece(at, one.data) for at, one in requests.items() if one.data is not None]
         self._hold(sorted(pieces, key=lambda piece: piece.start))
 

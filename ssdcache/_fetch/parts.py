@@ -111,11 +111,16 @@ class Parts:
     def _split(self, file: Request) -> Request | None:
         length, parts = file.entry.length, []
         self._store.runs.pin(file.entry.pack)
-        for start in range(0, length, PART_SIZE):
+        room = length
+        if file.entry.is_standalone and file.goal is not Goal.READ:  # an open file's may be short
+            room = self._store.extend(file.entry, file.name, length)
+        for start in range(0, min(room, length), PART_SIZE):
             parts.append(part := range_request(file, start, min(start + PART_SIZE, length)))
             part.file, part.wanted_at = file, file.wanted_at
         data = np.empty(length, np.uint8) if file.goal is Goal.READ else None
-        self._files[file] = _Progress(set(parts), data, MemberCrc.of(file, self._store))
+        self._files[file] = _Progress(
+            set(parts), data, MemberCrc.of(file, self._store), room >= length
+        )
         self._todo.extendleft(reversed(parts))
         return None if parts else self._complete(file)
 

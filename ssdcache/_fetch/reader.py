@@ -60,14 +60,15 @@ class Reader:
             joined = self._read_joined(batch, allocate, tally)
         if not joined:
             return self._read(batch, load, tally)
-        self._count(batch, len(joined.data), tally)
+        missed = int(joined.sizes[list(batch.missed)].sum()) if batch.missed else 0
+        self._count(batch, len(joined.data), missed, tally)
         return joined
 
     def read_if_hit(self, ref: Ref) -> Bytes | None:
         self._read_hits(batch := Batch([ref], self.keys_of([ref])), Packs.copies, tally := Tally())
         data: Bytes | None = batch.found[0]
         if data is not None:
-            self._count(batch, len(data), tally)
+            self._count(batch, len(data), len(data) * len(batch.missed), tally)
         return data
 
     def request(self, ref: Ref, goal: Goal = Goal.READ) -> Request:
@@ -121,16 +122,21 @@ class Reader:
             tally.ssd_wait += self._count_idle(began, busy)
 
     def count(self, requests: Sequence[Request], more_hits: int = 0) -> None:
-        """Count files that were handed out other than by `read`."""
+        """Count files that were handed out other than by `read`. A LargeFile counts its bytes."""
         misses = sum(request.missed for request in requests)
-        size = sum(request.entry.length for request in requests)
-        self._counters.add_reads(len(requests) + more_hits, misses, size)
+        whole = [one for one in requests if one.goal is not Goal.OPEN or one.data is not None]
+        size = sum(request.entry.length for request in whole)
+        missed = sum(request.entry.length for request in whole if request.missed)
+        self._counters.add_reads(len(requests) + more_hits, misses, size, missed)
         self._notices.show()
+
+    def count_bytes(self, size: int, missed_size: int) -> None:
+        self._counters.add_reads(0, 0, size, missed_size)
 
     def count_miss_after_all(self, opened: Request) -> None:
         """Count as a miss a file that was a hit when it was opened, but needs the source now."""
         opened.missed = True
-        self._counters.add_reads(0, 1, 0)
+        self._counters.add_reads(0, 1, 0, 0)
 
     def count_unread(self, size: int) -> None:
         """Count bytes that were fetched into an overflow pack, and that their reader skipped."""
@@ -143,7 +149,8 @@ class Reader:
         if batch.claimed or batch.unclaimed:
             with profiled("wait for the source"), self.timed(tally):
                 self._read_misses(batch, load)
-        self._count(batch, sum(map(len, batch.found)), tally)
+        missed = sum(len(batch.found[number]) for number in batch.missed)
+        self._count(batch, sum(map(len, batch.found)), missed, tally)
         return batch.found
 
     def _read_hits(self, batch: Batch, load: Load, tally: Tally) -> None:
@@ -218,8 +225,8 @@ class Reader:
         idle = monotonic_ns() - began - (thread_time_ns() - busy)
         return self._counters.add_wait(SSD_WAIT, idle) if idle > _LEAST_WAIT else 0
 
-    def _count(self, batch: Batch, size: int, tally: Tally) -> None:
-        self._counters.add_reads(len(batch.found), len(batch.missed), size)
+    def _count(self, batch: Batch, size: int, missed_size: int, tally: Tally) -> None:
+        self._counters.add_reads(len(batch.found), len(batch.missed), size, missed_size)
         self._notices.show()
         tally.samples += len(batch.found)
         tally.hits += len(batch.found) - len(batch.missed)

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 _Entry = TypeVar("_Entry", bound=tuple[int, ...])
@@ -69,3 +70,47 @@ class Port:
 
     def running(self) -> list[tuple[int, float, int]]:
         """Return the ticket of each file that is being read, its `time.monotonic` and its size."""
+
+# The hook for open files, which _enable/hook.py drives.
+def hook_start(
+    roots: bytes,
+    excluded: bytes,
+    paths: tuple[bytes, ...],
+    began: int,
+    booted: int,
+    is_immutable: bool,
+    run_memory: int,
+    offsets: tuple[int, ...],
+    start_the_filler: Callable[[], None],
+    /,
+) -> None: ...
+def hook_stop() -> None: ...
+def hook_after_fork() -> None: ...
+def hook_libraries() -> None:
+    """Put the hook into the libraries that were loaded since the last call."""
+
+def hook_loading(this_thread: bool, this_process: bool, /) -> None:
+    """Say whether a loader's samples are being read."""
+
+def hook_dry_run(spy: Callable[[bytes], bytes], /) -> None:
+    """From now on, open for each path the one that `spy` gives."""
+
+def hook_open(folder: int, path: bytes, flags: int, mode: int, /) -> int:
+    """Like `openat`. An errno is returned negative."""
+
+def hook_fresh_copy(path: bytes, /) -> int:
+    """Return a descriptor of a copy that needs no request to the source, or -1."""
+
+def hook_adopt_copy(descriptor: int, path: bytes, size: int, version: int, /) -> None: ...
+def hook_copy_of(descriptor: int, /) -> tuple[bytes, int] | None:
+    """Return the path and version of the file that a descriptor is a copy of."""
+
+def hook_copied() -> int:
+    """Return the size of the copies that are open in memory."""
+
+def hook_will_change(path: bytes, is_in_place: bool, /) -> None: ...
+def hook_count() -> int:
+    """Count what has been read of live mappings, and return all that this process has read."""
+
+def hook_listener() -> int:
+    """Hand over the socket for a filler that has yet to be started, or return -1."""

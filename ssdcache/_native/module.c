@@ -5,6 +5,7 @@
 #include "hash.h"
 
 uint64_t (*xxh3)(const void *bytes, size_t size);
+Hash128 (*xxh3_128)(const void *bytes, size_t size);
 
 static int find_hash(void) {
     PyObject *package = PyImport_ImportModule("xxhash._xxhash"), *path = NULL;
@@ -14,6 +15,7 @@ static int find_hash(void) {
         /* The first chooses the widest instructions that the CPU has; not every build has it. */
         if (library && !(xxh3 = dlsym(library, "XXH3_64bits_dispatch")))
             xxh3 = dlsym(library, "XXH3_64bits");
+        if (library && !(xxh3_128 = dlsym(library, "XXH3_128bits"))) xxh3 = NULL;
     }
     Py_XDECREF(package);
     Py_XDECREF(name);
@@ -28,6 +30,7 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__loops(void) {
     PyObject *module = find_hash() ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddFunctions(module, pack_functions) ||
+                   PyModule_AddFunctions(module, hook_functions) ||
                    PyModule_AddFunctions(module, name_functions) || add_reader_types(module)))
         Py_CLEAR(module);
     return module;

@@ -2,5 +2,5 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-extern PyMethodDef row_functions[], pack_functions[], name_functions[];
+extern PyMethodDef row_functions[], pack_functions[], name_functions[], hook_functions[];
 int add_reader_types(PyObject *module);

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ssdcache._run.memory import RunMemory
+from ssdcache._run.memory import RunMemory, offset_of
 
 COUNTERS = (
     *("hits", "misses", "bytes_read", "fetches", "bytes_fetched", "checks"),
@@ -15,9 +15,17 @@ COUNTERS = (
 )
 (HITS, MISSES, BYTES_READ, FETCHES, BYTES_FETCHED, CHECKS) = range(6)
 (RETRIES, REPAIRS, UNCHECKED, REPLACED, SOURCE_WAIT, SSD_WAIT) = range(6, 12)
+BYTES_MISSED = len(COUNTERS)  #: of those read, the ones that the source sent for that read
+_HISTOGRAM = BYTES_MISSED + 1
 _BINS, _BINS_PER_DOUBLING, _FASTEST = 100, 4, 1e-5  # a latency histogram follows the counters
 _BIN_STARTS = _FASTEST * 2 ** (np.arange(1, _BINS) / _BINS_PER_DOUBLING)  # from the second on
-_ROWS, _ROW = 256, len(COUNTERS) + _BINS
+_ROWS, _ROW = 256, _HISTOGRAM + _BINS
+_SHARED_ROW = _ROWS - 1  # the C hook of every process adds to it, atomically
+
+
+def shared_offset(counter: int) -> int:
+    """Return where in a run's memory the C hook keeps a counter."""
+    return offset_of("counters") + 8 * (_SHARED_ROW * _ROW + counter)
 
 
 @dataclass(slots=True)
@@ -39,16 +47,17 @@ class Counters:
         words = memory.regions["counters"].cast("q")
         self._rows = np.frombuffer(words, np.int64, _ROWS * _ROW).reshape(_ROWS, _ROW)
         self._waits_until = words[_ROWS * _ROW :]  # by counter: when the latest wait ended
-        start = _ROW * memory.take_number(_ROWS)  # it adds to what an ended process left there
+        start = _ROW * memory.take_number(_SHARED_ROW)  # it adds to what an ended process left
         self.row = words[start : start + _ROW]
-        self._histogram = self._rows[start // _ROW, len(COUNTERS) :]
+        self._histogram = self._rows[start // _ROW, _HISTOGRAM:]
         self.this_thread = _Thread()
 
-    def add_reads(self, reads: int, misses: int, size: int) -> None:
+    def add_reads(self, reads: int, misses: int, size: int, missed_size: int) -> None:
         row = self.row
         row[HITS] += reads - misses
         row[MISSES] += misses
         row[BYTES_READ] += size
+        row[BYTES_MISSED] += missed_size
 
     def add_fetches(self, seconds: Sequence[float], size: int, checks: int = 0) -> None:
         """Count replies, of which some were only `checks`."""
@@ -76,7 +85,7 @@ class Counters:
         for wait in ("source_wait", "ssd_wait"):
             stats[f"{wait}_s"] = stats.pop(wait) / 1e9
         stats["hit_rate"] = stats["hits"] / max(1, stats["hits"] + stats["misses"])
-        below = totals[len(COUNTERS) :].cumsum()
+        below = totals[_HISTOGRAM:].cumsum()
         for percent in (50, 90, 99):
             middle = int(np.searchsorted(below, below[-1] * percent / 100)) + 0.5
             seconds = _FASTEST * 2 ** (middle / _BINS_PER_DOUBLING) if below[-1] else 0

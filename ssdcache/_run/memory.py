@@ -20,6 +20,10 @@ _KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256, "passes"
 _LOCK_TRIES, _LOCK_PAUSE = 100, 0.0002  # it is held for microseconds, unless its holder is stuck
 
 
+def offset_of(region: str) -> int:
+    return sum(list(_KILOBYTES.values())[: list(_KILOBYTES).index(region)]) << 10
+
+
 class RunMemory:
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor

@@ -27,6 +27,10 @@ def _checksums(data: Bytes) -> bytes:
     return np.array(sums, "<u8").tobytes()
 
 
+def _key(entry: Entry) -> bytes:
+    return xxh3_128_digest(b"SLICES %d %d" % (entry.length, entry.checksum))
+
+
 class Slices:
     def __init__(
         self,
@@ -59,11 +63,19 @@ class Slices:
             return start, None
         return start, data if _checksums(data) == sums[first * _SUM : last * _SUM] else None
 
+    def save(self, entry: Entry, name: bytes, data: Bytes) -> None:
+        """Spare the first reader of bytes that have just been stored."""
+        self._save(File(_key(entry), name + b"/", _checksums(data)))
+
+    def prepare(self, entry: Entry, name: bytes) -> None:
+        """Like `save`, for bytes that were stored before."""
+        self._sums(entry, name)
+
     def _sums(self, entry: Entry, name: bytes) -> bytes | None:
         """They are known by the checksum of the whole, so they can never be out of date."""
         if sums := self._known.get(identity := (entry.length, entry.checksum)):
             return sums
-        saved = self._index.get(key := xxh3_128_digest(b"SLICES %d %d" % identity))
+        saved = self._index.get(key := _key(entry))
         if saved.is_stored and (data := self._packs.read(saved)) is not None:
             sums = data.tobytes()
         elif (data := self._packs.read(entry, name)) is not None:

@@ -112,6 +112,17 @@ class Space:
                 raise
         return True
 
+    def grow(self, name: str, size: int) -> bool:
+        """Presize more of a kept file if the cap allows. May raise OSError."""
+        with self._locks.exclusive("space", self._settings) as locked:
+            have = self._size(name)
+            if not (locked and self._charge(Use.KEEP, max(0, on_disk(size) - have))):
+                return False
+            with open(self._folder.at(name), "r+b") as file:
+                start = min(have, size - 1)
+                os.posix_fallocate(file.fileno(), start, size - start)
+        return True
+
     def recount(self) -> int:
         return sum(map(self._sum, ("", layout.PACKS, layout.LISTS)))
 

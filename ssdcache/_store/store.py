@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.settings import Settings
@@ -66,16 +67,29 @@ class Store:
 
     def create(self, sizes: dict[str, int]) -> bool:
         """Presize files that are to be kept, evicting for them if need be."""
-        need = sum(sizes.values())
+        make = functools.partial(self.space.create, Use.KEEP, sizes)
+        return self._with_room(sum(sizes.values()), len(sizes), make)
+
+    def extend(self, whole: Entry, name: bytes, size: int) -> int:
+        """Grow a standalone file to a size if that fits, and return the size that it has."""
+        file = whole.file_name(name)
+        try:
+            now = os.stat(self.folder.at(file)).st_size
+        except OSError:
+            return 0
+        grow = functools.partial(self.space.grow, file, size)
+        return size if now < size and self._with_room(size - now, 1, grow) else now
+
+    def _with_room(self, need: int, files: int, make: Callable[[], bool]) -> bool:
         if self.space.is_refused(need):
             return False
         began = time.thread_time()
         try:
-            if self.space.create(Use.KEEP, sizes):
+            if make():
                 return True
             self.refresh(now=True)
-            self.reclaimer.make_room(need + 2 * BLOCK * len(sizes))
-            if self.space.create(Use.KEEP, sizes):
+            self.reclaimer.make_room(need + 2 * BLOCK * files)
+            if make():
                 return True
         except OSError as error:
             self._failed(error)
@@ -94,12 +108,13 @@ class Store:
             self.folder.remove(name)
             self.locks.release(number)
 
-    def create_standalone(self, key: bytes, name: bytes, length: int) -> int:
-        """Presize a standalone file, and return its id, or 0 if there is no room."""
+    def create_standalone(self, key: bytes, name: bytes, length: int, size: int = 0) -> int:
+        """Presize a standalone file or its first `size` bytes. Return its id, or 0 without room."""
         pack = layout.new_id()
         record = name_record(key, length, name)
         self.runs.pin(pack)
-        if self.create({layout.standalone(pack, name): length, layout.names(pack): len(record)}):
+        sizes = {layout.standalone(pack, name): size or length, layout.names(pack): len(record)}
+        if self.create(sizes):
             try:
                 with open(self.folder.at(layout.names(pack)), "r+b") as file:
                     file.write(record)
@@ -109,7 +124,8 @@ class Store:
         return 0
 
     def write_part(self, whole: Entry, name: bytes, number: int, data: bytes | Bytes) -> bool:
-        if not whole.pack:
+        end = number * PART_SIZE + len(data)
+        if not whole.pack or self.extend(whole, name, end) < end:
             return False
         try:
             with open(self.folder.at(whole.file_name(name)), "r+b", buffering=0) as file:

@@ -1,0 +1,60 @@
+"""The filler's process. It lasts as long as its job does on this node."""
+
+import dataclasses
+import json
+import os
+import socket
+import sys
+import threading
+import time
+
+from ssdcache._base.notices import Notice
+from ssdcache._base.settings import resolve_settings
+from ssdcache._enable.board import LISTENER, Board, Place
+from ssdcache._enable.job import Job, Plan
+
+_TICK = 0.05  # seconds
+
+
+def main() -> None:
+    os.closerange(LISTENER + 1, os.sysconf("SC_OPEN_MAX"))  # the script's, before the slow imports
+    from ssdcache._enable.fill.keeper import Keeper
+    from ssdcache._enable.fill.record import Record
+    from ssdcache._enable.fill.server import Server
+    from ssdcache._store import layout
+    from ssdcache._store.store import Store
+
+    plan, place = Plan.parse(sys.argv[1]), Place(*json.loads(sys.argv[2]))
+    job = Job(plan)
+    board, run = Board(job.folder, place), layout.new_id()
+    words = board.words()
+    job.check_folder()
+
+    def warn(kind: Notice, text: str) -> None:
+        if kind is not Notice.FULL:  # the files that have no room are named instead
+            job.explain(text, topic=kind.name)
+
+    settings = dataclasses.replace(resolve_settings(place.directory), max_size=place.max_size)
+    store = Store(dataclasses.replace(settings, mmap=False), warn, run)
+    store.locks.hold(run)
+    keeper, record = Keeper(store, words), Record(job, plan, store, words)
+    server = Server(job, keeper, words)
+    threading.excepthook = lambda _: os._exit(1)  # the next note starts another
+    server.start(socket.socket(fileno=LISTENER))
+    while os.path.exists(board.path) and not job.remove_if_dead():
+        time.sleep(_TICK)
+        store.refresh()
+        server.tick()
+        record.update()
+    server.stop()
+    record.close()
+    keeper.vouch_for_written()
+    store.close()
+    store.locks.release(run)
+    if keeper.has_replaced:
+        store.reclaimer.compact()
+    os._exit(0)  # without waiting for reads that may hang
+
+
+if __name__ == "__main__":
+    main()

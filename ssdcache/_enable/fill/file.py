@@ -1,0 +1,94 @@
+"""One version of a file that the job has open, as the filler knows it."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from xxhash import xxh3_128_digest
+
+from ssdcache._enable.notes import Note
+from ssdcache._source.base import ChangedError, Stat, version_of_status
+from ssdcache._source.folders import is_unsettled
+from ssdcache._source.statx import fetch_attributes
+from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
+
+_CLOCK_TICK = 0.05  # seconds; two writes this close together may get one ctime
+
+
+class OpenFile:
+    def __init__(self, note: Note) -> None:
+        self.path, self.size, self.version = note.path, note.size, note.version
+        self.key, self.opened_at = xxh3_128_digest(note.path), note.opened_at
+        self.needs_a_file = False
+        self.is_dropped = False  #: it has changed, or cannot be read
+
+        # The schedule's.
+        self.taken = bytearray(-(-note.size // PART_SIZE))  #: the parts that were set out for
+        self.cursor = 0  #: where guessing goes on
+        self.fitting = len(self.taken)  #: the parts from this one on had no room
+
+        # The keeper's.
+        self.keeping = threading.RLock()
+        self.local_mtime = 0  #: of its standalone file, when that was last looked at or written
+        self.checks_count_from = 0
+
+        self._descriptor, self._readers, self.used_at = -1, 0, 0.0
+        self._changed = threading.Condition()
+
+    @property
+    def belongs_in_a_pack(self) -> bool:
+        return self.size <= LARGEST_PACKED and not self.needs_a_file
+
+    def borrow(self, descriptor: int) -> None:
+        with self._changed:
+            if self._descriptor < 0:
+                self._descriptor, self.used_at = descriptor, time.monotonic()
+            else:
+                os.close(descriptor)
+
+    def close(self, patience: float = 0) -> bool:
+        """Close the descriptor, unless it is still being read after some seconds."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._readers, patience):
+                return False
+            descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+        return True
+
+    def read(self, start: int, length: int) -> bytes:
+        """Read through the page cache, so that the source sends the job and us one copy."""
+        with self._opened() as descriptor:
+            before = os.fstat(descriptor)
+            if version_of_status(before) != self.version or is_unsettled(before):
+                raise ChangedError
+            if 0 <= (age := time.time() - before.st_ctime) < _CLOCK_TICK:
+                time.sleep(_CLOCK_TICK - age)
+            data = os.pread(descriptor, length, start)
+            found = fetch_attributes(descriptor=descriptor)
+            after = found.stat.version if found else version_of_status(os.fstat(descriptor))
+        if (len(data), after) != (length, self.version):
+            raise ChangedError
+        return data
+
+    @property
+    def stat(self) -> Stat:
+        return Stat(self.size, self.version)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[int]:
+        with self._changed:
+            if self.is_dropped:
+                raise ChangedError
+            self._readers += 1
+        try:
+            if self._descriptor < 0:
+                self.borrow(os.open(self.path, os.O_RDONLY | os.O_NONBLOCK))
+            yield self._descriptor
+        finally:
+            with self._changed:
+                self._readers, self.used_at = self._readers - 1, time.monotonic()
+                self._changed.notify_all()

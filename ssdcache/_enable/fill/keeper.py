@@ -1,0 +1,240 @@
+"""Writing open files to the store, and vouching for the parts that may be mapped.
+
+Nothing checks a mapping's reads. So a part's row says when its checksum last matched, and the hook
+maps it only if nobody but its own filler has written to the standalone file since.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+import numpy as np
+
+from ssdcache._base.location import parent, show
+from ssdcache._base.processes import is_working
+from ssdcache._enable.board import FILLED, WRITING_UNTIL
+from ssdcache._enable.fill.file import OpenFile
+from ssdcache._source.posix import Posix
+from ssdcache._store import upgrade
+from ssdcache._store.entry import NOTHING, PACKED, PART, PART_SIZE, STANDALONE, Entry, part_key
+from ssdcache._store.packs import checksum
+from ssdcache._store.store import Store
+from ssdcache._store.writer import File
+
+_CLOCK_TICK = 20_000_000  # ns, as in the hook: a write this close to a check may seem earlier
+_LONGEST_WRITE = 60 * 10**9
+_SLICED_ABOVE = 1 << 20  # the hook works out a smaller file's slices for itself
+_MOST_PROTECTED = 64  # folders
+
+
+class NoRoom(Exception):
+    pass
+
+
+class Keeper:
+    def __init__(self, store: Store, words: "memoryview[int]") -> None:
+        self._store, self._words, self._posix = store, words, Posix()
+        self._booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        self._mutex, self._writers = threading.Lock(), 0
+        self._protected: set[bytes] = set()
+        self._written: set[OpenFile] = set()  # since they were last vouched for
+        self.has_replaced = False
+
+    def pin(self, file: OpenFile) -> None:
+        self._store.runs.pin(self._store.index.get(file.key).pack)
+
+    def keep(self, file: OpenFile, number: int) -> int:
+        """Cache a part, or all of a small file. Return the bytes that were read for it."""
+        self._protect(file)
+        with file.keeping:
+            whole = self._row(file)
+            if file.belongs_in_a_pack and not whole.is_standalone:
+                return 0 if whole.is_kept else self._pack(file)
+            if not whole.is_standalone:
+                whole = self._standalone(file, whole, number)
+        return self._part(file, whole, number) if whole.is_standalone else 0
+
+    def check(self, file: OpenFile) -> None:
+        """Make a cached file ready to be mapped, and to be read a little at a time."""
+        if (whole := self._row(file)).is_standalone:
+            self._vouch(file, whole, verifies=True)
+        elif whole.is_kept:
+            self._store.slices.prepare(whole, file.path)
+
+    def repair(self, file: OpenFile, number: int) -> None:
+        """Forget a part or a packed file that a reader could not use, if it is indeed damaged."""
+        store, whole = self._store, self._row(file)
+        key = part_key(file.key, whole, number) if whole.is_standalone else file.key
+        entry = store.index.get(key)
+        if whole.is_kept and entry.is_stored and store.packs.read(entry, file.path) is None:
+            self._forget_damaged(file, key, entry)
+
+    def vouch_for_written(self) -> None:
+        """Let later jobs map what was written, without checking it again."""
+        while self._written:
+            with contextlib.suppress(KeyError, OSError):
+                if (whole := self._row(file := self._written.pop())).is_standalone:
+                    self._vouch(file, whole, verifies=False)
+
+    def _row(self, file: OpenFile) -> Entry:
+        """Return the file's row if that is of its version."""
+        store = self._store
+        store.index.refresh()
+        row = store.index.get(file.key)
+        if not (row.is_kept and store.packs.exists(row, file.path)):
+            return NOTHING
+        if row.version != file.version:
+            if not self._posix.is_upgrade(file.path, file.stat, row.version, row.checked):
+                return NOTHING
+            if row.is_standalone:
+                upgrade.move_parts(store, file.key, row, file.version)
+            self._put(file.key, row := row.confirmed(file.version, file.opened_at))
+        store.runs.pin(row.pack)
+        return row
+
+    def _protect(self, file: OpenFile) -> None:
+        """Else a job whose shards do not all fit would evict each of them before it reads it."""
+        is_new = (folder := parent(file.path)) not in self._protected
+        if is_new and len(self._protected) < _MOST_PROTECTED and not file.belongs_in_a_pack:
+            self._protected.add(folder)
+            self._store.runs.protect(folder)
+
+    def _is_left_to_another(self, file: OpenFile) -> bool:
+        row = self._store.index.get(file.key)
+        is_newer = row.is_kept and row.version != file.version and row.checked > file.opened_at
+        return is_newer or bool(row.claimant and is_working(row.claimant))
+
+    def _pack(self, file: OpenFile) -> int:
+        store = self._store
+        if self._is_left_to_another(file):
+            return 0
+        if not store.kept.has_room_for(file.size):
+            raise NoRoom
+        data = file.read(0, file.size)
+        if not (address := store.kept.append([File(file.key, file.path, data)])[0]):
+            raise NoRoom
+        entry = Entry(0, file.size, checksum(data), file.version, file.opened_at)
+        self._replace(file, entry.stored_at(*address, PACKED, False))
+        store.kept.indexed()
+        self._save_slices(file, entry, data)
+        return file.size
+
+    def _standalone(self, file: OpenFile, packed: Entry, number: int) -> Entry:
+        """Start a standalone file, with a packed copy's bytes or with room as far as a part."""
+        store = self._store
+        with store.locks.exclusive("adopt", store.settings), self._writing():
+            if (row := self._row(file)).is_standalone:  # another job just did
+                return row
+            whole: Entry | None = None
+            if packed.is_kept and (data := store.packs.read(packed)) is not None:
+                whole = store.write_standalone(File(file.key, file.path, data), packed)
+            elif self._is_left_to_another(file):
+                return NOTHING
+            elif pack := store.create_standalone(
+                file.key, file.path, file.size, _end(file, number)
+            ):
+                whole = Entry(pack, file.size, 0, file.version, file.opened_at, kind=STANDALONE)
+            if not whole:
+                raise NoRoom
+            self._replace(file, whole)
+            file.local_mtime, file.checks_count_from = self._mtime(file, whole), self._booted
+        if packed.is_kept:
+            self._vouch(file, whole, verifies=True)
+        return whole
+
+    def _part(self, file: OpenFile, whole: Entry, number: int) -> int:
+        store, key, end = self._store, part_key(file.key, whole, number), _end(file, number)
+        if (row := store.index.get(key)).is_stored or (row.claimant and is_working(row.claimant)):
+            return 0
+        with self._changing(file, whole):
+            if store.extend(whole, file.path, end) < end:
+                raise NoRoom
+        data = file.read(number * PART_SIZE, end - number * PART_SIZE)
+        entry = Entry(whole.pack, len(data), checksum(data), offset=number, kind=PART)
+        with self._changing(file, whole):
+            if not store.write_part(whole, file.path, number, data):
+                raise NoRoom
+        self._save_slices(file, entry, data)
+        self._put(key, entry._replace(checked=time.time_ns()))
+        self._written.add(file)
+        return len(data)
+
+    def _vouch(self, file: OpenFile, whole: Entry, verifies: bool) -> None:
+        """Renew the checks that still count, and perhaps make those that are lacking."""
+        store = self._store
+        with file.keeping:
+            self._look(file, whole)
+            since, counts_for_all = file.checks_count_from, file.local_mtime + _CLOCK_TICK
+            time.sleep(min(_CLOCK_TICK, max(0, counts_for_all - time.time_ns())) / 1e9)
+            keys = [part_key(file.key, whole, number) for number in range(whole.part_count)]
+            rows = [one for one in zip(keys, store.index.find_all(keys)[0]) if one[1].is_stored]
+            with store.index.writing():
+                for key, row in rows:
+                    if since <= row.checked <= (now := time.time_ns()):
+                        store.index.put(key, row._replace(checked=now))
+        for key, row in rows if verifies else ():
+            if not since <= row.checked <= (now := time.time_ns()):
+                if store.packs.read(row, file.path) is None:
+                    self._forget_damaged(file, key, row)
+                    continue
+                self._put(key, row._replace(checked=now))
+            if row.length > _SLICED_ABOVE:
+                store.slices.prepare(row, file.path)
+        self._words[FILLED] += 1
+
+    def _look(self, file: OpenFile, whole: Entry) -> None:
+        """Void the checks from before anyone else last wrote to the standalone file."""
+        if (mtime := self._mtime(file, whole)) != file.local_mtime:
+            file.local_mtime, file.checks_count_from = mtime, max(self._booted, mtime + _CLOCK_TICK)
+
+    @contextlib.contextmanager
+    def _changing(self, file: OpenFile, whole: Entry) -> Iterator[None]:
+        with file.keeping:
+            if not file.local_mtime:  # checks from before this job would no longer count
+                self._vouch(file, whole, verifies=False)
+            self._look(file, whole)
+            with self._writing():
+                yield
+            file.local_mtime = self._mtime(file, whole)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        with self._mutex:
+            self._writers += 1
+            self._words[WRITING_UNTIL] = time.time_ns() + _LONGEST_WRITE
+        try:
+            yield
+        finally:
+            with self._mutex:
+                self._writers -= 1
+                if not self._writers:
+                    self._words[WRITING_UNTIL] = time.time_ns()
+
+    def _mtime(self, file: OpenFile, whole: Entry) -> int:
+        return os.stat(self._store.folder.at(whole.file_name(file.path))).st_mtime_ns
+
+    def _save_slices(self, file: OpenFile, entry: Entry, data: bytes) -> None:
+        if len(data) > _SLICED_ABOVE:
+            self._store.slices.save(entry, file.path, np.frombuffer(data, np.uint8))
+
+    def _replace(self, file: OpenFile, entry: Entry) -> None:
+        self.has_replaced |= self._store.index.get(file.key).is_kept
+        self._put(file.key, entry)
+
+    def _put(self, key: bytes, entry: Entry) -> None:
+        with self._store.index.writing():
+            self._store.index.put(key, entry)
+        self._words[FILLED] += 1
+
+    def _forget_damaged(self, file: OpenFile, key: bytes, entry: Entry) -> None:
+        store = self._store
+        store.index.refresh()
+        if store.index.get(key).same_copy(entry) and store.packs.exists(entry, file.path):
+            store.folder.damaged(f"its copy of {show(file.path)} fails its checksum")
+            store.reclaimer.forget([key])
+
+
+def _end(file: OpenFile, number: int) -> int:
+    return min(file.size, (number + 1) * PART_SIZE)

@@ -1,0 +1,170 @@
+"""The filler's threads: one hears the notes, and the others do what the schedule gives them."""
+
+import contextlib
+import socket
+import struct
+import threading
+import time
+from collections import OrderedDict
+
+from ssdcache._enable import notes
+from ssdcache._enable.board import LENT
+from ssdcache._enable.fill.file import OpenFile
+from ssdcache._enable.fill.keeper import Keeper, NoRoom
+from ssdcache._enable.fill.schedule import Kind, Schedule, Task
+from ssdcache._enable.job import Job
+from ssdcache._enable.notes import Note, What
+from ssdcache._enable.summary import Unserved
+
+_THREADS = 16  # most of them wait for the source's word that a small file is unchanged
+_MOST_FILES, _MOST_OPEN = 1 << 16, 512
+_CLOSE_AFTER = 3.0  # seconds without a read, since NFS cannot delete a file that is open
+_SETTLE_BYTES = 256 << 20  # the end of a process waits for no more than this
+_PATIENCE = 1.0  # seconds, for a note that is being sent, or a read that is being made
+_ALWAYS_NAMED = 64
+
+
+class Server:
+    def __init__(self, job: Job, keeper: Keeper, words: "memoryview[int]") -> None:
+        self._job, self._keeper, self._words = job, keeper, words
+        self._schedule = Schedule(words)
+        self._files: OrderedDict[bytes, OpenFile] = OrderedDict()  # by path, the latest last
+        self._open: OrderedDict[OpenFile, None] = OrderedDict()  # those that may have a descriptor
+        self._mutex = threading.Lock()
+        self._named: list[int] = []  # the sizes of files that had no room
+        self._parts_under_way: dict[tuple[OpenFile, int], threading.Event] = {}
+
+    def start(self, listener: socket.socket) -> None:
+        threading.Thread(target=self._listen, args=[listener], daemon=True).start()
+        for _ in range(_THREADS):
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def stop(self) -> None:
+        self._schedule.stop(_PATIENCE)
+
+    def tick(self) -> None:
+        self._schedule.look_again()
+        with self._mutex:
+            unused = [one for one in self._open if one.used_at < time.monotonic() - _CLOSE_AFTER]
+        for file in unused:
+            self._close(file)
+
+    def _listen(self, listener: socket.socket) -> None:
+        while True:
+            with contextlib.suppress(OSError, struct.error), listener.accept()[0] as line:
+                line.settimeout(_PATIENCE)
+                data, lent, _, _ = socket.recv_fds(line, notes.LONGEST, 1)
+                self._words[LENT] -= len(lent)
+                if (note := Note.decode(data)).what == What.SETTLE:
+                    threading.Thread(target=self._settle, args=[line.dup()], daemon=True).start()
+                elif note.what == What.RELEASE:
+                    self._release(note.path)
+                else:
+                    self._hear(note, lent)
+
+    def _hear(self, note: Note, lent: list[int]) -> None:
+        file, what, schedule = self._file(note), note.what, self._schedule
+        for descriptor in lent:
+            file.borrow(descriptor)
+            self._note_open(file)
+        if what & What.USED:
+            self._keeper.pin(file)
+        if what & What.NEEDS_A_FILE and not file.needs_a_file:
+            file.needs_a_file = True
+            file.taken[:] = bytes(len(file.taken))
+        if what & What.UNCHECKED:
+            is_damaged = what & What.MISSED
+            schedule.check(
+                Task(Kind.REPAIR, file, note.part) if is_damaged else Task(Kind.CHECK, file)
+            )
+        elif what & (What.MISSED | What.OWED):
+            schedule.miss(file)
+        if what & What.OWED or what == What.NEEDS_A_FILE:
+            schedule.owe(file, max(0, note.part))
+
+    def _file(self, note: Note) -> OpenFile:
+        file = self._files.get(note.path)
+        if not file or file.version != note.version:
+            file = self._files[note.path] = OpenFile(note)
+        file.opened_at = max(file.opened_at, note.opened_at)
+        self._files.move_to_end(note.path)
+        if len(self._files) > _MOST_FILES:
+            self._files.popitem(last=False)
+        return file
+
+    def _release(self, path: bytes) -> None:
+        with self._mutex:
+            files = [file for file in self._open if file.path == path]
+        for file in (*files, *filter(None, [self._files.get(path)])):
+            file.is_dropped = True
+            self._close(file, _PATIENCE)
+
+    def _settle(self, line: socket.socket) -> None:
+        schedule, deadline = self._schedule, time.monotonic() + notes.SETTLE_SECONDS
+        enough = schedule.paid + _SETTLE_BYTES
+        with line:
+            while (
+                not schedule.is_settled and schedule.paid < enough and time.monotonic() < deadline
+            ):
+                time.sleep(0.002)
+            self._keeper.vouch_for_written()
+
+    def _note_open(self, file: OpenFile) -> None:
+        with self._mutex:
+            self._open[file] = None
+            oldest = next(iter(self._open)) if len(self._open) > _MOST_OPEN else None
+        if oldest:
+            self._close(oldest)
+
+    def _close(self, file: OpenFile, patience: float = 0) -> None:
+        with self._mutex:
+            self._open.pop(file, None)
+        if not file.close(patience):
+            with self._mutex:
+                self._open[file] = None
+
+    def _work(self) -> None:
+        while True:
+            task, fetched = self._schedule.take(), 0
+            try:
+                fetched = 0 if task.file.is_dropped else self._do(task)
+            except NoRoom:
+                self._name(task.file)
+                task.file.fitting = min(task.file.fitting, task.number)
+            except OSError:
+                task.file.is_dropped = True
+            finally:
+                self._schedule.finish(task, fetched)
+
+    def _do(self, task: Task) -> int:
+        kind, file, number = task
+        if kind is Kind.CHECK:
+            self._keeper.check(file)
+        elif kind is Kind.REPAIR:
+            self._keeper.repair(file, number)
+            file.taken[0 if file.belongs_in_a_pack else number] = False
+        else:
+            return self._keep(file, number)
+        return 0
+
+    def _keep(self, file: OpenFile, number: int) -> int:
+        ours = threading.Event()
+        if (first := self._parts_under_way.setdefault((file, number), ours)) is not ours:
+            first.wait()
+            return self._keep(file, number)
+        try:
+            return self._keeper.keep(file, number)
+        finally:
+            del self._parts_under_way[file, number]
+            ours.set()
+            if len(file.taken) == 1 or file.belongs_in_a_pack:
+                self._close(file)
+            else:
+                self._note_open(file)
+
+    def _name(self, file: OpenFile) -> None:
+        is_new = file.fitting == len(file.taken)
+        if is_new and (len(self._named) < _ALWAYS_NAMED or file.size > max(self._named)):
+            self._named.append(file.size)
+            with contextlib.suppress(OSError), open(f"{self._job.folder}/unserved", "ab") as names:
+                names.write(Unserved.NO_ROOM.record(file.path, file.size))

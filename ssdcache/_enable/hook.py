@@ -1,0 +1,124 @@
+"""Driving the C extension's hook, which serves the descriptors and mappings of every library."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from ssdcache._enable import notes, patches
+from ssdcache._enable.board import IS_OWED, LISTENER, Board, Place
+from ssdcache._enable.job import Job, Plan
+from ssdcache._enable.roots import Roots, Written
+from ssdcache._native import loops
+
+if TYPE_CHECKING:
+    from ssdcache._runtime import Runtime
+
+_AT_FDCWD = -100
+_COUNTS = 5
+
+os.register_at_fork(after_in_child=loops.hook_after_fork)
+
+
+def install() -> None:
+    for name in ("create_dynamic", "exec_dynamic"):
+        patches.wrap(sys.modules["_imp"], name, _loading_a_library)
+    patches.when_imported("ctypes", lambda one: patches.wrap(one, "_dlopen", _loading_a_library))
+
+
+def _loading_a_library(real: Any) -> Any:
+    def load(*arguments: Any, **options: Any) -> Any:
+        loaded = real(*arguments, **options)
+        loops.hook_libraries()
+        return loaded
+
+    return load
+
+
+def _listed(folders: list[str]) -> bytes:
+    return b"".join(os.fsencode(folder) + b"\0" for folder in folders)
+
+
+class Hook:
+    """`nohook.NoHook` does in Python what it can of this."""
+
+    fresh_copy = staticmethod(loops.hook_fresh_copy)
+    adopt_copy = staticmethod(loops.hook_adopt_copy)
+    copy_of = staticmethod(loops.hook_copy_of)
+    copied = staticmethod(loops.hook_copied)
+    will_change = staticmethod(loops.hook_will_change)
+    set_loading = staticmethod(loops.hook_loading)
+    count = staticmethod(loops.hook_count)
+    stop = staticmethod(loops.hook_stop)
+
+    def __init__(self, plan: Plan, job: Job, roots: Roots) -> None:
+        self._plan, self._job, self._roots = plan, job, roots
+        self._board: Board | None = None
+
+    def start(self, place: Place, runtime: "Runtime | None") -> None:
+        """Serve from a cache. In a run, its checks count, and the reads count in it."""
+        from ssdcache._store.folder import folder_path
+
+        folder = self._job.folder
+        self._place, self._board = place, Board(folder, place)
+        self._board.create()
+        paths = [folder_path(place.directory), self._board.socket, f"{folder}/unserved"]
+        paths += f"{folder}/watchers", self._board.path, Written.create(folder)
+        loops.hook_start(
+            _listed([one for pair in self._roots.real_names.items() for one in pair]),
+            _listed(list(self._roots.excluded)),
+            tuple(map(os.fsencode, paths)),
+            self._plan.began,
+            time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME),
+            place.immutable,
+            runtime.memory.descriptor if runtime else -1,
+            _offsets() if runtime else (0,) * (1 + _COUNTS),
+            self.start_the_filler,
+        )
+        loops.hook_libraries()
+
+    def open(self, name: bytes, flags: int, mode: int, folder: int | None) -> int:
+        """Return a descriptor, or an errno below zero."""
+        descriptor = loops.hook_open(_AT_FDCWD if folder is None else folder, name, flags, mode)
+        self.start_the_filler()
+        return descriptor
+
+    def begin_dry_run(self, spy: Callable[[str], str]) -> None:
+        loops.hook_dry_run(lambda path: os.fsencode(spy(os.fsdecode(path))))
+
+    def start_the_filler(self) -> None:
+        """The hook asks the main thread for this, but that may be waiting for another."""
+        if (listener := loops.hook_listener()) < 0:
+            return
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        command = sys.executable, "-m", "ssdcache._enable.fill", self._plan.text()
+        nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
+        with contextlib.suppress(OSError):  # through a shell, so that the script has no new child
+            shell = os.posix_spawn(
+                "/bin/sh",
+                ["sh", "-c", 'cd /; "$@" &', "sh", *command, json.dumps(self._place)],
+                {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
+                file_actions=[(os.POSIX_SPAWN_DUP2, listener, LISTENER), *nothing],
+                setsid=True,
+                setsigmask=(),
+            )
+            os.waitpid(shell, 0)
+        os.close(listener)
+
+    def settle(self) -> None:
+        """Wait until what the job has read is cached."""
+        self.start_the_filler()
+        with contextlib.suppress(OSError):
+            if self._board and self._board.words()[IS_OWED]:
+                notes.settle(self._board.socket)
+
+
+def _offsets() -> tuple[int, ...]:
+    from ssdcache._run import counters as c
+    from ssdcache._run.memory import offset_of
+
+    counts = c.HITS, c.MISSES, c.BYTES_READ, c.BYTES_MISSED, c.SOURCE_WAIT
+    return offset_of("state"), *map(c.shared_offset, counts)

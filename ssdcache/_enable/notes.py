@@ -1,0 +1,44 @@
+"""What readers tell the filler, as in _native/hook/notes.c. Each note takes one connection."""
+
+import contextlib
+import enum
+import struct
+from typing import NamedTuple
+
+_HEAD = struct.Struct("=qqqQq")
+LONGEST = _HEAD.size + 4096
+#: The end of a process waits at most this long for what it has read to be cached.
+SETTLE_SECONDS = 10.0
+
+
+class What(enum.IntFlag):
+    USED = 1  #: the cache's copy is being read, so it must stay
+    MISSED = 2  #: the source is being read
+    OWED = 4  #: a quarter of a part has come from the source
+    NEEDS_A_FILE = 8  #: it is mapped, which a file in a pack cannot be
+    UNCHECKED = 16  #: the copy needs checking; with MISSED, a part has failed its checksum
+    RELEASE = 32  #: it is about to be deleted or replaced. The sender waits
+    SETTLE = 64  #: a process is ending. It waits until all that is owed is cached
+
+
+class Note(NamedTuple):
+    what: int
+    part: int = 0
+    size: int = 0
+    version: int = 0
+    opened_at: int = 0  #: the source had this version at some time after that
+    path: bytes = b""
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Note":
+        return cls._make((*_HEAD.unpack_from(data), data[_HEAD.size :]))
+
+
+def settle(address: str) -> None:
+    import socket
+
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line:
+        line.settimeout(SETTLE_SECONDS)
+        line.connect(address)
+        line.send(_HEAD.pack(What.SETTLE, 0, 0, 0, 0), socket.MSG_NOSIGNAL)
+        line.recv(1)

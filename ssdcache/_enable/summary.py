@@ -1,0 +1,63 @@
+"""The line that a node prints at the end of a job."""
+
+import enum
+import json
+import os
+from array import array
+from collections.abc import Callable
+
+from ssdcache._base.units import size
+from ssdcache._enable.board import READ_BYTES, WAITED
+
+_MOST_REASONS, _MOST_FILES = 4, 3
+
+
+class Unserved(enum.Enum):
+    """Why a file under a root was read from the source, in the order of _native/hook/hook.h."""
+
+    WAS_WRITTEN = "the job wrote to it"
+    MAPPED_TO_WRITE = "it is mapped for writing"
+    UNMOVABLE = "its mapping cannot be moved"
+    DIRECT = "it is opened with O_DIRECT"
+    CHANGED = "it changed while it was open"
+    NO_ROOM = "the cache has no room for all of it"
+
+    def record(self, path: bytes, length: int) -> bytes:
+        return b"%d %d %s\0" % (length, list(Unserved).index(self), path)
+
+
+def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
+    """`facts` gives the contents of the job's files whose names start in some way."""
+    counts = [json.loads(data) for data in facts("counts-")]
+    counts += [array("q", data)[READ_BYTES : WAITED + 1] for data in facts("board-")]
+    read, missed, waited = (sum(one[column] for one in counts) for column in range(3))
+    reasons = [*_unserved(b"".join(facts("unserved"))), *map(os.fsdecode, facts("why-"))]
+    reasons = reasons[:_MOST_REASONS]
+    if read := max(read, missed):
+        local = int(100 * (read - missed) / read)
+        line = (
+            f"read {size(read)}: {local}% from the SSD, {100 - local}% from the source; "
+            f"waited {waited / 1e9:.1f} s."
+        )
+    elif not facts("python"):
+        line = (
+            "nothing was read through the cache: no Python on this node loaded ssdcache. "
+            "It must be installed there, keep PYTHONPATH, and run without -E, -I or -S."
+        )
+    else:
+        line = f"nothing was read through the cache: no file under {' or '.join(roots)} was read."
+        reasons += map(os.fsdecode, facts("elsewhere"))
+    return " ".join([line, *reasons, *map(os.fsdecode, facts("no-hook"))])
+
+
+def _unserved(records: bytes) -> list[str]:
+    files: dict[bytes, tuple[int, Unserved]] = {}
+    for record in records.split(b"\0")[:-1]:
+        length, reason, path = record.split(b" ", 2)
+        files.setdefault(path, (int(length), list(Unserved)[int(reason)]))
+    largest = sorted(files.items(), key=lambda one: -one[1][0])[:_MOST_FILES]
+    named = [
+        f"{os.fsdecode(path)} ({size(length)}: {why.value})" for path, (length, why) in largest
+    ]
+    more = " and smaller files" * (len(files) > len(largest))
+    return [f"Not served: {', '.join(named)}{more}."] if files else []

@@ -1,0 +1,189 @@
+/* The door for libraries that open files in C. docs/design.md, "Open files", has the rules.
+
+   This code runs on any thread, with or without the GIL. So it runs no Python (but in the dry run),
+   never writes to the cache, and waits for nobody without a deadline. Whatever fails, the script's
+   own call is made as it was given. It keeps no descriptor of the cache, and trusts no descriptor's
+   number without its device and inode. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE 1
+#endif
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "../hash.h"
+#include "../row.h"
+
+#define MIB (1 << 20)
+#define MS 1000000LL
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+#define MOST(a, b) ((a) > (b) ? (a) : (b))
+
+/* As in _store/entry.py and _store/slices.py. */
+enum { ABSENT, PACKED, OVERFLOWED, STANDALONE, PART };
+enum { PART_SIZE = 4 * MIB, LARGEST_PACKED = 8 * MIB, SLICE = 16 << 10 };
+/* As in _enable/board.py and notes.py. */
+enum { READ_BYTES, SOURCE_BYTES, WAITED, BUSY_AT, FILLED, WRITING_UNTIL, IS_OWED, STARTED_AT, STARTS,
+       UNSERVED, LARGEST_UNSERVED, ALL_READ, LENT };
+enum { USED = 1, MISSED = 2, OWED = 4, NEEDS_A_FILE = 8, UNCHECKED = 16, RELEASE = 32 };
+enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
+enum { OWED_SHARE = 4, ALWAYS_WHOLE = 128 << 10 };
+/* As in _run/state.py and _run/counters.py. */
+enum { RUN_STARTED, RUN_SINCE, RUN_CLOSED };
+enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, SOURCE_WAIT, COUNTS };
+
+typedef _Atomic int64_t Word;
+
+/* What is enabled. It is replaced whole and never freed, since another thread may be using it. */
+typedef struct {
+    const char *roots;    /* each root and its real path, with slashes and NULs; then another NUL */
+    const char *excluded; /* folders, likewise */
+    const char *cache, *filler, *unserved, *watchers; /* paths */
+    int64_t began, booted;
+    int is_immutable;
+    Word *run, *counts[COUNTS]; /* null until the process has a cache */
+} Setup;
+extern const Setup *_Atomic setup;
+extern Word *board;
+extern _Atomic uint8_t *marks;
+extern _Atomic int is_worker, is_dry_run;
+extern _Thread_local int is_loading;
+extern _Atomic pid_t own_pid; /* which the child of a vfork, in the same memory, does not have */
+
+static inline int64_t nanoseconds(struct timespec time) {
+    return time.tv_sec * 1000 * MS + time.tv_nsec;
+}
+
+static inline int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return nanoseconds(time);
+}
+
+/* Our locks refuse their own holder, which a signal handler may be. */
+static inline int take(pthread_mutex_t *lock) { return !pthread_mutex_lock(lock); }
+
+/* A stretch of a file that has one checksum in the cache: all of a packed file, or a part. */
+typedef struct {
+    uint64_t pack, checksum;
+    int64_t at, start; /* where it lies in the cache's file, and in the source's */
+    uint32_t length;
+    uint8_t kind, is_unread, is_first_use;
+} Unit;
+
+typedef struct {
+    Unit unit;                /* under `files_lock`, as is `missed_at` */
+    int64_t missed_at;        /* when the index last had no row */
+    uint64_t *_Atomic sums;   /* the unit's length, then a checksum for each slice */
+    _Atomic uint32_t fetched; /* the bytes that this process has had from the source */
+    _Atomic uint8_t is_checked;
+} Part;
+
+typedef enum { SOURCE, IN_MEMORY, LOCAL } Holding;
+
+/* One version of a file under a root, as some descriptors and mappings have it. */
+typedef struct {
+    _Atomic int users, noted, is_named, is_lent;
+    Holding holding; /* what the descriptors are of: the source's file, or a copy */
+    dev_t device;
+    ino_t inode;
+    int64_t size, modified, changed;
+    _Atomic int64_t opened_at, local_modified, cursor;
+    _Atomic uint64_t local_pack;
+    _Atomic int is_brief; /* a sample's small file, which does not need a file of its own */
+    uint64_t version;
+    uint8_t key[KEY];
+    char *path; /* with its folder's links resolved */
+    int64_t part_count;
+    Part parts[];
+} File;
+
+/* paths.c */
+uint32_t crc32_of(const void *bytes, size_t size, int backwards);
+int locate(const Setup *, int folder, const char *path, char name[PATH_MAX]);
+int locate_target(const Setup *, int folder, const char *path, char name[PATH_MAX]);
+int resolve_folder(const char *name, char real[PATH_MAX]);
+void forget_folders(void);
+void mark_path(const char *name);
+int is_path_marked(const char *name);
+typedef enum { WRITTEN = 'w', WRITABLY_MAPPED = 'm', MOVED = 'v', LENT_OUT = 'l' } Mark;
+void mark_inode(Mark, dev_t, ino_t);
+int is_inode_marked(Mark, dev_t, ino_t);
+extern _Atomic uint32_t *generation;
+
+/* files.c */
+extern pthread_mutex_t files_lock;
+extern _Atomic int64_t copied_bytes, remembered_bytes;
+uint64_t version_without_ctime(int64_t size, int64_t modified);
+uint64_t version_of(const struct stat *);
+File *new_file(const char *path, int64_t size, uint64_t version);
+File *source_file(const char *path, const struct stat *);
+void let_go(File *);
+void track(int descriptor, File *);
+int is_tracked(int descriptor);
+File *tracked(int descriptor, int *is_same);
+int highest_tracked(void);
+void forget_files(void);
+
+/* cached.c */
+void key_of(const void *bytes, size_t size, uint8_t key[KEY]);
+int find_whole(const Setup *, const uint8_t key[KEY], int64_t patience, Row *);
+void use_row(const Setup *, File *, const Row *);
+int find_unit(const Setup *, File *, int64_t position, int64_t patience, Unit *);
+int read_unit(const Setup *, File *, const Unit *, char *into, int64_t start, int64_t stop);
+int copy_to_memory(const Setup *, File *, int *is_first_use);
+int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t budget);
+
+/* notes.c */
+void count_bytes(const Setup *, int64_t size, int is_from_source, int64_t waited);
+void count_file(const Setup *, int is_miss);
+void note(const Setup *, File *, int what, int64_t part, int descriptor);
+void note_use(const Setup *, File *, uint64_t pack);
+void note_fetched(const Setup *, File *, int64_t position, int64_t size);
+void name_unserved(const Setup *, File *, int reason);
+void take_back(const Setup *, const char *path);
+int take_listener(void);
+extern _Atomic int64_t read_here; /* by this process, and by those that it was forked from */
+
+/* opens.c */
+enum { FLOCKED = 1, LOCKED = 2 };
+int locks_on(const File *);
+int reopen(int descriptor, int flags);
+int open_same_version(const File *);
+int fresh_copy(const Setup *, const char *name, int flags, int64_t patience);
+int our_openat(int folder, const char *path, int flags, mode_t mode);
+void adopt_copy(int descriptor, File *, Holding);
+void will_change(const char *name, int is_in_place);
+
+/* mappings.c, watcher.c */
+void move_back_written(void);
+void announce_write(const Setup *, dev_t, ino_t);
+void look_for_writes(int most);
+void count_mappings(void);
+void drop_mappings(void);
+void mappings_before_fork(void), mappings_in_parent(void), mappings_in_child(void);
+void watch_again(void);
+
+/* slots.c, functions.c */
+typedef struct {
+    const char *name;
+    void *ours;
+} Hook;
+extern const Hook path_hooks[], open_hooks[], read_hooks[], mapping_hooks[], wait_hooks[];
+extern const void *in_the_interpreter; /* an address */
+void hook_new_libraries(void);
+void ask_for_the_filler(void);
+int ask_the_spy(const char *name, char stand_in[PATH_MAX]);
+
+/* As in _enable/roots.py: a byte for each slot, one that says whether any path is marked, and the
+   generation. */
+enum { SLOTS = 1 << 22, MARKS_SIZE = SLOTS + 8 };

@@ -1,0 +1,149 @@
+/* Counting what is read, and telling the filler of it: as _enable/board.py and notes.py do. */
+#include "hook.h"
+
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+enum { PACKS = 1 << 10, MOST_STARTS = 4, ALWAYS_NAMED = 64, BACKLOG = 4096 };
+#define START_AGAIN_AFTER (2000 * MS)
+#define A_WAIT (MS / 20) /* anything shorter came from the page cache */
+#define RELEASED_WITHIN 2000 /* ms */
+
+Word *board;
+_Atomic int64_t read_here;
+static _Atomic int listener = -1;
+static _Atomic uint64_t used_packs[PACKS];
+
+static int has_run(const Setup *in) { return in->run && !in->run[RUN_CLOSED]; }
+
+void count_bytes(const Setup *in, int64_t size, int is_from_source, int64_t waited) {
+    int in_run = has_run(in);
+    read_here += size;
+    if (is_dry_run) return;
+    board[ALL_READ] += size;
+    *(in_run ? in->counts[BYTES_READ] : &board[READ_BYTES]) += size;
+    if (is_from_source) *(in_run ? in->counts[BYTES_MISSED] : &board[SOURCE_BYTES]) += size;
+    if (waited < A_WAIT) return;
+    int64_t time = now(), since_the_last = time - atomic_exchange(&board[BUSY_AT], time);
+    waited = MOST(0, LEAST(waited, since_the_last)); /* waits that overlap count once */
+    *(in_run ? in->counts[SOURCE_WAIT] : &board[WAITED]) += waited;
+}
+
+void count_file(const Setup *in, int is_miss) {
+    if (has_run(in) && !is_dry_run) *in->counts[is_miss ? MISSES : HITS] += 1;
+}
+
+int take_listener(void) { return atomic_exchange(&listener, -1); }
+
+/* Notes wait in the socket until Python gets round to starting the filler. */
+static int listen_for_the_filler(const struct sockaddr_un *address) {
+    int64_t before = board[STARTED_AT];
+    if (now() - before < START_AGAIN_AFTER) return usleep(200), 1; /* another is doing so */
+    if (board[STARTS] >= MOST_STARTS) return 0;
+    if (!atomic_compare_exchange_strong(&board[STARTED_AT], &before, now())) return usleep(200), 1;
+    board[STARTS]++;
+    int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    unlink(address->sun_path);
+    if (made < 0) return 0;
+    if (bind(made, (struct sockaddr *)address, sizeof *address) || listen(made, BACKLOG))
+        return close(made), 0;
+    listener = made;
+    ask_for_the_filler();
+    return 1;
+}
+
+/* Descriptors in transit count against the user's limit, and torch needs that for its batches. */
+static int may_lend(void) {
+    struct rlimit limit;
+    return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)MOST(0, board[LENT]) < limit.rlim_cur / 4;
+}
+
+static int send_note(const Setup *in, File *file, int what, int64_t part, int lent) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, in->filler, sizeof address.sun_path - 1);
+    int64_t head[] = {what, part, file->size, file->version, file->opened_at};
+    struct iovec pieces[] = {{head, sizeof head}, {file->path, strlen(file->path)}};
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
+    union {
+        struct cmsghdr head;
+        char room[CMSG_SPACE(sizeof lent)];
+    } rights = {.room = {0}};
+    if (lent >= 0) {
+        rights.head.cmsg_len = CMSG_LEN(sizeof lent);
+        rights.head.cmsg_level = SOL_SOCKET, rights.head.cmsg_type = SCM_RIGHTS;
+        memcpy(CMSG_DATA(&rights.head), &lent, sizeof lent);
+        message.msg_control = &rights, message.msg_controllen = sizeof rights;
+    }
+    int line = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (line < 0) return 0;
+    int has_failed = connect(line, (struct sockaddr *)&address, sizeof address);
+    if (has_failed && errno != EAGAIN && listen_for_the_filler(&address))
+        has_failed = connect(line, (struct sockaddr *)&address, sizeof address);
+    has_failed = has_failed || sendmsg(line, &message, MSG_NOSIGNAL) < 0;
+    if (what == RELEASE && !has_failed) poll(&(struct pollfd){line, POLLIN}, 1, RELEASED_WITHIN);
+    close(line);
+    board[LENT] += lent >= 0 && !has_failed;
+    return !has_failed;
+}
+
+static int is_the_jobs_own(const Setup *in, const File *file) {
+    return file->changed >= in->began - 20 * MS && is_path_marked(file->path);
+}
+
+/* Tell the filler something about a part, or once about the file if `part` is negative.
+
+   It is lent the script's descriptor, since a second open may empty the page cache. But a lock by
+   `flock` would then outlast the script's close, so it gets one that is opened before any read. */
+void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
+    if (is_dry_run) return;
+    if (part < 0 && (atomic_fetch_or(&file->noted, what) & what) == what) return;
+    if (what & (MISSED | OWED) && is_the_jobs_own(in, file)) return name_unserved(in, file, WAS_WRITTEN);
+    int lent = -1, locks = locks_on(file);
+    if (descriptor >= 0 && (fcntl(descriptor, F_GETFL) & O_ACCMODE) == O_RDONLY && may_lend()) {
+        if (!(locks & FLOCKED)) lent = descriptor, file->is_lent = 1;
+        if (locks == FLOCKED) lent = reopen(descriptor, O_RDONLY | O_CLOEXEC);
+    }
+    if (lent >= 0) mark_inode(LENT_OUT, xxh3(file->path, strlen(file->path)), 0);
+    if (what & (OWED | NEEDS_A_FILE)) board[IS_OWED] = 1;
+    if (!send_note(in, file, what, part, lent) && part < 0) file->noted &= ~what;
+    if (lent >= 0 && lent != descriptor) close(lent);
+}
+
+/* NFS keeps a file that is deleted while it is open, and then its folder cannot be removed. */
+void take_back(const Setup *in, const char *path) {
+    if (is_inode_marked(LENT_OUT, xxh3(path, strlen(path)), 0))
+        send_note(in, &(File){.path = (char *)path}, RELEASE, 0, -1);
+}
+
+void note_use(const Setup *in, File *file, uint64_t pack) {
+    uint64_t tag = pack ^ in->began;
+    if (atomic_exchange(&used_packs[pack % PACKS], tag) != tag) note(in, file, USED, 0, -1);
+}
+
+/* A part is owed to the cache once the job has had a good share of it from the source. */
+void note_fetched(const Setup *in, File *file, int64_t position, int64_t size) {
+    for (int64_t stop = LEAST(position + size, file->size); position < stop;) {
+        int64_t number = position / PART_SIZE, end = LEAST((number + 1) * PART_SIZE, file->size);
+        int64_t length = end - number * PART_SIZE, more = LEAST(end, stop) - position;
+        int64_t enough = file->size <= ALWAYS_WHOLE ? 1 : MOST(1, length / OWED_SHARE);
+        _Atomic uint32_t *fetched = &file->parts[number].fetched;
+        if (*fetched < enough) {
+            int64_t before = atomic_fetch_add(fetched, more);
+            if (before < enough && before + more >= enough) note(in, file, OWED, number, -1);
+        }
+        position = end;
+    }
+}
+
+void name_unserved(const Setup *in, File *file, int reason) {
+    if (is_dry_run || atomic_exchange(&file->is_named, 1)) return;
+    if (board[UNSERVED]++ >= ALWAYS_NAMED && file->size <= board[LARGEST_UNSERVED]) return;
+    board[LARGEST_UNSERVED] = MOST(board[LARGEST_UNSERVED], file->size);
+    char line[PATH_MAX + 48];
+    int size = snprintf(line, sizeof line, "%lld %d %s", (long long)file->size, reason, file->path);
+    int list = open(in->unserved, O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+    if (list >= 0 && write(list, line, size + 1)) {}
+    if (list >= 0) close(list);
+}

@@ -1,0 +1,132 @@
+/* Which paths lie under the roots, and which files the job has written: as in _enable/roots.py. */
+#include "hook.h"
+
+enum { FOLDERS = 1 << 12, HASHES = 4 };
+
+_Atomic uint8_t *marks;
+_Atomic uint32_t *generation;
+static _Atomic uint64_t outside[FOLDERS]; /* hashes of folders, as they were spelled */
+static uint32_t crc_table[256];
+
+__attribute__((constructor)) static void make_crc_table(void) {
+    for (uint32_t byte = 0; byte < 256; byte++) {
+        uint32_t crc = byte;
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
+        crc_table[byte] = crc;
+    }
+}
+
+uint32_t crc32_of(const void *bytes, size_t size, int backwards) {
+    uint32_t crc = ~0u;
+    for (size_t at = 0; at < size; at++) {
+        uint8_t byte = ((const uint8_t *)bytes)[backwards ? size - 1 - at : at];
+        crc = crc >> 8 ^ crc_table[(crc ^ byte) & 255];
+    }
+    return ~crc;
+}
+
+static const char *after(const char *text) { return text + strlen(text) + 1; }
+
+static int starts_with(const char *path, const char *prefix) {
+    return !strncmp(path, prefix, strlen(prefix));
+}
+
+static int join(char into[PATH_MAX], const char *first, const char *between, const char *last) {
+    return snprintf(into, PATH_MAX, "%s%s%s", first, between, last) < PATH_MAX;
+}
+
+/* Give a clean path under a root the root's real name. */
+static int within(const Setup *in, const char *path, char name[PATH_MAX]) {
+    for (const char *root = in->roots; *root; root = after(after(root))) {
+        const char *real = after(root);
+        size_t skip = starts_with(path, root) ? strlen(root) : 0;
+        if (!skip && !starts_with(path, real)) continue;
+        if (!join(name, skip ? real : "", "", path + skip)) return 0;
+        for (const char *folder = in->excluded; *folder; folder = after(folder))
+            if (starts_with(name, folder)) return 0;
+        return 1;
+    }
+    return 0;
+}
+
+int resolve_folder(const char *name, char real[PATH_MAX]) {
+    char folder[PATH_MAX], resolved[PATH_MAX];
+    const char *last = strrchr(name, '/');
+    if (snprintf(folder, PATH_MAX, "%.*s/", (int)(last - name), name) >= PATH_MAX) return 0;
+    return realpath(folder, resolved) && join(real, resolved[1] ? resolved : "", "", last);
+}
+
+static int locate_slowly(const Setup *in, int folder, const char *path, char name[PATH_MAX]) {
+    char base[PATH_MAX] = "", whole[PATH_MAX];
+    if (*path != '/') {
+        snprintf(whole, PATH_MAX, "/proc/self/fd/%d", folder);
+        if (folder == AT_FDCWD ? !getcwd(base, PATH_MAX) : readlink(whole, base, PATH_MAX - 1) < 0)
+            return -1;
+        if (*base != '/') return -1;
+    }
+    if (!join(whole, base, *base ? "/" : "", path)) return -1;
+    if (!strstr(whole, "/.") && !strstr(whole, "//") && within(in, whole, name)) return 1;
+    return resolve_folder(whole, base) ? within(in, base, name) : -1;
+}
+
+int locate(const Setup *in, int folder, const char *path, char name[PATH_MAX]) {
+    if (!in || !path) return 0;
+    const char *last = strrchr(path, '/');
+    uint64_t hash = xxh3(path, last ? last + 1 - path : 0) | 1;
+    _Atomic uint64_t *known = &outside[hash / 2 % FOLDERS];
+    int is_plain = *path == '/' || folder == AT_FDCWD;
+    if (is_plain && atomic_load_explicit(known, memory_order_relaxed) == hash) return 0;
+    int before = errno, found = locate_slowly(in, folder, path, name);
+    if (!found && is_plain) *known = hash;
+    errno = before;
+    return found > 0;
+}
+
+/* Locate the file that a link outside the roots leads to. */
+int locate_target(const Setup *in, int folder, const char *path, char name[PATH_MAX]) {
+    char target[PATH_MAX];
+    int before = errno, is_plain = in && path && (*path == '/' || folder == AT_FDCWD);
+    int found = is_plain && readlink(path, target, 1) > 0 && realpath(path, target) &&
+                within(in, target, name);
+    errno = before;
+    return found;
+}
+
+void forget_folders(void) {
+    for (int at = 0; at < FOLDERS; at++) atomic_store_explicit(&outside[at], 0, memory_order_relaxed);
+}
+
+static int visit(const char *text, size_t size, int sets) {
+    uint64_t first = crc32_of(text, size, 0), step = 0;
+    for (int number = 0; number < HASHES; number++) {
+        _Atomic uint8_t *slot = &marks[(first + number * step) % SLOTS];
+        if (sets) *slot = 1;
+        if (!*slot) return 0;
+        if (!number) step = crc32_of(text, size, 1);
+    }
+    return 1;
+}
+
+void mark_path(const char *name) {
+    size_t size = strlen(name);
+    while (size && name[size - 1] == '/') size--;
+    visit(name, size, 1);
+    marks[SLOTS] = 1;
+}
+
+int is_path_marked(const char *name) {
+    for (size_t size = marks[SLOTS] ? strlen(name) : 0; size; size--)
+        if ((!name[size] || name[size] == '/') && visit(name, size, 0)) return 1;
+    return 0;
+}
+
+static int visit_inode(Mark mark, dev_t device, ino_t inode, int sets) {
+    uint64_t text[] = {mark, device, inode};
+    return visit((char *)text, sizeof text, sets);
+}
+
+void mark_inode(Mark mark, dev_t device, ino_t inode) { visit_inode(mark, device, inode, 1); }
+
+int is_inode_marked(Mark mark, dev_t device, ino_t inode) {
+    return visit_inode(mark, device, inode, 0);
+}
