@@ -39,7 +39,7 @@ def of_sample(current: state.State, path: str) -> int | None:
         return descriptor
     with contextlib.suppress(OSError, ValueError), state.unpatched():  # the source words the error
         if current.hook.copied() < _MOST_IN_MEMORY and (runtime := _runtime(current, path)):
-            return _descriptor(current, _small(runtime, path))
+            return _descriptor(current, _small(runtime, path, SMALL))
     return None
 
 
@@ -87,16 +87,16 @@ def of_version(current: state.State, path: str, status: os.stat_result) -> Binar
 @contextlib.contextmanager
 def local_name(current: state.State, path: str) -> Iterator[str]:
     """Yield a name by which the dry run can read a file: that of a copy, if the file is small."""
-    from ssdcache._fetch.files import ALWAYS_WHOLE
+    from ssdcache._store.entry import LARGEST_PACKED
 
     suffix = os.path.splitext(path)[1][:32]  # some libraries go by it
     name, found = f"{current.job.folder}/{_TITLE}-{os.getpid()}-{next(_numbers)}{suffix}", path
     try:
         with contextlib.suppress(OSError, ValueError), state.unpatched():
             runtime = _runtime(current, path)
-            if runtime and (contents := _small(runtime, path)):
+            if runtime and (contents := _small(runtime, path, LARGEST_PACKED)):
                 current.lent += len(contents.data)
-                if len(contents.data) <= ALWAYS_WHOLE and _is_half_free(current.job.folder):
+                if _is_half_free(current.job.folder):
                     with open(name, "wb") as copy:
                         copy.write(contents.data)
                     found = name
@@ -119,7 +119,7 @@ def _is_in_an_archive(folder: str) -> bool:
     return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
-def _small(runtime: "Runtime", path: str) -> _Contents | None:
+def _small(runtime: "Runtime", path: str, most: int) -> _Contents | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
     from ssdcache._fetch.files import ALWAYS_WHOLE, open_request
     from ssdcache._run.counters import Tally
@@ -127,13 +127,13 @@ def _small(runtime: "Runtime", path: str) -> _Contents | None:
 
     reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
     entry = reader.entry(ref)
-    if entry.length > (SMALL if entry.is_stored and entry.kind != SPARSE else ALWAYS_WHOLE):
+    if entry.length > (most if entry.is_stored and entry.kind != SPARSE else ALWAYS_WHOLE):
         if entry.kind != PACKED or runtime.state.freshness().holds(entry):
             return None
     elif (data := reader.read_if_hit(ref)) is not None:
         return _Contents(ref.location, data, entry.version)
     request = open_request(reader, ref)
-    request.whole_up_to = min(request.whole_up_to, SMALL)
+    request.whole_up_to = min(request.whole_up_to, most)
     with reader.timed(Tally()):
         reader.fetch([request])
     if request.data is None:

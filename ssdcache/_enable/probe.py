@@ -22,11 +22,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ssdcache import _native
 from ssdcache._base import libc
-from ssdcache._enable import column, state
+from ssdcache._enable import column, copies, state
+from ssdcache._fetch.files import ALWAYS_WHOLE
+from ssdcache._store.entry import LARGEST_PACKED
 
 # What the probe tells the trainer. A lent file lasts until the next is lent, a kept one for good.
-FETCH, LEND, KEEP, PARTLY, HOPELESS, DONE = range(6)
+FETCH, FETCH_IF_ROOM, LEND, KEEP, PARTLY, HOPELESS, DONE = range(7)
 
 _TRIALS = 3  # samples that run whole
 _MOST_EMPTY_TRIALS = 16
@@ -35,6 +38,7 @@ _ALWAYS_AFFORDABLE = 0.001  # seconds of CPU for a sample: less than one round t
 _MOST_TIMINGS, _MOST_NOISE = 8, 4  # a cost within this factor of the budget is timed again
 _NOT_WORTH_A_COLUMN = 0.0002  # seconds of CPU for a sample
 _CHECKED_EVERY = 64  # samples, of which one still runs, to show that the column holds
+_SKIMMED_BELOW = 1 / 4  # of a file. Fetching such a one ahead would be mostly waste
 _MOST_SWALLOWED = 100
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 
@@ -50,10 +54,13 @@ class _Trace(NamedTuple):
     seconds: list[float]  #: the CPU time until each was opened
     total: float
     error: Exception | None
+    read: int  #: the bytes that it read of files that were not replaced
 
 
 def serve(datasets: list[Any], start: Callable[[], None], connection: Connection) -> None:
+    assert state.current
     state.is_worker = True
+    state.current.hook.begin_dry_run(lambda path: state.spy(path) if state.spy else path)
     learners = [_Learner(dataset, connection) for dataset in datasets]
     request = connection.recv_bytes()  # first, since files are lent only while one is open
     learners[0].run(start)
@@ -74,6 +81,7 @@ class _Learner:
         self._tiny: dict[str, str] = {}
         self._supply: Supply | None = None
         self._places: list[int] = []  # of the files whose names can be foreseen
+        self._fetch = FETCH
         self._column: column.Column | None = None
 
     def run(self, start: Callable[[], None]) -> None:
@@ -100,10 +108,10 @@ class _Learner:
                 found += [paths[place] for place in self._places if place < len(paths)]
                 if listed and paths != [listed]:
                     self._column = None
-            self._connection.send((FETCH, found))
+            self._connection.send((self._fetch, found))
 
     def _try_whole(self, index: Any) -> None:
-        trace = self._trace(index, self._keep, None)
+        trace = self._trace(index, self._measured, None)
         had_run, self._has_run = self._has_run, True
         if trace.paths and not had_run:  # it may have opened files that the others share
             return
@@ -114,7 +122,7 @@ class _Learner:
             return
         self._empty_trials += 1
         if self._empty_trials == min(_MOST_EMPTY_TRIALS, len(self._dataset)) and not self._trials:
-            reason = "they open no file of their own under a root in a way that ssdcache covers"
+            reason = "they open no file of their own under a root"
             if error := trace.error:
                 reason = f"a forked copy of the dataset, which may not write, raised {error!r}"
             self._connection.send((HOPELESS, reason))
@@ -122,7 +130,32 @@ class _Learner:
             self._choose()
 
     def _choose(self) -> None:
-        """Pick the stand-ins that foresee the most files within the budget."""
+        self._choose_stand_ins()
+        skimmed = {place: size for place in self._places if (size := self._skimmed(place))}
+        self._places = [place for place in self._places if skimmed.get(place, 0) <= copies.SMALL]
+        if any(place in skimmed for place in self._places):
+            self._fetch = FETCH_IF_ROOM
+        elif skimmed and not self._places:
+            reason = "each reads only a little of a large file, which is cached as it is used"
+            self._connection.send((HOPELESS, reason))
+
+    def _skimmed(self, place: int) -> int:
+        """Return the size of the files in a place, if the samples read only a little of them."""
+        sizes = []
+        for trace in (trace for _, trace in self._trials if place < len(trace.paths)):
+            sizes.append(size := self._size(trace.paths[place]))
+            is_measured = size > (ALWAYS_WHOLE if _native.IS_USED else LARGEST_PACKED)
+            if not is_measured or trace.read >= _SKIMMED_BELOW * size:
+                return 0
+        return min(sizes)
+
+    def _size(self, path: str) -> int:
+        with contextlib.suppress(OSError):
+            return os.path.getsize(self._keep(0, path))
+        return 0
+
+    def _choose_stand_ins(self) -> None:
+        """Pick those that foresee the most files within the budget."""
         count = max(len(trace.paths) for _, trace in self._trials)
         whole = min(trace.total for _, trace in self._trials)
         budget = max(_SHARE_OF_CPU * whole, _ALWAYS_AFFORDABLE)
@@ -158,7 +191,9 @@ class _Learner:
         """Run a sample until it opens the file in place `last`."""
         paths: list[str] = []
         seconds: list[float] = []
-        stops, error, began = 0, None, time.thread_time()
+        assert state.current
+        read_so_far = state.current.hook.count if last is None else int
+        stops, error, read, began = 0, None, read_so_far(), time.thread_time()
 
         def spy(path: str) -> str:
             nonlocal stops
@@ -185,7 +220,7 @@ class _Learner:
             error = None if stops else raised
         finally:
             sys.settrace(None)
-        return _Trace(paths, seconds, time.thread_time() - began, error)
+        return _Trace(paths, seconds, time.thread_time() - began, error, read_so_far() - read)
 
     def _real(self, place: int, path: str) -> str:
         self._connection.send((LEND, path))
@@ -196,6 +231,10 @@ class _Learner:
             self._connection.send((KEEP, path))
             self._kept[path] = self._connection.recv()
         return self._kept[path]
+
+    def _measured(self, place: int, path: str) -> str:
+        """The hook counts what is read of a file that is opened by its own name."""
+        return path if _native.IS_USED and self._size(path) > ALWAYS_WHOLE else self._keep(0, path)
 
     def _first_samples(self, place: int, path: str) -> str:
         paths = max((trace.paths for _, trace in self._trials), key=len)

@@ -8,7 +8,6 @@ that it finds.
 import contextlib
 import functools
 import operator
-import os
 import pickle
 import queue
 import threading
@@ -223,8 +222,10 @@ class _Courier:
                     raise TimeoutError
                 kind, value = connection.recv()
                 self._stop_if_ended()
-                if kind == probe.FETCH:
-                    cache.prefetch(self._state.wanted(value))
+                if kind in (probe.FETCH, probe.FETCH_IF_ROOM):
+                    kept = _runtime_of(self._state).store.kept
+                    if kind == probe.FETCH or kept.has_room_for(copies.SMALL):
+                        cache.prefetch(self._state.wanted(value))
                 elif kind in (probe.LEND, probe.KEEP):
                     lent.close()
                     connection.send(self._lend(value, self._kept if kind == probe.KEEP else lent))
@@ -238,10 +239,9 @@ class _Courier:
                     return
 
     def _lend(self, path: str, until: contextlib.ExitStack) -> str:
-        local = until.enter_context(copies.local_name(path, is_sample=True))
-        self._state.lent += bool(local)
+        local = until.enter_context(copies.local_name(self._state, path))
         self._stop_if_ended()  # which may be why there is no local copy
-        return local or os.fspath(path)
+        return local
 
     def _stop_if_ended(self) -> None:
         if self._state.is_finished or _runtime_of(self._state).state.closed:

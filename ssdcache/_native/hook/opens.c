@@ -208,7 +208,7 @@ int our_openat(int folder, const char *path, int flags, mode_t mode) {
     }
     if (is_dry_run && !ask_the_spy(name, other)) return -1;
     if (is_dry_run && strcmp(name, other)) return open(other, flags & HARMLESS);
-    if (!(flags & ~HARMLESS) && (is_in_sample() || in->is_immutable) && !is_dry_run) {
+    if (!(flags & ~HARMLESS) && ((is_in_sample() && !is_dry_run) || in->is_immutable)) {
         descriptor = fresh_copy(in, name, flags, AWAIT_FOR);
         if (descriptor < 0 && resolve_folder(name, other) && strcmp(name, other) && !is_path_marked(name))
             descriptor = fresh_copy(in, other, flags, AWAIT_FOR);
