@@ -19,6 +19,7 @@ WRITING_UNTIL = 5  #: no later change to a file of the cache is the filler's
 IS_OWED = 6  #: the job has read enough of some part for that to be cached before the job ends
 ALL_READ = 11  #: the bytes that the hook has counted, whatever for
 LENT = 12  #: the descriptors that are on their way to the filler
+FETCHED = 13  #: the bytes that the filler has read from the source
 _SIZE = 4096
 
 LISTENER = 3  #: the filler's descriptor of its socket

@@ -34,12 +34,17 @@ def main() -> None:
         if kind is not Notice.FULL:  # the files that have no room are named instead
             job.explain(text, topic=kind.name)
 
+    def give_up(error: BaseException | None) -> None:
+        job.explain(f"The process that caches open files failed: {error!r}.", topic="filler")
+        os._exit(1)  # the next note starts another
+
+    threading.excepthook = lambda failure: give_up(failure.exc_value)
+    sys.excepthook = lambda _, error, __: give_up(error)
     settings = dataclasses.replace(resolve_settings(place.directory), max_size=place.max_size)
     store = Store(dataclasses.replace(settings, mmap=False), warn, run)
     store.locks.hold(run)
     keeper, record = Keeper(store, words), Record(job, plan, store, words)
     server = Server(job, keeper, words)
-    threading.excepthook = lambda _: os._exit(1)  # the next note starts another
     server.start(socket.socket(fileno=LISTENER))
     while os.path.exists(board.path) and not job.remove_if_dead():
         time.sleep(_TICK)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ssdcache._base.location import parent, show
 from ssdcache._base.processes import is_working
-from ssdcache._enable.board import FILLED, WRITING_UNTIL
+from ssdcache._enable.board import FETCHED, FILLED, WRITING_UNTIL
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._source.posix import Posix
 from ssdcache._store import upgrade
@@ -112,7 +112,7 @@ class Keeper:
             return 0
         if not store.kept.has_room_for(file.size):
             raise NoRoom
-        data = file.read(0, file.size)
+        data = self._fetch(file, 0, file.size)
         if not (address := store.kept.append([File(file.key, file.path, data)])[0]):
             raise NoRoom
         entry = Entry(0, file.size, checksum(data), file.version, file.opened_at)
@@ -151,7 +151,7 @@ class Keeper:
         with self._changing(file, whole):
             if store.extend(whole, file.path, end) < end:
                 raise NoRoom
-        data = file.read(number * PART_SIZE, end - number * PART_SIZE)
+        data = self._fetch(file, number * PART_SIZE, end - number * PART_SIZE)
         entry = Entry(whole.pack, len(data), checksum(data), offset=number, kind=PART)
         with self._changing(file, whole):
             if not store.write_part(whole, file.path, number, data):
@@ -160,6 +160,12 @@ class Keeper:
         self._put(key, entry._replace(checked=time.time_ns()))
         self._written.add(file)
         return len(data)
+
+    def _fetch(self, file: OpenFile, start: int, length: int) -> bytes:
+        data = file.read(start, length)
+        with self._mutex:
+            self._words[FETCHED] += length
+        return data
 
     def _vouch(self, file: OpenFile, whole: Entry, verifies: bool) -> None:
         """Renew the checks that still count, and perhaps make those that are lacking."""

@@ -67,6 +67,13 @@ static int share_file(void *at, size_t size, const char *path) {
     return is_shared;
 }
 
+static int share_run(int descriptor) {
+    struct stat status;
+    if (descriptor < 0) return share(run_memory, RUN_SIZE, -1);
+    return !fstat(descriptor, &status) && status.st_size <= RUN_SIZE &&
+           share(run_memory, status.st_size, descriptor);
+}
+
 static int prepare_once(void) {
     if (board) return 1;
     char *room = mmap(NULL, 2 * RUN_SIZE + MARKS_SIZE, PROT_READ | PROT_WRITE,
@@ -96,7 +103,7 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
         return NULL;
     Setup *new = calloc(1, sizeof *new);
     if (!new || !prepare_once() || !share_file(board, BOARD_SIZE, board_path) ||
-        !share_file((void *)marks, MARKS_SIZE, marks_path) || !share(run_memory, RUN_SIZE, run))
+        !share_file((void *)marks, MARKS_SIZE, marks_path) || !share_run(run))
         return free(new), PyErr_SetFromErrno(PyExc_OSError);
     *new = (Setup){kept(roots, roots_size), kept(excluded, excluded_size), kept(cache, strlen(cache)),
                    kept(filler, strlen(filler)), kept(unserved, strlen(unserved)),

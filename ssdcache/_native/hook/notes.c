@@ -24,7 +24,10 @@ void count_bytes(const Setup *in, int64_t size, int is_from_source, int64_t wait
     if (is_dry_run) return;
     board[ALL_READ] += size;
     *(in_run ? in->counts[BYTES_READ] : &board[READ_BYTES]) += size;
-    if (is_from_source) *(in_run ? in->counts[BYTES_MISSED] : &board[SOURCE_BYTES]) += size;
+    /* What the filler has fetched came from the source too, though a reader finds it on the SSD. */
+    int64_t missed = is_from_source ? size : LEAST(size, MOST(0, board[FETCHED] - board[CHARGED]));
+    if (missed) board[CHARGED] += missed;
+    if (missed) *(in_run ? in->counts[BYTES_MISSED] : &board[SOURCE_BYTES]) += missed;
     if (waited < A_WAIT) return;
     int64_t time = now(), since_the_last = time - atomic_exchange(&board[BUSY_AT], time);
     waited = MOST(0, LEAST(waited, since_the_last)); /* waits that overlap count once */

@@ -100,7 +100,7 @@ static int visit(const char *text, size_t size, int sets) {
     uint64_t first = crc32_of(text, size, 0), step = 0;
     for (int number = 0; number < HASHES; number++) {
         _Atomic uint8_t *slot = &marks[(first + number * step) % SLOTS];
-        if (sets) *slot = 1;
+        if (sets && !is_dry_run) *slot = 1; /* whose shared memory is read-only */
         if (!*slot) return 0;
         if (!number) step = crc32_of(text, size, 1);
     }
@@ -111,7 +111,7 @@ void mark_path(const char *name) {
     size_t size = strlen(name);
     while (size && name[size - 1] == '/') size--;
     visit(name, size, 1);
-    marks[SLOTS] = 1;
+    if (!is_dry_run) marks[SLOTS] = 1;
 }
 
 int is_path_marked(const char *name) {

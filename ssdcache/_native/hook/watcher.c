@@ -122,7 +122,7 @@ static void *watch(void *start) {
         uint32_t latest = *generation;
         if (in && latest != dealt_with) move_back_written();
         take(&watcher_lock);
-        in = setup;
+        in = is_dry_run ? NULL : setup;
         if (in && latest != dealt_with) acknowledge(in, latest);
         if (!in) close_lock_file();
         is_running = in != NULL;
@@ -135,6 +135,7 @@ static void *watch(void *start) {
 }
 
 int start_watching(const Setup *in) {
+    if (is_dry_run) return 1; /* where old bytes cost at most a needless fetch */
     if (!take(&watcher_lock)) return 0;
     uint32_t latest = *generation;
     int is_locked = (is_running && !strcmp(lock_path, in->watchers)) || acknowledge(in, latest);
