@@ -1,6 +1,7 @@
 """`ssdcache.enable`: files behave as they do without it, but come from the cache."""
 
 import builtins
+import contextlib
 import io
 import mmap
 import os
@@ -17,10 +18,21 @@ import numpy as np
 import pytest
 
 import ssdcache
+from ssdcache._enable import state
 from tests.support.files import contents_of, disk_use, numbered, write
 
 TEXT = "one\r\nzwö\nthree".encode()
 LARGE = contents_of(7, 9 << 20)
+
+
+@contextlib.contextmanager
+def loading(is_sample=True):
+    """Read as a loader's sample does, for which the source is not asked."""
+    state.set_loading(is_sample)
+    try:
+        yield
+    finally:
+        state.set_loading(False)
 
 
 def outcome(function, *arguments, **options):
@@ -36,7 +48,8 @@ def described(path, *arguments, **options):
         facts += [file.readline(), file.tell(), outcome(file.seek, -(1 << 30), 2), file.read(2)]
         facts += [outcome(file.write, file.read(0))[0], outcome(os.write, file.fileno(), b"x")]
         status = os.fstat(file.fileno())
-        facts += [status.st_size, os.get_inheritable(file.fileno()), file.read(3), file.seek(0)]
+        facts += [status.st_size, status.st_mtime_ns, status.st_ino, status.st_mode]
+        facts += [os.get_inheritable(file.fileno()), file.read(3), file.seek(0)]
         facts += [file.read(), os.lseek(file.fileno(), 0, os.SEEK_CUR)]
     return [*facts, file.closed, outcome(file.read)[0]]
 
@@ -60,13 +73,15 @@ def every_way(top):
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_modes_names_descriptors_and_errors_are_as_without_it(root, monkeypatch):
+@pytest.mark.parametrize("is_sample", [False, True])
+def test_modes_names_descriptors_and_errors_are_as_without_it(root, monkeypatch, is_sample):
     write(root, {"a/t.txt": TEXT, "a/é \udcff": b"odd name", "large": LARGE, "empty": b""})
     os.symlink("a", root / "link")
     os.symlink("nowhere", root / "dangling")
     monkeypatch.chdir(root)
     expected = every_way(root)
-    with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache):
+    with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache), loading(is_sample):
+        cache.read(root / "a/t.txt")
         for ours, theirs in zip(every_way(root), expected, strict=True):
             assert ours == theirs
         assert cache.stats()["hits"] > 60
@@ -84,7 +99,7 @@ def test_each_way_of_opening_is_cached_without_a_second_copy(root, mount, cache_
         lambda path: (tmp_path / "alias" / path.relative_to(source.path)).read_bytes(),
     )
     paths = sorted(source.path.rglob("*.jpg"))
-    with ssdcache.enable(source.path):
+    with ssdcache.enable(source.path), loading():
         for way in ways:
             assert list(map(way, paths)) == [contents_of(i, 100_000) for i in range(40)]
             assert source.counters()["opens"] == (40 if way is ways[0] else 0)
@@ -111,6 +126,11 @@ def through_a_descriptor(path):
     os.close(folder)
 
 
+def through_an_outer_link(path):
+    (link := path.parents[2] / "outer").symlink_to(path)
+    link.write_bytes(b"new")
+
+
 CHANGES = {
     "rewritten": lambda path: path.write_bytes(b"new"),
     "renamed over": moved_over,
@@ -118,6 +138,7 @@ CHANGES = {
     "descriptor": through_a_descriptor,
     "numpy": lambda path: np.frombuffer(b"new", np.uint8).tofile(path),
     "through a link": lambda path: (path.parents[1] / "link/file").write_bytes(b"new"),
+    "a link from outside": through_an_outer_link,
     "another python": in_python("import sys; open(sys.argv[1], 'r+b').write(b'new')"),
     "deleted": lambda path: os.unlink(path),
     "tree deleted": lambda path: shutil.rmtree(path.parent),
@@ -126,16 +147,16 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_file_reads_back_new(root, change, monkeypatch):
+def test_a_changed_file_reads_back_new(root, change):
     write(root, {"a/file": b"old", "spare/file": b"new", "other": b"new"})
     os.symlink("a", root / "link")
     with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache):
-        if change != "shell":  # as in a loader, where the source is not asked
-            monkeypatch.setattr("ssdcache._enable.state.is_worker", True)
         path = root / "a/file"
-        assert (path.read_bytes(), cache.stats()["misses"]) == (b"old", 1)
+        with loading():
+            assert (path.read_bytes(), cache.stats()["misses"]) == (b"old", 1)
         CHANGES[change](path)
-        found = outcome(path.read_bytes)
+        with loading(change != "shell"):
+            found = outcome(path.read_bytes)
     assert found == outcome(path.read_bytes) != b"old"
 
 
@@ -152,7 +173,7 @@ def test_leaving_puts_everything_back_and_prints_a_line(root, tmp_path, capsys):
 
     write(tmp_path, {"data/one": b"1", "more/two": b"2"})
     before = snapshot()
-    with ssdcache.enable(root):
+    with ssdcache.enable(root), loading():
         with ssdcache.enable(tmp_path / "more"):
             assert (root / "one").read_bytes() + (tmp_path / "more/two").read_bytes() == b"12"
         assert (root / "one").read_bytes() + (tmp_path / "more/two").read_bytes() == b"12"
@@ -164,15 +185,14 @@ def test_leaving_puts_everything_back_and_prints_a_line(root, tmp_path, capsys):
         assert pickle.loads(pickle.dumps(open)) is open and os.open in os.supports_dir_fd
         folder = ssdcache._enable.state.current.job.folder
     assert snapshot() == before and not os.path.exists(folder)
-    line = r"ssdcache: \S+: 3 files read through the cache, 33% from the SSD, [\d.]+ s waiting"
-    assert re.fullmatch(line + r" for the source\.\n", capsys.readouterr().err)
+    line = r"ssdcache: \S+: read 3 B: 33% from the SSD, 67% from the source; waited [\d.]+ s\.\n"
+    assert re.fullmatch(line, capsys.readouterr().err)
 
 
-def test_an_archive_is_no_folder_to_the_script(root, monkeypatch):
+def test_an_archive_is_no_folder_to_the_script(root):
     with zipfile.ZipFile(write(root, {"folder.zip/file": b"1"}) / "real.zip", "w") as archive:
         archive.writestr("file", b"2")
-    monkeypatch.setattr("ssdcache._enable.state.is_worker", True)
-    with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache):
+    with ssdcache.Cache() as cache, ssdcache.enable(root, cache=cache), loading():
         assert outcome((root / "real.zip/file").read_bytes)[0] is NotADirectoryError
         assert (root / "folder.zip/file").read_bytes() == b"1"
         with zipfile.ZipFile(root / "real.zip") as archive:

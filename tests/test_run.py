@@ -29,7 +29,7 @@ def test_the_pythons_of_a_shell_script_share_one_line(root, mount, tmp_path):
     options = ["--cache-dir", tmp_path / "chosen", "--max-size", "1G", "--immutable"]
     script = ["sh", "-c", '"$@"; "$@"; exit 7', "sh", *python(READ, source.path)]
     _, err = finish(under_run(source.path, *script, options=options), 7)
-    assert err.count("\n") == 1 and "20 files read through the cache, 50% from the SSD" in err
+    assert err.count("\n") == 1 and "read 20.0 kB: 50% from the SSD, 50% from the source" in err
     assert source.counters()["opens"] == 10 and list((tmp_path / "chosen").rglob("*.pack"))
 
 
@@ -69,7 +69,7 @@ def test_signals_arrive_once_and_the_line_still_comes(root, number):
     process.stdout.readline()
     (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
     _, err = finish(process, 41 if number == signal.SIGUSR1 else -number)
-    assert "3 files read through the cache" in err
+    assert "read 3.0 kB: " in err
 
 
 def test_the_line_counts_reads_from_before_the_cache_was_closed_and_opened_again(root):
@@ -79,7 +79,7 @@ def test_the_line_counts_reads_from_before_the_cache_was_closed_and_opened_again
         {READ}
     """
     _, err = finish(under_run(numbered(root, 5), *python(code, root)))
-    assert "10 files read through the cache, 50% from the SSD" in err
+    assert "read 10.0 kB: 50% from the SSD" in err
 
 
 def test_fetching_ahead_does_not_open_the_cache_again_while_python_exits(root, cache_dir):
@@ -99,13 +99,13 @@ def test_fetching_ahead_does_not_open_the_cache_again_while_python_exits(root, c
         next(batches := iter(torch.utils.data.DataLoader(Slow(), 20)))
     """
     _, err = finish(under_run(numbered(root, 600), *python(code, root)))
-    assert err.count("\n") == 1 and err.endswith(" s waiting for the source.\n")
+    assert err.count("\n") == 1 and err.endswith(" s.\n")
     assert len(list(cache_dir.rglob(f"*{layout.RECORD}"))) == 1
 
 
 def test_it_says_why_nothing_was_read(root, tmp_path):
     numbered(root, 2)
-    assert f"no file under {root} was opened" in finish(under_run(root, *python("")))[1]
+    assert f"no file under {root} was read" in finish(under_run(root, *python("")))[1]
     assert "no Python on this node loaded" in finish(under_run(root, "true"))[1]
     unusable = under_run(root, *python(READ, root), env={"SSDCACHE_MMAP": "perhaps"})
     assert "could not be opened: SSDCACHE_MMAP" in finish(unusable)[1]
@@ -139,12 +139,12 @@ def test_under_mpirun_there_is_one_line(root, is_outside):
     (met := root.parent / "met").mkdir()
     command = python(f"{READ}; {wait.format(met)}", root)
     _, err = finish(spawn([*run, *launcher, *command] if is_outside else launcher + run + command))
-    assert err.count("ssdcache:") == 1 and "10 files read through the cache" in err
+    assert err.count("ssdcache:") == 1 and "read 10.0 kB: " in err
 
 
 def test_under_srun_each_node_has_its_line(root):
     with slurm_cluster(2) as cluster:
         command = ["srun", "-N2", "-n2", *python(READ, numbered(root, 5))]
         _, err = finish(under_run(root, *command, env=cluster.env))
-    nodes = {line.split()[1] for line in err.splitlines() if "5 files read through" in line}
+    nodes = {line.split()[1] for line in err.splitlines() if "read 5.0 kB: " in line}
     assert len(nodes) == 2

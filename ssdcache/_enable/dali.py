@@ -113,7 +113,7 @@ def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list
             outputs = list(found) if isinstance(found, list | tuple) else [found]
             pipeline._ssdcache_swaps = original, [*swaps, _Swap(kind, arguments, outputs)]
             return outputs
-    current.job.say_once(f"DALI's {name} reader stays native, and uncached, since {reason}.")
+    current.job.say_once(f"DALI's {name} reader stays native, without prefetching, since {reason}.")
     return None
 
 
@@ -128,7 +128,7 @@ def _serialize(real: Any) -> Any:
             self._ssdcache_stays_native = True
         has_swaps = hasattr(self, "_ssdcache_swaps")
         if state.current and (has_swaps or is_defined_now):
-            state.current.job.say_once("A serialized DALI pipeline stays native, and uncached.")
+            state.current.job.say_once("A serialized DALI pipeline stays native, without prefetching.")
         with state.unpatched():
             return real(_native_twin(self) if has_swaps else self, *arguments, **options)
 

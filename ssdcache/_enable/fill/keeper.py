@@ -177,11 +177,13 @@ class Keeper:
             keys = [part_key(file.key, whole, number) for number in range(whole.part_count)]
             rows = [one for one in zip(keys, store.index.find_all(keys)[0]) if one[1].is_stored]
             with store.index.writing():
+                now = time.time_ns()
                 for key, row in rows:
-                    if since <= row.checked <= (now := time.time_ns()):
+                    if since <= row.checked <= now:
                         store.index.put(key, row._replace(checked=now))
         for key, row in rows if verifies else ():
-            if not since <= row.checked <= (now := time.time_ns()):
+            now = time.time_ns()
+            if not since <= row.checked <= now:
                 if store.packs.read(row, file.path) is None:
                     self._forget_damaged(file, key, row)
                     continue
