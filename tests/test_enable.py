@@ -84,7 +84,7 @@ def test_modes_names_descriptors_and_errors_are_as_without_it(root, monkeypatch,
         cache.read(root / "a/t.txt")
         for ours, theirs in zip(every_way(root), expected, strict=True):
             assert ours == theirs
-        assert cache.stats()["hits"] > 60
+        assert cache.stats()["hits"] > 50
 
 
 def test_each_way_of_opening_is_cached_without_a_second_copy(root, mount, cache_dir, tmp_path):

@@ -113,7 +113,7 @@ def test_the_frameworks_scripts(root, tmp_path, mount):
     out, err = shell(*guide("frameworks", "sh", source.path), tmp_path, env)
     assert len(scripts) == 4 and out.split()[-1] == "160"  # Lightning's has two epochs
     assert source.counters()["bytes"] == sum(path.stat().st_size for path in root.rglob("*.jpg"))
-    assert "files read through the cache" in err and "not fetched ahead" not in err
+    assert "% from the SSD" in err and "not fetched ahead" not in err
 
 
 def test_archives_across_nodes(root, tmp_path):
@@ -148,8 +148,10 @@ def test_seeing_that_the_cache_is_used(root, tmp_path, capsys, caplog):
     run, status = guide("is-it-working", "sh", root)
     last_line, table = guide("is-it-working", "")
     _, err = shell(run, tmp_path, {"SSDCACHE_DIR": str(tmp_path / "another")})
-    assert "80 files read through the cache, 50% from the SSD" in err
-    assert re.findall("[a-z]+", err.split(": ")[-1]) == re.findall("[a-z]+", last_line)[2:]
+    assert ": 50% from the SSD, 50% from the source" in err
+    assert re.findall("[a-z]+", err.split(": ")[-1]) == re.findall(
+        "[a-z]+", last_line.split(": ")[-1]
+    )
 
     caplog.set_level(logging.INFO)
     names = {"transform": np.array, "train_step": lambda images, labels: None}

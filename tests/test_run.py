@@ -74,7 +74,8 @@ def test_signals_arrive_once_and_the_line_still_comes(root, number):
 
 def test_the_line_counts_reads_from_before_the_cache_was_closed_and_opened_again(root):
     code = f"""if True:
-        import atexit
+        import atexit, ssdcache._enable.state as state
+        state.set_loading(True)
         atexit.register(exec, {READ!r}, {{}})  # which runs after the cache's own handler
         {READ}
     """

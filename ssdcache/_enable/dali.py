@@ -128,7 +128,9 @@ def _serialize(real: Any) -> Any:
             self._ssdcache_stays_native = True
         has_swaps = hasattr(self, "_ssdcache_swaps")
         if state.current and (has_swaps or is_defined_now):
-            state.current.job.say_once("A serialized DALI pipeline stays native, without prefetching.")
+            state.current.job.say_once(
+                "A serialized DALI pipeline stays native, without prefetching."
+            )
         with state.unpatched():
             return real(_native_twin(self) if has_swaps else self, *arguments, **options)
 

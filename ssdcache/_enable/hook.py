@@ -5,13 +5,14 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from ssdcache._enable import notes, patches
 from ssdcache._enable.board import IS_OWED, LISTENER, Board, Place
 from ssdcache._enable.job import Job, Plan
 from ssdcache._enable.roots import Roots, Written
+from ssdcache._enable.shared import digest
 from ssdcache._native import loops
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class Hook:
             tuple(map(os.fsencode, paths)),
             self._plan.began,
             time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME),
+            _devices_of(self._roots.real_names),
             place.immutable,
             runtime.memory.descriptor if runtime else -1,
             _offsets() if runtime else (0,) * (1 + _COUNTS),
@@ -114,6 +116,13 @@ class Hook:
         with contextlib.suppress(OSError):
             if self._board and self._board.words()[IS_OWED]:
                 notes.settle(self._board.socket)
+
+
+def _devices_of(roots: Iterable[str]) -> int:
+    """Return a hash of the roots' device numbers, which change when they are mounted again."""
+    with contextlib.suppress(OSError):
+        return int(digest(repr(sorted({os.stat(root).st_dev for root in roots}))), 16)
+    return 0
 
 
 def _offsets() -> tuple[int, ...]:

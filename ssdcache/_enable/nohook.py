@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ssdcache._enable import patches
-from ssdcache._enable.roots import Written
+from ssdcache._enable.roots import Roots, Written
 
 if TYPE_CHECKING:
     from ssdcache._enable.board import Place
@@ -68,8 +68,8 @@ def _become_the_source(descriptor: int) -> None:
 class NoHook:
     """It has the methods of `hook.Hook`."""
 
-    def __init__(self, marks: Callable[[], Written]) -> None:
-        self._marks, self._copied = marks, 0
+    def __init__(self, roots: Roots, marks: Callable[[], Written]) -> None:
+        self._roots, self._marks, self._copied = roots, marks, 0
 
     def start(self, place: "Place", runtime: "Runtime | None") -> None:
         pass
@@ -100,12 +100,16 @@ class NoHook:
         return self._copied
 
     def will_change(self, path: bytes, is_in_place: bool) -> None:
-        marks, name = self._marks(), os.fsdecode(path)
-        folder, _, last = name.rpartition("/")
-        for alias in {name, f"{os.path.realpath(folder)}/{last}", os.path.realpath(name)}:
-            marks.add(alias.rstrip("/"))
+        from ssdcache._source.base import version_of_status
+
+        marks = self._marks()
+        if name := self._roots.locate(os.fsdecode(path)):
+            for alias in self._roots.aliases(name):
+                marks.add(alias.rstrip("/"))
+        with contextlib.suppress(OSError):  # which marks it by any other name too
+            marks.add_version(version_of_status(os.stat(path)))
         for descriptor, copy in list(_copies.items()):
-            if os.fsdecode(copy.path) in marks:
+            if marks.has_version(copy.version) or os.fsdecode(copy.path) in marks:
                 _become_the_source(descriptor)
 
     def set_loading(self, this_thread: bool, this_process: bool) -> None:

@@ -6,7 +6,7 @@ import struct
 from typing import NamedTuple
 
 _HEAD = struct.Struct("=qqqQq")
-LONGEST = _HEAD.size + 4096
+LONGEST = 8192
 #: The end of a process waits at most this long for what it has read to be cached.
 SETTLE_SECONDS = 10.0
 
@@ -19,6 +19,7 @@ class What(enum.IntFlag):
     UNCHECKED = 16  #: the copy needs checking; with MISSED, a part has failed its checksum
     RELEASE = 32  #: it is about to be deleted or replaced. The sender waits
     SETTLE = 64  #: a process is ending. It waits until all that is owed is cached
+    STATUS = 128  #: a sample's file has this `struct stat`
 
 
 class Note(NamedTuple):
@@ -28,10 +29,11 @@ class Note(NamedTuple):
     version: int = 0
     opened_at: int = 0  #: the source had this version at some time after that
     path: bytes = b""
+    status: bytes = b""
 
     @classmethod
     def decode(cls, data: bytes) -> "Note":
-        return cls._make((*_HEAD.unpack_from(data), data[_HEAD.size :]))
+        return cls._make((*_HEAD.unpack_from(data), *data[_HEAD.size :].partition(b"\0")[::2]))
 
 
 def settle(address: str) -> None:

@@ -1,6 +1,7 @@
 """Which paths lie under the roots, and which of those the job has written."""
 
 import os
+import struct
 import zlib
 from collections.abc import Iterator
 
@@ -74,18 +75,29 @@ class Written:
         return bool(self._marks[_SLOTS])
 
     def add(self, path: str) -> None:
-        for slot in (*_slots(path), _SLOTS):
+        for slot in (*_slots(os.fsencode(path)), _SLOTS):
             self._marks[slot] = 1
+
+    def add_version(self, version: int) -> None:
+        for slot in _slots(_as_text(version)):
+            self._marks[slot] = 1
+
+    def has_version(self, version: int) -> bool:
+        """Tell whether the job has changed a file that had this version, by whatever name."""
+        return all(self._marks[slot] for slot in _slots(_as_text(version)))
 
     def __contains__(self, path: str) -> bool:
         while path:
-            if all(self._marks[slot] for slot in _slots(path)):
+            if all(self._marks[slot] for slot in _slots(os.fsencode(path))):
                 return True
             path = path.rpartition("/")[0]
         return False
 
 
-def _slots(path: str) -> Iterator[int]:
-    data = os.fsencode(path)
+def _as_text(version: int) -> bytes:
+    return struct.pack("=QQQ", ord("o"), version, 0)
+
+
+def _slots(data: bytes) -> Iterator[int]:
     first, step = zlib.crc32(data), zlib.crc32(data[::-1])
     return ((first + number * step) % _SLOTS for number in range(4))

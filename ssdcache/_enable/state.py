@@ -93,12 +93,8 @@ def locate(file: Any) -> str | None:
 def will_change(file: Any, is_in_place: bool) -> None:
     """Say that the script is about to write to a file, or else to rename or delete it."""
     if current and current.job.is_usable and not spy and not this_thread.is_ours:
-        path = locate(file)
-        if not path and is_in_place and isinstance(file, (str, bytes)) and os.path.islink(file):
-            path = locate(os.path.realpath(file))
-        if path:
-            with unpatched(), contextlib.suppress(OSError):
-                current.hook.will_change(os.fsencode(path), is_in_place)
+        with unpatched(), contextlib.suppress(OSError, ValueError, TypeError):
+            current.hook.will_change(os.fsencode(file), is_in_place)
 
 
 class State:
@@ -160,6 +156,9 @@ class State:
     def wanted(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not self.is_written(path)]
 
+    def is_outdated(self, version: int) -> bool:
+        return self._marks().has_version(version)
+
     def is_written(self, path: str) -> bool:
         marks = self._marks()
         is_written = bool(marks) and any(one in marks for one in self.roots.aliases(path))
@@ -206,7 +205,7 @@ class State:
         why = _native.WHY_MISSING or f"{_native.SWITCH} turns it off"
         lack = "The C extension would also cache and count what libraries read in C or map"
         self.job.put("no-hook", f"{lack}, but {why}.".encode())
-        return NoHook(self._marks)
+        return NoHook(self.roots, self._marks)
 
     def _marks(self) -> Written:
         if self._written is None:

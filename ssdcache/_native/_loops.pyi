@@ -78,6 +78,7 @@ def hook_start(
     paths: tuple[bytes, ...],
     began: int,
     booted: int,
+    mounts: int,
     is_immutable: bool,
     run_memory: int,
     offsets: tuple[int, ...],

@@ -11,11 +11,13 @@ import time
 from collections.abc import Iterator
 
 import numpy as np
+from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import parent, show
 from ssdcache._base.processes import is_working
 from ssdcache._enable.board import FETCHED, FILLED, WRITING_UNTIL
 from ssdcache._enable.fill.file import OpenFile
+from ssdcache._enable.notes import Note
 from ssdcache._source.posix import Posix
 from ssdcache._store import upgrade
 from ssdcache._store.entry import NOTHING, PACKED, PART, PART_SIZE, STANDALONE, Entry, part_key
@@ -55,6 +57,20 @@ class Keeper:
             if not whole.is_standalone:
                 whole = self._standalone(file, whole, number)
         return self._part(file, whole, number) if whole.is_standalone else 0
+
+    def keep_statuses(self, notes: list[Note]) -> None:
+        """Store each as a small file, by whose version the hook knows whether it still holds."""
+        if not notes:
+            return
+        store = self._store
+        files = [File(xxh3_128_digest(b"STAT " + n.path), n.path + b"/", n.status) for n in notes]
+        addresses = store.kept.append(files)
+        with store.index.writing():
+            for note, file, address in zip(notes, files, addresses):
+                if address:
+                    entry = Entry(0, len(file.data), checksum(file.data), note.version)
+                    store.index.put(file.key, entry.stored_at(*address, PACKED, False))
+        store.kept.indexed()
 
     def check(self, file: OpenFile) -> None:
         """Make a cached file ready to be mapped, and to be read a little at a time."""

@@ -5,7 +5,7 @@ import socket
 import struct
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 
 from ssdcache._enable import notes
 from ssdcache._enable.board import LENT
@@ -31,6 +31,7 @@ class Server:
         self._files: OrderedDict[bytes, OpenFile] = OrderedDict()  # by path, the latest last
         self._open: OrderedDict[OpenFile, None] = OrderedDict()  # those that may have a descriptor
         self._mutex = threading.Lock()
+        self._statuses: deque[Note] = deque(maxlen=_MOST_FILES)
         self._named: list[int] = []  # the sizes of files that had no room
         self._parts_under_way: dict[tuple[OpenFile, int], threading.Event] = {}
 
@@ -44,6 +45,7 @@ class Server:
 
     def tick(self) -> None:
         self._schedule.look_again()
+        self._keeper.keep_statuses([self._statuses.popleft() for _ in range(len(self._statuses))])
         with self._mutex:
             unused = [one for one in self._open if one.used_at < time.monotonic() - _CLOSE_AFTER]
         for file in unused:
@@ -59,6 +61,8 @@ class Server:
                     threading.Thread(target=self._settle, args=[line.dup()], daemon=True).start()
                 elif note.what == What.RELEASE:
                     self._release(note.path)
+                elif note.what == What.STATUS:
+                    self._statuses.append(note)
                 else:
                     self._hear(note, lent)
 

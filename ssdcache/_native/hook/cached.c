@@ -168,25 +168,36 @@ static int read_whole(int pack, const Unit *unit, void *into) {
            xxh3(into, unit->length) == unit->checksum;
 }
 
-static int saved_sums(const Setup *in, const File *file, const Unit *unit, uint64_t *sums) {
-    char text[64];
+/* Read something of our own that is stored as a small file is. */
+static int read_saved(const Setup *in, const char *title, uint64_t version, void *into, size_t size) {
     uint8_t key[KEY];
     Row row;
-    int size = sprintf(text, "SLICES %u %llu", unit->length, (unsigned long long)unit->checksum);
-    key_of(text, size, key);
-    if (!find_whole(in, key, 0, &row)) return 0;
-    if (row.length != (unit->length + SLICE - 1) / SLICE * sizeof *sums) return 0;
+    key_of(title, strlen(title), key);
+    if (!find_whole(in, key, 0, &row) || row.kind != PACKED || row.length != size || row.version != version)
+        return 0;
     Unit saved = unit_of(in, &row, 0);
-    int pack = open_pack(in, file, row.pack, row.kind, NULL), is_sound = read_whole(pack, &saved, sums);
+    int pack = open_pack(in, NULL, row.pack, PACKED, NULL), is_sound = read_whole(pack, &saved, into);
     if (pack >= 0) close(pack);
     return is_sound;
+}
+
+static int saved_sums(const Setup *in, const Unit *unit, uint64_t *sums) {
+    char title[64];
+    sprintf(title, "SLICES %u %llu", unit->length, (unsigned long long)unit->checksum);
+    return read_saved(in, title, 0, sums, (unit->length + SLICE - 1) / SLICE * sizeof *sums);
+}
+
+int saved_status(const Setup *in, const char *name, uint64_t version, struct stat *status) {
+    char title[PATH_MAX + 8];
+    snprintf(title, sizeof title, "STAT %s", name);
+    return read_saved(in, title, version ^ in->mounts, status, sizeof *status);
 }
 
 static uint64_t *load_sums(const Setup *in, File *file, const Unit *unit, int pack) {
     uint64_t *sums = malloc((2 + unit->length / SLICE) * sizeof *sums);
     if (!sums) return NULL;
     sums[0] = unit->length;
-    if (unit->length > MIB && saved_sums(in, file, unit, sums + 1)) return sums;
+    if (unit->length > MIB && saved_sums(in, unit, sums + 1)) return sums;
     char *bytes = malloc(unit->length);
     int is_sound = bytes && read_whole(pack, unit, bytes);
     for (uint32_t at = 0; is_sound && at < unit->length; at += SLICE)

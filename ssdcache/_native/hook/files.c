@@ -4,7 +4,7 @@
 enum { DESCRIPTORS = 1 << 20, RECENT = 1 << 12 };
 
 pthread_mutex_t files_lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
-_Atomic int64_t copied_bytes, remembered_bytes;
+_Atomic int64_t copied_files, copied_bytes, remembered_bytes;
 static File *_Atomic by_descriptor[DESCRIPTORS];
 static File *recent[RECENT]; /* so that what was learned outlasts a descriptor */
 static _Atomic int highest = -1;
@@ -65,6 +65,7 @@ void let_go(File *file) {
         free(sums);
     }
     if (file->holding == IN_MEMORY) copied_bytes -= file->size;
+    copied_files -= file->holding != SOURCE;
     free(file);
 }
 

@@ -94,11 +94,12 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
     const char *roots, *excluded, *cache, *filler, *unserved, *watchers, *board_path, *marks_path;
     Py_ssize_t roots_size, excluded_size, places[1 + COUNTS];
     long long began, booted;
+    unsigned long long mounts;
     int is_immutable, run;
     PyObject *starter;
-    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyy)LLpi(nnnnnn)O", &roots, &roots_size, &excluded,
+    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyy)LLKpi(nnnnnn)O", &roots, &roots_size, &excluded,
                           &excluded_size, &cache, &filler, &unserved, &watchers, &board_path,
-                          &marks_path, &began, &booted, &is_immutable, &run, &places[0], &places[1],
+                          &marks_path, &began, &booted, &mounts, &is_immutable, &run, &places[0], &places[1],
                           &places[2], &places[3], &places[4], &places[5], &starter))
         return NULL;
     Setup *new = calloc(1, sizeof *new);
@@ -107,7 +108,7 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
         return free(new), PyErr_SetFromErrno(PyExc_OSError);
     *new = (Setup){kept(roots, roots_size), kept(excluded, excluded_size), kept(cache, strlen(cache)),
                    kept(filler, strlen(filler)), kept(unserved, strlen(unserved)),
-                   kept(watchers, strlen(watchers)), began, booted, is_immutable};
+                   kept(watchers, strlen(watchers)), began, booted, mounts, is_immutable};
     if (run >= 0) new->run = (Word *)(run_memory + places[0]);
     for (int count = 0; count < COUNTS; count++)
         new->counts[count] = (Word *)(run_memory + places[1 + count]);
@@ -185,11 +186,9 @@ static PyObject *hook_will_change(PyObject *module, PyObject *arguments) {
     const char *path;
     int is_in_place;
     if (!PyArg_ParseTuple(arguments, "yp", &path, &is_in_place)) return NULL;
-    if (strlen(path) < PATH_MAX) {
-        Py_BEGIN_ALLOW_THREADS
-        will_change(path, is_in_place);
-        Py_END_ALLOW_THREADS
-    }
+    Py_BEGIN_ALLOW_THREADS
+    will_change(AT_FDCWD, path, is_in_place);
+    Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
 

@@ -34,7 +34,7 @@ enum { PART_SIZE = 4 * MIB, LARGEST_PACKED = 8 * MIB, SLICE = 16 << 10 };
 /* As in _enable/board.py and notes.py. */
 enum { READ_BYTES, SOURCE_BYTES, WAITED, BUSY_AT, FILLED, WRITING_UNTIL, IS_OWED, STARTED_AT, STARTS,
        UNSERVED, LARGEST_UNSERVED, ALL_READ, LENT, FETCHED, CHARGED };
-enum { USED = 1, MISSED = 2, OWED = 4, NEEDS_A_FILE = 8, UNCHECKED = 16, RELEASE = 32 };
+enum { USED = 1, MISSED = 2, OWED = 4, NEEDS_A_FILE = 8, UNCHECKED = 16, RELEASE = 32, STATUS = 128 };
 enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
 enum { OWED_SHARE = 4, ALWAYS_WHOLE = 128 << 10 };
 /* As in _run/state.py and _run/counters.py. */
@@ -49,6 +49,7 @@ typedef struct {
     const char *excluded; /* folders, likewise */
     const char *cache, *filler, *unserved, *watchers; /* paths */
     int64_t began, booted;
+    uint64_t mounts; /* a hash of the devices under the roots */
     int is_immutable;
     Word *run, *counts[COUNTS]; /* null until the process has a cache */
 } Setup;
@@ -68,6 +69,8 @@ static inline int64_t now(void) {
     clock_gettime(CLOCK_REALTIME, &time);
     return nanoseconds(time);
 }
+
+static inline int is_in_sample(void) { return is_worker || is_loading; }
 
 /* Our locks refuse their own holder, which a signal handler may be. */
 static inline int take(pthread_mutex_t *lock) { return !pthread_mutex_lock(lock); }
@@ -110,19 +113,18 @@ typedef struct {
 /* paths.c */
 uint32_t crc32_of(const void *bytes, size_t size, int backwards);
 int locate(const Setup *, int folder, const char *path, char name[PATH_MAX]);
-int locate_target(const Setup *, int folder, const char *path, char name[PATH_MAX]);
 int resolve_folder(const char *name, char real[PATH_MAX]);
 void forget_folders(void);
 void mark_path(const char *name);
 int is_path_marked(const char *name);
-typedef enum { WRITTEN = 'w', WRITABLY_MAPPED = 'm', MOVED = 'v', LENT_OUT = 'l' } Mark;
+typedef enum { WRITTEN = 'w', WRITABLY_MAPPED = 'm', MOVED = 'v', LENT_OUT = 'l', OUTDATED = 'o' } Mark;
 void mark_inode(Mark, dev_t, ino_t);
 int is_inode_marked(Mark, dev_t, ino_t);
 extern _Atomic uint32_t *generation;
 
 /* files.c */
 extern pthread_mutex_t files_lock;
-extern _Atomic int64_t copied_bytes, remembered_bytes;
+extern _Atomic int64_t copied_files, copied_bytes, remembered_bytes;
 uint64_t version_without_ctime(int64_t size, int64_t modified);
 uint64_t version_of(const struct stat *);
 File *new_file(const char *path, int64_t size, uint64_t version);
@@ -140,6 +142,7 @@ int find_whole(const Setup *, const uint8_t key[KEY], int64_t patience, Row *);
 void use_row(const Setup *, File *, const Row *);
 int find_unit(const Setup *, File *, int64_t position, int64_t patience, Unit *);
 int read_unit(const Setup *, File *, const Unit *, char *into, int64_t start, int64_t stop);
+int saved_status(const Setup *, const char *name, uint64_t version, struct stat *);
 int copy_to_memory(const Setup *, File *, int *is_first_use);
 int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t budget);
 
@@ -147,6 +150,7 @@ int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t bud
 void count_bytes(const Setup *, int64_t size, int is_from_source, int64_t waited);
 void count_file(const Setup *, int is_miss);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);
+void note_status(const Setup *, const char *name, uint64_t version, const struct stat *);
 void note_use(const Setup *, File *, uint64_t pack);
 void note_fetched(const Setup *, File *, int64_t position, int64_t size);
 void name_unserved(const Setup *, File *, int reason);
@@ -159,10 +163,17 @@ enum { FLOCKED = 1, LOCKED = 2 };
 int locks_on(const File *);
 int reopen(int descriptor, int flags);
 int open_same_version(const File *);
+int fresh_row(const Setup *, const char *name, int64_t patience, Row *);
+File *up_to_date(const Setup *, int descriptor, int *is_same);
 int fresh_copy(const Setup *, const char *name, int flags, int64_t patience);
 int our_openat(int folder, const char *path, int flags, mode_t mode);
 void adopt_copy(int descriptor, File *, Holding);
-void will_change(const char *name, int is_in_place);
+void will_change(int folder, const char *path, int is_in_place);
+int is_outdated(const File *copy);
+
+/* reads.c, stats.c */
+ssize_t our_read(int descriptor, void *into, size_t size);
+void note_suffix(const char *name);
 
 /* mappings.c, watcher.c */
 void move_back_written(void);
@@ -178,7 +189,8 @@ typedef struct {
     const char *name;
     void *ours;
 } Hook;
-extern const Hook path_hooks[], open_hooks[], read_hooks[], mapping_hooks[], wait_hooks[];
+extern const Hook path_hooks[], stat_hooks[], open_hooks[], read_hooks[], stream_hooks[];
+extern const Hook mapping_hooks[], wait_hooks[];
 extern const void *in_the_interpreter; /* an address */
 void hook_new_libraries(void);
 void ask_for_the_filler(void);

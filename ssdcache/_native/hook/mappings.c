@@ -84,7 +84,7 @@ void move_back_marked(void) {
         const File *file = mapping->file;
         if (!mapping->is_given_back && (file->holding == SOURCE
                                             ? is_inode_marked(WRITTEN, file->device, file->inode)
-                                            : is_path_marked(file->path)))
+                                            : is_outdated(file)))
             move_back(mapping);
     }
 }
@@ -200,7 +200,7 @@ static void take_up(const Setup *in, Mapping *mapping, int descriptor, int is_se
 static void *map_tracked(void *wish, size_t size, int protection, int flags, int descriptor, off_t at) {
     const Setup *in = setup;
     int is_same, before = errno;
-    File *file = in ? tracked(descriptor, &is_same) : NULL;
+    File *file = in ? up_to_date(in, descriptor, &is_same) : NULL;
     int is_source = file && file->holding == SOURCE;
     /* A shared mapping of a descriptor that can write may be made writable at any time. */
     int can_write = is_source && flags & MAP_SHARED && fcntl(descriptor, F_GETFL) & O_RDWR;

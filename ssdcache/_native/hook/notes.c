@@ -63,12 +63,13 @@ static int may_lend(void) {
     return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)MOST(0, board[LENT]) < limit.rlim_cur / 4;
 }
 
-static int send_note(const Setup *in, File *file, int what, int64_t part, int lent) {
+static int send_note(const Setup *in, File *file, int what, int64_t part, int lent, const struct stat *status) {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     strncpy(address.sun_path, in->filler, sizeof address.sun_path - 1);
     int64_t head[] = {what, part, file->size, file->version, file->opened_at};
-    struct iovec pieces[] = {{head, sizeof head}, {file->path, strlen(file->path)}};
-    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 2};
+    struct iovec pieces[] = {{head, sizeof head}, {file->path, strlen(file->path) + 1},
+                             {(void *)status, status ? sizeof *status : 0}};
+    struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 3};
     union {
         struct cmsghdr head;
         char room[CMSG_SPACE(sizeof lent)];
@@ -110,14 +111,19 @@ void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
     }
     if (lent >= 0) mark_inode(LENT_OUT, xxh3(file->path, strlen(file->path)), 0);
     if (what & (OWED | NEEDS_A_FILE)) board[IS_OWED] = 1;
-    if (!send_note(in, file, what, part, lent) && part < 0) file->noted &= ~what;
+    if (!send_note(in, file, what, part, lent, NULL) && part < 0) file->noted &= ~what;
     if (lent >= 0 && lent != descriptor) close(lent);
 }
 
 /* NFS keeps a file that is deleted while it is open, and then its folder cannot be removed. */
 void take_back(const Setup *in, const char *path) {
     if (is_inode_marked(LENT_OUT, xxh3(path, strlen(path)), 0))
-        send_note(in, &(File){.path = (char *)path}, RELEASE, 0, -1);
+        send_note(in, &(File){.path = (char *)path}, RELEASE, 0, -1, NULL);
+}
+
+void note_status(const Setup *in, const char *name, uint64_t version, const struct stat *status) {
+    File file = {.path = (char *)name, .version = version ^ in->mounts};
+    if (!is_dry_run) send_note(in, &file, STATUS, 0, -1, status);
 }
 
 void note_use(const Setup *in, File *file, uint64_t pack) {

@@ -38,8 +38,6 @@ static int swap(int descriptor, int other) {
     return has_worked;
 }
 
-static int is_in_sample(void) { return is_worker || is_loading; }
-
 /* The descriptor's own name is free and cannot be out of date, but has the last link resolved. */
 static int real_name(int descriptor, const char *name, char real[PATH_MAX]) {
     char link[32];
@@ -79,6 +77,7 @@ void adopt_copy(int descriptor, File *file, Holding holding) {
     if (fstat(descriptor, &status)) return;
     file->holding = holding, file->device = status.st_dev, file->inode = status.st_ino;
     if (holding == IN_MEMORY) copied_bytes += file->size;
+    copied_files++;
     track(descriptor, file);
 }
 
@@ -112,13 +111,19 @@ static int is_a_shard(const Row *row) {
     return times >= SHARD_AFTER;
 }
 
+/* Find a file's row, if the source need not be asked whether that still holds. */
+int fresh_row(const Setup *in, const char *name, int64_t patience, Row *row) {
+    uint8_t key[KEY];
+    if (is_path_marked(name)) return 0;
+    key_of(name, strlen(name), key);
+    return find_whole(in, key, patience, row) && is_fresh(in, row) &&
+           !is_inode_marked(OUTDATED, row->version, 0);
+}
+
 /* Return a copy that needs no request to the source, or -1. */
 int fresh_copy(const Setup *in, const char *name, int flags, int64_t patience) {
-    uint8_t key[KEY];
     Row row;
-    if (is_path_marked(name)) return -1;
-    key_of(name, strlen(name), key);
-    if (!find_whole(in, key, patience, &row) || !is_fresh(in, &row) || !row.length) return -1;
+    if (!fresh_row(in, name, patience, &row) || !row.length) return -1;
     if (!in->is_immutable && row.length > MIB && (row.length > LARGEST_PACKED || is_a_shard(&row)))
         return -1;
     File *file = new_file(name, row.length, row.version);
@@ -136,78 +141,75 @@ int fresh_copy(const Setup *in, const char *name, int flags, int64_t patience) {
     return copy;
 }
 
-/* Nobody can come between stdio and its descriptor, so that becomes a copy if there is one. */
-static void prepare_for_stdio(int descriptor) {
-    const Setup *in = setup;
-    int is_same, is_first_use = 0, before = errno;
-    File *source = tracked(descriptor, &is_same), *file = NULL;
-    if (in && source && source->holding == SOURCE && is_same) {
-        Holding holding;
-        int is_left_alone = locks_on(source) || is_path_marked(source->path) ||
-                            is_inode_marked(WRITTEN, source->device, source->inode);
-        if (!is_left_alone && (file = new_file(source->path, source->size, source->version)) &&
-            swap(descriptor, whole_copy(in, source, &holding, &is_first_use))) {
-            adopt_copy(descriptor, file, holding);
-            if (holding == IN_MEMORY && file->size > MIB && !is_in_sample())
-                note(in, source, NEEDS_A_FILE, -1, -1);
-        } else {
-            note(in, source, MISSED, -1, descriptor);
-            if (source->size <= LARGEST_PACKED) note_fetched(in, source, 0, source->size);
-        }
-    }
-    let_go(source), let_go(file);
-    errno = before;
+int is_outdated(const File *copy) {
+    return is_inode_marked(OUTDATED, copy->version, 0) || is_path_marked(copy->path);
 }
 
 /* A copy of a file that has since been replaced stays, as the old file would. */
 static void become_the_source(const Setup *in, int descriptor, File *copy) {
+    struct stat status;
     int64_t time = now();
-    if (swap(descriptor, open_same_version(copy)))
+    int source = open(copy->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (source < 0) return;
+    if (fstat(source, &status) || fcntl(source, F_SETFL, 0) ||
+        !(version_of(&status) == copy->version || is_inode_marked(WRITTEN, copy->version, status.st_ino)))
+        close(source);
+    else if (swap(descriptor, source))
         let_go(take_up(in, descriptor, copy->path, O_RDONLY, time));
 }
 
-void will_change(const char *name, int is_in_place) {
-    const Setup *in = setup;
-    char real[PATH_MAX], target[PATH_MAX];
-    struct stat status;
+/* Like `tracked`, but a copy first gives way to the source if the job has changed that. */
+File *up_to_date(const Setup *in, int descriptor, int *is_same) {
+    File *file = tracked(descriptor, is_same);
+    if (!in || !file || file->holding == SOURCE || is_dry_run || !is_outdated(file)) return file;
     int before = errno;
-    if (!in) return;
-    mark_path(name);
-    if (!resolve_folder(name, real)) strcpy(real, name);
-    mark_path(real);
-    if (realpath(name, target)) mark_path(target);
-    for (int descriptor = 0; descriptor <= highest_tracked(); descriptor++) {
-        File *file = tracked(descriptor, NULL);
-        if (file && file->holding != SOURCE && is_path_marked(file->path))
-            become_the_source(in, descriptor, file);
-        let_go(file);
-    }
-    if (!is_in_place) take_back(in, real);
-    int is_there = is_in_place && !stat(name, &status);
-    if (is_there) mark_inode(WRITTEN, status.st_dev, status.st_ino);
-    move_back_written();
-    if (is_there) announce_write(in, status.st_dev, status.st_ino);
+    become_the_source(in, descriptor, file);
+    let_go(file);
     errno = before;
+    return tracked(descriptor, is_same);
 }
 
-static void changing(int folder, const char *path, int is_in_place) {
+/* A file may have other names, under a root or not. So it is marked by its version and inode too. */
+void will_change(int folder, const char *path, int is_in_place) {
     const Setup *in = is_dry_run ? NULL : setup;
-    char name[PATH_MAX];
-    if (locate(in, folder, path, name) || (is_in_place && locate_target(in, folder, path, name)))
-        will_change(name, is_in_place);
+    char name[PATH_MAX], real[PATH_MAX], target[PATH_MAX];
+    struct stat status;
+    int before = errno, is_inside = locate(in, folder, path, name);
+    int is_there = in && path && !fstatat(folder, path, &status, 0) && S_ISREG(status.st_mode);
+    errno = before;
+    if (!is_inside && !is_there) return;
+    if (is_inside) {
+        if (!resolve_folder(name, real)) strcpy(real, name);
+        mark_path(name), mark_path(real);
+        if (is_in_place && realpath(name, target)) mark_path(target);
+    }
+    if (is_there) mark_inode(OUTDATED, version_of(&status), 0);
+    if (is_there && is_in_place) {
+        mark_inode(WRITTEN, version_of(&status), status.st_ino);
+        mark_inode(WRITTEN, status.st_dev, status.st_ino);
+    }
+    for (int descriptor = 0; copied_files && descriptor <= highest_tracked(); descriptor++)
+        let_go(up_to_date(in, descriptor, NULL));
+    if (is_inside && !is_in_place) take_back(in, real);
+    move_back_written();
+    if (is_there && is_in_place) announce_write(in, status.st_dev, status.st_ino);
+    errno = before;
 }
 
 int our_openat(int folder, const char *path, int flags, mode_t mode) {
     const Setup *in = setup;
     char name[PATH_MAX], other[PATH_MAX];
     int before = errno, descriptor = -1, is_plain = !(flags & ~(HARMLESS | O_NOFOLLOW));
-    if (flags & WRITING) changing(folder, path, 1);
+    if (flags & WRITING) will_change(folder, path, 1);
     if (flags & O_DIRECTORY || !locate(in, folder, path, name) || (is_dry_run && !is_plain)) {
         track(descriptor = openat(folder, path, flags, mode), NULL);
         return descriptor;
     }
-    if (is_dry_run && !ask_the_spy(name, other)) return -1;
-    if (is_dry_run && strcmp(name, other)) return open(other, flags & HARMLESS);
+    if (is_dry_run) {
+        note_suffix(name);
+        if (!ask_the_spy(name, other)) return -1;
+        if (strcmp(name, other)) return open(other, flags & HARMLESS);
+    }
     if (!(flags & ~HARMLESS) && ((is_in_sample() && !is_dry_run) || in->is_immutable)) {
         descriptor = fresh_copy(in, name, flags, AWAIT_FOR);
         if (descriptor < 0 && resolve_folder(name, other) && strcmp(name, other) && !is_path_marked(name))
@@ -234,7 +236,7 @@ static int only_reads(const char *mode) { return *mode == 'r' && !mode[1 + strsp
 
 static FILE *our_fopen(const char *path, const char *mode) {
     char name[PATH_MAX];
-    if (strpbrk(mode, "wa+")) changing(AT_FDCWD, path, 1);
+    if (strpbrk(mode, "wa+")) will_change(AT_FDCWD, path, 1);
     if (!only_reads(mode) || !locate(setup, AT_FDCWD, path, name)) {
         FILE *stream = fopen(path, mode);
         if (stream) track(fileno(stream), NULL);
@@ -242,14 +244,13 @@ static FILE *our_fopen(const char *path, const char *mode) {
     }
     int descriptor = our_open(path, strchr(mode, 'e') ? O_CLOEXEC : 0, 0);
     if (descriptor < 0) return NULL;
-    prepare_for_stdio(descriptor);
     FILE *stream = fdopen(descriptor, mode);
     if (!stream) close(descriptor);
     return stream;
 }
 
 static FILE *our_fdopen(int descriptor, const char *mode) {
-    if (is_tracked(descriptor) && only_reads(mode)) prepare_for_stdio(descriptor);
+    if (strchr(mode, 'm')) track(descriptor, NULL); /* glibc will map it */
     return fdopen(descriptor, mode);
 }
 
@@ -307,7 +308,7 @@ static int our_fcntl(int descriptor, int command, void *argument) {
 }
 
 static int our_renameat(int from, const char *old, int to, const char *new) {
-    changing(from, old, 0), changing(to, new, 0);
+    will_change(from, old, 0), will_change(to, new, 0);
     return renameat(from, old, to, new);
 }
 
@@ -316,14 +317,14 @@ static int our_rename(const char *old, const char *new) {
 }
 
 static int our_unlinkat(int folder, const char *path, int flags) {
-    return changing(folder, path, 0), unlinkat(folder, path, flags);
+    return will_change(folder, path, 0), unlinkat(folder, path, flags);
 }
 
-static int our_unlink(const char *path) { return changing(AT_FDCWD, path, 0), unlink(path); }
-static int our_remove(const char *path) { return changing(AT_FDCWD, path, 0), remove(path); }
+static int our_unlink(const char *path) { return will_change(AT_FDCWD, path, 0), unlink(path); }
+static int our_remove(const char *path) { return will_change(AT_FDCWD, path, 0), remove(path); }
 
 static int our_truncate(const char *path, off_t size) {
-    return changing(AT_FDCWD, path, 1), truncate(path, size);
+    return will_change(AT_FDCWD, path, 1), truncate(path, size);
 }
 
 static int moved(int result) { return forget_folders(), result; }

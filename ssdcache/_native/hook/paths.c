@@ -82,16 +82,6 @@ int locate(const Setup *in, int folder, const char *path, char name[PATH_MAX]) {
     return found > 0;
 }
 
-/* Locate the file that a link outside the roots leads to. */
-int locate_target(const Setup *in, int folder, const char *path, char name[PATH_MAX]) {
-    char target[PATH_MAX];
-    int before = errno, is_plain = in && path && (*path == '/' || folder == AT_FDCWD);
-    int found = is_plain && readlink(path, target, 1) > 0 && realpath(path, target) &&
-                within(in, target, name);
-    errno = before;
-    return found;
-}
-
 void forget_folders(void) {
     for (int at = 0; at < FOLDERS; at++) atomic_store_explicit(&outside[at], 0, memory_order_relaxed);
 }

@@ -10,7 +10,7 @@
 /* Return the file if the cache may answer for this descriptor now. Else give it in `other`. */
 static File *servable(const Setup *in, int descriptor, File **other) {
     int is_same;
-    File *file = tracked(descriptor, &is_same);
+    File *file = up_to_date(in, descriptor, &is_same);
     *other = NULL;
     if (!file || !in || file->holding != SOURCE) return *other = file, NULL;
     int is_mapped = is_inode_marked(WRITABLY_MAPPED, file->device, file->inode);
@@ -32,7 +32,7 @@ static ssize_t serve(const Setup *in, File *file, int descriptor, char *into, si
     int64_t position = at, stop = at + LEAST((int64_t)LEAST(size, LONGEST_READ), file->size - at);
     while (position < stop) {
         Unit unit;
-        int is_there = find_unit(in, file, position, (is_worker || is_loading) * AWAIT_FOR, &unit);
+        int is_there = find_unit(in, file, position, is_in_sample() * AWAIT_FOR, &unit);
         int64_t end = is_there ? unit.start + unit.length : (position / PART_SIZE + 1) * PART_SIZE;
         char *bytes = into + (position - at);
         end = LEAST(end, stop);
@@ -98,7 +98,7 @@ static ssize_t read_tracked(int descriptor, const struct iovec *pieces, int coun
     return got;
 }
 
-static ssize_t our_read(int descriptor, void *into, size_t size) {
+ssize_t our_read(int descriptor, void *into, size_t size) {
     if (!is_tracked(descriptor)) return read(descriptor, into, size);
     return read_tracked(descriptor, &(struct iovec){into, size}, 1, -1);
 }
@@ -146,32 +146,6 @@ static ssize_t our_sendfile(int to, int from, off_t *at, size_t size) {
     return got;
 }
 
-/* stdio reads past us, so this only counts, and tells the filler how far it has come. */
-static size_t our_fread(void *into, size_t size, size_t count, FILE *stream) {
-    int descriptor = stream->_fileno;
-    if (!is_tracked(descriptor) || size * count <= (size_t)(stream->_IO_read_end - stream->_IO_read_ptr))
-        return fread(into, size, count, stream);
-    const Setup *in = setup;
-    File *other, *file = servable(in, descriptor, &other);
-    off_t at = lseek(descriptor, 0, SEEK_CUR);
-    int64_t began = now();
-    size_t got = fread(into, size, count, stream);
-    int error = errno;
-    ssize_t fetched = lseek(descriptor, 0, SEEK_CUR) - at;
-    if (file && at >= 0 && fetched > 0) {
-        count_bytes(in, fetched, 1, now() - began);
-        note_fetched(in, file, at, fetched);
-    }
-    let_go(file), passed(in, other, fetched);
-    errno = error;
-    return got;
-}
-
-static size_t our_fread_chk(void *into, size_t room, size_t size, size_t count, FILE *stream) {
-    if (size && count > room / size) abort();
-    return our_fread(into, size, count, stream);
-}
-
 /* The kernel would fetch from the source what the cache is going to serve. */
 static int is_cached(int descriptor, off_t at) {
     const Setup *in = setup;
@@ -199,6 +173,5 @@ const Hook read_hooks[] = {
     {"pread64", our_pread},         {"__pread_chk", our_pread_chk},   {"__pread64_chk", our_pread_chk},
     {"readv", our_readv},           {"preadv", our_preadv},           {"preadv64", our_preadv},
     {"preadv2", our_preadv2},       {"preadv64v2", our_preadv2},      {"sendfile", our_sendfile},
-    {"sendfile64", our_sendfile},   {"fread", our_fread},             {"__fread_chk", our_fread_chk},
-    {"posix_fadvise", our_fadvise}, {"posix_fadvise64", our_fadvise}, {"readahead", our_readahead},
-    {0}};
+    {"sendfile64", our_sendfile},   {"posix_fadvise", our_fadvise},   {"posix_fadvise64", our_fadvise},
+    {"readahead", our_readahead},   {0}};

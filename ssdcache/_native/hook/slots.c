@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
-enum { MOST_HOOKS = 96 };
+enum { MOST_HOOKS = 128 };
 
 typedef struct {
     char *name;
@@ -38,12 +38,19 @@ static char *our_dlerror(void) {
 
 static const Hook cffi_hooks[] = {{"dlerror", our_dlerror}, {0}};
 
+/* Some are kept only for old libraries, under glibc's first version on x86-64 or on ARM. */
+static void *usual_function(const char *name) {
+    return dlsym(RTLD_DEFAULT, name) ?: dlvsym(RTLD_DEFAULT, name, "GLIBC_2.2.5")
+                                     ?: dlvsym(RTLD_DEFAULT, name, "GLIBC_2.17");
+}
+
 static void list_hooks(void) {
-    const Hook *lists[] = {path_hooks, open_hooks, read_hooks, mapping_hooks, wait_hooks, cffi_hooks};
+    const Hook *lists[] = {path_hooks,   stat_hooks,    open_hooks, read_hooks,
+                           stream_hooks, mapping_hooks, wait_hooks, cffi_hooks};
     for (size_t list = 0; list < sizeof lists / sizeof *lists; list++)
         for (const Hook *hook = lists[list]; hook->name; hook++, hook_count++) {
             hooks[hook_count].hook = *hook, hooks[hook_count].list = lists[list];
-            hooks[hook_count].real = dlsym(RTLD_DEFAULT, hook->name);
+            hooks[hook_count].real = usual_function(hook->name);
             begins_a_hook[(uint8_t)hook->name[0]][(uint8_t)hook->name[1]] = 1;
         }
 }
@@ -97,7 +104,7 @@ static void patch(const Library *library) {
             void **slot = (void **)(library->base + rows[at].r_offset);
             for (int number = 0; number < hook_count; number++)
                 if (!strcmp((const char *)name, hooks[number].hook.name) && hooks[number].real &&
-                    !(is_python && hooks[number].list == path_hooks) &&
+                    !(is_python && (hooks[number].list == path_hooks || hooks[number].list == stat_hooks)) &&
                     (is_cffi || hooks[number].list != cffi_hooks) &&
                     (*slot == hooks[number].real || (!table && segment(library, PT_LOAD, *slot))))
                     put(library, slot, hooks[number].hook.ours);

@@ -1,0 +1,61 @@
+/* `stat` of a sample's file and `fstat` of a copy give the source's values. The source is asked once
+   for each version, and the filler keeps its answer. */
+#include "hook.h"
+
+enum { SUFFIXES = 64 };
+
+static uint64_t opened_suffixes[SUFFIXES]; /* in the dry run */
+
+static uint64_t suffix_of(const char *name) {
+    const char *dot = strrchr(strrchr(name, '/'), '.');
+    return dot ? xxh3(dot, strlen(dot)) : 0;
+}
+
+void note_suffix(const char *name) { opened_suffixes[suffix_of(name) % SUFFIXES] = suffix_of(name); }
+
+/* The dry run would wait for each file that a library looks at before it opens it. */
+static int is_about_to_be_opened(const char *name) {
+    uint64_t suffix = suffix_of(name);
+    return suffix && opened_suffixes[suffix % SUFFIXES] == suffix;
+}
+
+/* Return 1 with the status of a version, 0 with that of another, or -1 with an errno. */
+static int status_of(const Setup *in, const char *name, uint64_t version, struct stat *status) {
+    if (saved_status(in, name, version, status)) return 1;
+    if (stat(name, status)) return -1;
+    if (version_of(status) != version) return 0;
+    note_status(in, name, version, status);
+    return 1;
+}
+
+static int our_stat(const char *path, struct stat *status) {
+    const Setup *in = setup;
+    char name[PATH_MAX], stand_in[PATH_MAX];
+    Row row;
+    int before = errno;
+    if (!(is_in_sample() || is_dry_run) || !locate(in, AT_FDCWD, path, name)) return stat(path, status);
+    if (is_dry_run && is_about_to_be_opened(name))
+        return ask_the_spy(name, stand_in) ? stat(stand_in, status) : -1;
+    if (!fresh_row(in, name, 0, &row)) return errno = before, stat(path, status);
+    return status_of(in, name, row.version, status) < 0 ? -1 : (errno = before, 0);
+}
+
+static int our_fstat(int descriptor, struct stat *status) {
+    const Setup *in = setup;
+    struct stat source;
+    int before = errno;
+    File *file = in ? up_to_date(in, descriptor, NULL) : NULL;
+    int is_a_copy = file && file->holding != SOURCE && status_of(in, file->path, file->version, &source) > 0;
+    let_go(file);
+    errno = before;
+    return is_a_copy ? (*status = source, 0) : fstat(descriptor, status);
+}
+
+/* What a library calls that was built for a glibc before 2.33. */
+static int our_xstat(int layout, const char *path, struct stat *status) { return our_stat(path, status); }
+static int our_fxstat(int layout, int file, struct stat *status) { return our_fstat(file, status); }
+
+const Hook stat_hooks[] = {
+    {"stat", our_stat},   {"stat64", our_stat},   {"__xstat", our_xstat},   {"__xstat64", our_xstat},
+    {"fstat", our_fstat}, {"fstat64", our_fstat}, {"__fxstat", our_fxstat}, {"__fxstat64", our_fxstat},
+    {0}};
