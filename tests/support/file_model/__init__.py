@@ -1,0 +1,1 @@
+"""Generated file operations: `programs` draws them, and `steps` performs them."""
