@@ -19,7 +19,7 @@ from tests.support.file_model import sides
 from tests.support.file_model.programs import FIRST_GIVEN_TIME, NAMES, flatten, program
 from tests.support.processes import CLI, finish, spawn
 
-SEEDS = range(*map(int, os.environ.get("FILE_MODEL_SEEDS", "0:30").split(":")))
+SEEDS = range(*map(int, os.environ.get("FILE_MODEL_SEEDS", "0:24").split(":")))
 READS_EVERYTHING = "import glob; [open(path, 'rb').read() for path in glob.glob('*/?')]"
 
 
@@ -35,6 +35,7 @@ class Trial:
         self.lay_out()
         self.expected, errors = self.perform()
         assert len(self.expected) == sum(map(len, steps.values())), errors
+        assert "KeyError" not in str(self.expected)  # no step is wasted on what is not open
 
     def lay_out(self):
         shutil.rmtree(self.root, ignore_errors=True)

@@ -100,7 +100,7 @@ class Author:
         self.weights = {self.open: 8, self.close: 4, self.dup: 2, self.whole: 3, self.stat: 4}
         self.weights |= {self.read: 14, self.pread: 6, self.seek: 7, self.map: 5, self.peek: 8}
         self.weights |= {self.lock: 3, self.at_once: 2, self.pause: 0.5}
-        self.weights |= {self.loader: 2.5, self.fork: 1, self.thread: 1, self.outsider: 1.5}
+        self.weights |= {self.loader: 2, self.fork: 0.7, self.thread: 1, self.outsider: 1.5}
         self.weights |= {self.open_to_write: 2 * change, self.write: 4, self.poke: 2}
         self.weights |= dict.fromkeys((self.truncate, self.rename, self.delete), change / 2)
         self.weights |= {self.touch: change / 4}

@@ -66,7 +66,7 @@ class Script:
             return [None, *getattr(self, kind)(*arguments)]
         try:
             return [getattr(self, kind)(*(self.sides.get(one, one) for one in arguments))]
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, KeyError) as error:  # the last, after a step that went wrong
             return [f"{type(error).__name__} {getattr(error, 'errno', '')}"]
 
     def sample(self, steps):
