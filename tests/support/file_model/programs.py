@@ -3,7 +3,7 @@
 A step is the name of a method of `steps.Script` and its arguments. A group's last argument is a
 list of steps. What is left out is undefined without ssdcache too, or is not promised:
 
-- a mapping is not read beyond the end of its file;
+- a mapping is not read beyond the end of its file, nor a copy-on-write one once that has changed;
 - a stream drops its buffer once its file has changed, and a child leaves its position alone;
 - a stream in C may be a copy, of which only the size is asked;
 - another program changes a file only between passes, and not under a copy or a mapping.
@@ -65,9 +65,12 @@ class Mapping(NamedTuple):
     at: int
     size: int
     access: str
+    changes_seen: int
 
     @property
     def usable(self):
+        if self.access == "copy" and self.changes_seen != self.inode.changes:
+            return 0
         return min(self.size, self.inode.size - self.at)
 
 
@@ -218,7 +221,9 @@ class Author:
             mapping = f"mapping{next(self.numbers)}"
             yield "map", self.side(), mapping, name, at, size, access
             if handle.mode != "ab" and (access != "write" or handle.mode != "rb"):
-                self.mappings[mapping] = Mapping(handle.inode, at, size, access)
+                self.mappings[mapping] = Mapping(
+                    inode := handle.inode, at, size, access, inode.changes
+                )
 
     def span(self, mapping, most):
         at = min(self.place(mapping.usable), mapping.usable - 1)
