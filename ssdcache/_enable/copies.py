@@ -38,8 +38,8 @@ def of_sample(current: state.State, path: str) -> int | None:
     if (descriptor := current.hook.fresh_copy(os.fsencode(path))) >= 0:
         return descriptor
     with contextlib.suppress(OSError, ValueError), state.unpatched():  # the source words the error
-        if current.hook.copied() < _MOST_IN_MEMORY and (runtime := _runtime(current, path)):
-            return _descriptor(current, _small(runtime, path, SMALL))
+        if current.hook.copied() < _MOST_IN_MEMORY and _runtime(current, path):
+            return _descriptor(current, _small(current, path, SMALL))
     return None
 
 
@@ -93,8 +93,7 @@ def local_name(current: state.State, path: str) -> Iterator[str]:
     name, found = f"{current.job.folder}/{_TITLE}-{os.getpid()}-{next(_numbers)}{suffix}", path
     try:
         with contextlib.suppress(OSError, ValueError), state.unpatched():
-            runtime = _runtime(current, path)
-            if runtime and (contents := _small(runtime, path, LARGEST_PACKED)):
+            if _runtime(current, path) and (contents := _small(current, path, LARGEST_PACKED)):
                 current.lent += len(contents.data)
                 if _is_half_free(current.job.folder):
                     with open(name, "wb") as copy:
@@ -119,14 +118,17 @@ def _is_in_an_archive(folder: str) -> bool:
     return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
-def _small(runtime: "Runtime", path: str, most: int) -> _Contents | None:
+def _small(current: state.State, path: str, most: int) -> _Contents | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
     from ssdcache._fetch.files import ALWAYS_WHOLE, open_request
     from ssdcache._run.counters import Tally
     from ssdcache._store.entry import PACKED, SPARSE
 
+    runtime = current.runtime
     reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
     entry = reader.entry(ref)
+    if current.hook.is_locked(ref.location, entry.version):
+        return None
     if entry.length > (most if entry.is_stored and entry.kind != SPARSE else ALWAYS_WHOLE):
         if entry.kind != PACKED or runtime.state.freshness().holds(entry):
             return None

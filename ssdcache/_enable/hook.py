@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _AT_FDCWD = -100
 _COUNTS = 5
 
-os.register_at_fork(after_in_child=loops.hook_after_fork)
+os.register_at_fork(before=loops.hook_end_batch, after_in_child=loops.hook_after_fork)
 
 
 def install() -> None:
@@ -52,6 +52,8 @@ class Hook:
     copied = staticmethod(loops.hook_copied)
     will_change = staticmethod(loops.hook_will_change)
     set_loading = staticmethod(loops.hook_loading)
+    end_batch = staticmethod(loops.hook_end_batch)
+    is_locked = staticmethod(loops.hook_is_locked)
     count = staticmethod(loops.hook_count)
     stop = staticmethod(loops.hook_stop)
 

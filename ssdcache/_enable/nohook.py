@@ -69,10 +69,10 @@ class NoHook:
     """It has the methods of `hook.Hook`."""
 
     def __init__(self, roots: Roots, marks: Callable[[], Written]) -> None:
-        self._roots, self._marks, self._copied = roots, marks, 0
+        self._roots, self._marks, self._is_immutable = roots, marks, False
 
     def start(self, place: "Place", runtime: "Runtime | None") -> None:
-        pass
+        self._is_immutable = place.immutable
 
     def stop(self) -> None:
         _copies.clear()
@@ -87,8 +87,6 @@ class NoHook:
         return -1
 
     def adopt_copy(self, descriptor: int, path: bytes, size: int, version: int) -> None:
-        replaced = _copies.get(descriptor)
-        self._copied += size - (replaced.size if replaced else 0)
         _copies[descriptor] = _Copy(path, size, version, _fstat(descriptor).st_ino)
 
     def copy_of(self, descriptor: int) -> tuple[bytes, int] | None:
@@ -97,7 +95,7 @@ class NoHook:
 
     def copied(self) -> int:
         """A closed copy counts until its number is used again, which is soon."""
-        return self._copied
+        return sum(copy.size for copy in list(_copies.values()))
 
     def will_change(self, path: bytes, is_in_place: bool) -> None:
         from ssdcache._source.base import version_of_status
@@ -114,6 +112,13 @@ class NoHook:
 
     def set_loading(self, this_thread: bool, this_process: bool) -> None:
         pass
+
+    def end_batch(self) -> None:
+        for descriptor in () if self._is_immutable else list(_copies):
+            _become_the_source(descriptor)
+
+    def is_locked(self, path: bytes, version: int) -> bool:
+        return False
 
     def begin_dry_run(self, spy: Callable[[str], str]) -> None:
         pass

@@ -17,7 +17,7 @@ class What(enum.IntFlag):
     OWED = 4  #: a quarter of a part has come from the source
     NEEDS_A_FILE = 8  #: it is mapped, which a file in a pack cannot be
     UNCHECKED = 16  #: the copy needs checking; with MISSED, a part has failed its checksum
-    RELEASE = 32  #: it is about to be deleted or replaced. The sender waits
+    RELEASE = 32  #: the sender waits until it is closed: for good, if `part` is 1
     SETTLE = 64  #: a process is ending. It waits until all that is owed is cached
     STATUS = 128  #: a sample's file has this `struct stat`
 

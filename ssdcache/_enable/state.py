@@ -67,6 +67,8 @@ def set_loading(is_loading: bool) -> None:
     this_thread.is_loading = is_loading
     if current:
         current.hook.set_loading(is_loading, is_worker)
+        if not is_loading:
+            current.hook.end_batch()
 
 
 def locate(file: Any) -> str | None:

@@ -93,6 +93,12 @@ def hook_libraries() -> None:
 def hook_loading(this_thread: bool, this_process: bool, /) -> None:
     """Say whether a loader's samples are being read."""
 
+def hook_end_batch() -> None:
+    """Give the source's own descriptor for each copy that this thread still has open."""
+
+def hook_is_locked(path: bytes, version: int, /) -> bool:
+    """Tell whether this process may hold a POSIX lock on a file, which a fetch would end."""
+
 def hook_dry_run(spy: Callable[[bytes], bytes], /) -> None:
     """From now on, open for each path the one that `spy` gives."""
 

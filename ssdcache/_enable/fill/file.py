@@ -35,7 +35,7 @@ class OpenFile:
         self.checks_count_from = 0
 
         self._descriptor, self._readers, self.used_at = -1, 0, 0.0
-        self._changed = threading.Condition()
+        self._changed, self._is_closing = threading.Condition(), False
 
     @property
     def belongs_in_a_pack(self) -> bool:
@@ -51,13 +51,15 @@ class OpenFile:
     def close(self, patience: float = 0) -> bool:
         """Close the descriptor, unless it is still being read after some seconds."""
         with self._changed:
-            if not self._changed.wait_for(lambda: not self._readers, patience):
-                return False
-            descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            with contextlib.suppress(OSError):
-                os.close(descriptor)
-        return True
+            self._is_closing = True
+            is_unused = self._changed.wait_for(lambda: not self._readers, patience)
+            if is_unused and self._descriptor >= 0:
+                with contextlib.suppress(OSError):
+                    os.close(self._descriptor)
+                self._descriptor = -1
+            self._is_closing = False
+            self._changed.notify_all()
+        return is_unused
 
     def read(self, start: int, length: int) -> bytes:
         """Read through the page cache, so that the source sends the job and us one copy."""
@@ -81,6 +83,7 @@ class OpenFile:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[int]:
         with self._changed:
+            self._changed.wait_for(lambda: not self._is_closing)
             if self.is_dropped:
                 raise ChangedError
             self._readers += 1

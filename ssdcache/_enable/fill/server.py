@@ -60,7 +60,7 @@ class Server:
                 if (note := Note.decode(data)).what == What.SETTLE:
                     threading.Thread(target=self._settle, args=[line.dup()], daemon=True).start()
                 elif note.what == What.RELEASE:
-                    self._release(note.path)
+                    self._release(note.path, is_for_good=bool(note.part))
                 elif note.what == What.STATUS:
                     self._statuses.append(note)
                 else:
@@ -96,11 +96,11 @@ class Server:
             self._files.popitem(last=False)
         return file
 
-    def _release(self, path: bytes) -> None:
+    def _release(self, path: bytes, is_for_good: bool) -> None:
         with self._mutex:
             files = [file for file in self._open if file.path == path]
         for file in (*files, *filter(None, [self._files.get(path)])):
-            file.is_dropped = True
+            file.is_dropped |= is_for_good
             self._close(file, _PATIENCE)
 
     def _settle(self, line: socket.socket) -> None:

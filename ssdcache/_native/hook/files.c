@@ -74,6 +74,14 @@ int is_tracked(int descriptor) {
            atomic_load_explicit(&by_descriptor[descriptor], memory_order_relaxed);
 }
 
+int is_a_copy(int descriptor) {
+    if (!copied_files || !is_tracked(descriptor) || !take(&files_lock)) return 0;
+    File *file = by_descriptor[descriptor];
+    int is_one = file && file->holding != SOURCE;
+    pthread_mutex_unlock(&files_lock);
+    return is_one;
+}
+
 void track(int descriptor, File *file) {
     if (!(file ? (unsigned)descriptor < DESCRIPTORS : is_tracked(descriptor))) return;
     if (getpid() != own_pid || !take(&files_lock)) return;

@@ -48,6 +48,7 @@ static void in_parent(void) {
 /* A child that goes on to `exec`, or that Python does not know of, is left alone. */
 static void in_child(void) {
     files_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
+    position_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
     has_files_lock = 0, own_pid = 0;
     inherited = atomic_exchange(&setup, NULL);
     mappings_in_child();
@@ -151,6 +152,21 @@ static PyObject *hook_loading(PyObject *module, PyObject *arguments) {
     Py_RETURN_NONE;
 }
 
+static PyObject *hook_end_batch(PyObject *module, PyObject *nothing) {
+    if (!copied_files) Py_RETURN_NONE;
+    Py_BEGIN_ALLOW_THREADS
+    end_batch(setup);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *hook_is_locked(PyObject *module, PyObject *arguments) {
+    const char *path;
+    unsigned long long version;
+    if (!PyArg_ParseTuple(arguments, "yK", &path, &version)) return NULL;
+    return PyBool_FromLong(is_locked(path, version));
+}
+
 static PyObject *hook_dry_run(PyObject *module, PyObject *function) {
     Py_XSETREF(spy, Py_NewRef(function));
     is_dry_run = 1;
@@ -235,6 +251,8 @@ PyMethodDef hook_functions[] = {
     {"hook_after_fork", hook_after_fork, METH_NOARGS},
     {"hook_libraries", hook_libraries, METH_NOARGS},
     {"hook_loading", hook_loading, METH_VARARGS},
+    {"hook_end_batch", hook_end_batch, METH_NOARGS},
+    {"hook_is_locked", hook_is_locked, METH_VARARGS},
     {"hook_dry_run", hook_dry_run, METH_O},
     {"hook_open", hook_open, METH_VARARGS},
     {"hook_adopt_copy", hook_adopt_copy, METH_VARARGS},

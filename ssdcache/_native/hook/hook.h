@@ -96,6 +96,8 @@ typedef enum { SOURCE, IN_MEMORY, LOCAL } Holding;
 /* One version of a file under a root, as some descriptors and mappings have it. */
 typedef struct {
     _Atomic int users, noted, is_named, is_lent;
+    _Atomic int is_orphan; /* a copy whose file can no longer be opened */
+    pthread_t opener;      /* of a copy */
     Holding holding; /* what the descriptors are of: the source's file, or a copy */
     dev_t device;
     ino_t inode;
@@ -132,6 +134,7 @@ File *source_file(const char *path, const struct stat *);
 void let_go(File *);
 void track(int descriptor, File *);
 int is_tracked(int descriptor);
+int is_a_copy(int descriptor);
 File *tracked(int descriptor, int *is_same);
 int highest_tracked(void);
 void forget_files(void);
@@ -154,22 +157,33 @@ void note_status(const Setup *, const char *name, uint64_t version, const struct
 void note_use(const Setup *, File *, uint64_t pack);
 void note_fetched(const Setup *, File *, int64_t position, int64_t size);
 void name_unserved(const Setup *, File *, int reason);
-void take_back(const Setup *, const char *path);
+void take_back(const Setup *, const char *path, int is_for_good);
 int take_listener(void);
 extern _Atomic int64_t read_here; /* by this process, and by those that it was forked from */
 
-/* opens.c */
+/* opens.c, changes.c */
+int reopen(int descriptor, int flags);
+int duplicated(int descriptor, int copy);
+File *take_up(const Setup *, int descriptor, const char *name, int flags, int64_t opened_at);
+int our_openat(int folder, const char *path, int flags, mode_t mode);
+void will_change(int folder, const char *path, int is_in_place);
+
+/* copies.c */
+extern pthread_mutex_t position_lock; /* held to move a copy's position, or to replace the copy */
+int fresh_row(const Setup *, const char *name, int64_t patience, Row *);
+int fresh_copy(const Setup *, const char *name, int flags, int64_t patience);
+void adopt_copy(int descriptor, File *, Holding);
+int open_same_version(const File *);
+int is_outdated(const File *copy);
+void become_the_source(const Setup *, int descriptor, File *);
+File *up_to_date(const Setup *, int descriptor, int *is_same);
+void end_copies(const Setup *, int (*is_due)(const File *copy));
+void end_batch(const Setup *);
+
+/* locks.c */
 enum { FLOCKED = 1, LOCKED = 2 };
 int locks_on(const File *);
-int reopen(int descriptor, int flags);
-int open_same_version(const File *);
-int fresh_row(const Setup *, const char *name, int64_t patience, Row *);
-File *up_to_date(const Setup *, int descriptor, int *is_same);
-int fresh_copy(const Setup *, const char *name, int flags, int64_t patience);
-int our_openat(int folder, const char *path, int flags, mode_t mode);
-void adopt_copy(int descriptor, File *, Holding);
-void will_change(int folder, const char *path, int is_in_place);
-int is_outdated(const File *copy);
+int is_locked(const char *name, uint64_t version);
 
 /* reads.c, stats.c */
 ssize_t our_read(int descriptor, void *into, size_t size);
@@ -190,7 +204,7 @@ typedef struct {
     void *ours;
 } Hook;
 extern const Hook path_hooks[], stat_hooks[], open_hooks[], read_hooks[], stream_hooks[];
-extern const Hook mapping_hooks[], wait_hooks[];
+extern const Hook change_hooks[], lock_hooks[], mapping_hooks[], wait_hooks[];
 extern const void *in_the_interpreter; /* an address */
 void hook_new_libraries(void);
 void ask_for_the_filler(void);

@@ -168,7 +168,7 @@ static int prepare(const Setup *in, Mapping *mapping, int descriptor, int *is_in
     return local;
 }
 
-static void take_up(const Setup *in, Mapping *mapping, int descriptor, int is_servable) {
+static void admit(const Setup *in, Mapping *mapping, int descriptor, int is_servable) {
     File *file = mapping->file;
     int is_in_memory = 0, local = is_servable ? prepare(in, mapping, descriptor, &is_in_memory) : -1;
     int is_watched = file->holding != IN_MEMORY && start_watching(in);
@@ -219,7 +219,7 @@ static void *map_tracked(void *wish, size_t size, int protection, int flags, int
             *mapping = (Mapping){made, used, at, now(), .protection = protection, .file = file,
                                  .first = first, .count = count};
             file->users++;
-            take_up(in, mapping, descriptor, is_servable);
+            admit(in, mapping, descriptor, is_servable);
         }
         if (is_servable && flags & MAP_POPULATE) madvise(made, used, MADV_WILLNEED);
     }

@@ -115,10 +115,10 @@ void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
     if (lent >= 0 && lent != descriptor) close(lent);
 }
 
-/* NFS keeps a file that is deleted while it is open, and then its folder cannot be removed. */
-void take_back(const Setup *in, const char *path) {
+/* Have the filler close a file. NFS keeps one that is deleted while open, and so its folder too. */
+void take_back(const Setup *in, const char *path, int is_for_good) {
     if (is_inode_marked(LENT_OUT, xxh3(path, strlen(path)), 0))
-        send_note(in, &(File){.path = (char *)path}, RELEASE, 0, -1, NULL);
+        send_note(in, &(File){.path = (char *)path}, RELEASE, is_for_good, -1, NULL);
 }
 
 void note_status(const Setup *in, const char *name, uint64_t version, const struct stat *status) {

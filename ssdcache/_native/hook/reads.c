@@ -89,7 +89,9 @@ static ssize_t read_tracked(int descriptor, const struct iovec *pieces, int coun
     for (int number = 0; number < LEAST(count, IOV_MAX); number++)
         size = LEAST(size + LEAST(pieces[number].iov_len, LONGEST_READ), LONGEST_READ);
     if (!file || !size || count > IOV_MAX || at >= file->size) {
+        int is_held = at < 0 && other && other->holding != SOURCE && take(&position_lock);
         ssize_t got = at < 0 ? readv(descriptor, pieces, count) : preadv(descriptor, pieces, count, at);
+        if (is_held) pthread_mutex_unlock(&position_lock);
         return passed(in, file ?: other, got);
     }
     ssize_t got = at < 0 ? serve_onward(in, file, descriptor, pieces, count, size)
@@ -101,6 +103,15 @@ static ssize_t read_tracked(int descriptor, const struct iovec *pieces, int coun
 ssize_t our_read(int descriptor, void *into, size_t size) {
     if (!is_tracked(descriptor)) return read(descriptor, into, size);
     return read_tracked(descriptor, &(struct iovec){into, size}, 1, -1);
+}
+
+static off_t our_lseek(int descriptor, off_t offset, int whence) {
+    if (!is_a_copy(descriptor)) return lseek(descriptor, offset, whence);
+    if (whence != SEEK_SET && whence != SEEK_CUR) let_go(up_to_date(setup, descriptor, NULL));
+    int is_held = take(&position_lock);
+    off_t position = lseek(descriptor, offset, whence);
+    if (is_held) pthread_mutex_unlock(&position_lock);
+    return position;
 }
 
 static ssize_t our_pread(int descriptor, void *into, size_t size, off_t at) {
@@ -137,8 +148,8 @@ static ssize_t our_pread_chk(int descriptor, void *into, size_t size, off_t at, 
 static ssize_t our_sendfile(int to, int from, off_t *at, size_t size) {
     struct stat status;
     if (!is_tracked(from)) return sendfile(to, from, at, size);
-    int is_a_copy = at && *at >= 0 && !fstat(to, &status) && S_ISREG(status.st_mode);
-    char *bytes = is_a_copy ? malloc(size = LEAST(size, PART_SIZE)) : NULL;
+    int is_to_a_file = at && *at >= 0 && !fstat(to, &status) && S_ISREG(status.st_mode);
+    char *bytes = is_to_a_file ? malloc(size = LEAST(size, PART_SIZE)) : NULL;
     if (!bytes) return passed(setup, tracked(from, NULL), sendfile(to, from, at, size));
     ssize_t got = our_pread(from, bytes, size, *at);
     if (got > 0 && (got = write(to, bytes, got)) > 0) *at += got;
@@ -174,4 +185,5 @@ const Hook read_hooks[] = {
     {"readv", our_readv},           {"preadv", our_preadv},           {"preadv64", our_preadv},
     {"preadv2", our_preadv2},       {"preadv64v2", our_preadv2},      {"sendfile", our_sendfile},
     {"sendfile64", our_sendfile},   {"posix_fadvise", our_fadvise},   {"posix_fadvise64", our_fadvise},
-    {"readahead", our_readahead},   {0}};
+    {"readahead", our_readahead},   {"lseek", our_lseek},             {"lseek64", our_lseek},
+    {0}};

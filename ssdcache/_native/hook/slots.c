@@ -45,8 +45,8 @@ static void *usual_function(const char *name) {
 }
 
 static void list_hooks(void) {
-    const Hook *lists[] = {path_hooks,   stat_hooks,    open_hooks, read_hooks,
-                           stream_hooks, mapping_hooks, wait_hooks, cffi_hooks};
+    const Hook *lists[] = {path_hooks,   change_hooks, stat_hooks,    open_hooks, lock_hooks,
+                           stream_hooks, read_hooks,   mapping_hooks, wait_hooks, cffi_hooks};
     for (size_t list = 0; list < sizeof lists / sizeof *lists; list++)
         for (const Hook *hook = lists[list]; hook->name; hook++, hook_count++) {
             hooks[hook_count].hook = *hook, hooks[hook_count].list = lists[list];
@@ -78,6 +78,12 @@ static void *address_in(const Library *library, ElfW(Addr) address) {
     return (void *)(address < library->base ? library->base + address : address);
 }
 
+/* The interpreter names files only through Python's functions, which _enable/files.py replaces. */
+static int is_meant(const Hook *list, int is_python, int is_cffi) {
+    if (list == cffi_hooks) return is_cffi;
+    return !is_python || (list != path_hooks && list != change_hooks && list != stat_hooks);
+}
+
 /* A slot is ours to take if it has the usual function, or has yet to be filled. */
 static void patch(const Library *library) {
     ElfW(Addr) value[DT_NUM] = {0}, relative = 0;
@@ -104,8 +110,7 @@ static void patch(const Library *library) {
             void **slot = (void **)(library->base + rows[at].r_offset);
             for (int number = 0; number < hook_count; number++)
                 if (!strcmp((const char *)name, hooks[number].hook.name) && hooks[number].real &&
-                    !(is_python && (hooks[number].list == path_hooks || hooks[number].list == stat_hooks)) &&
-                    (is_cffi || hooks[number].list != cffi_hooks) &&
+                    is_meant(hooks[number].list, is_python, is_cffi) &&
                     (*slot == hooks[number].real || (!table && segment(library, PT_LOAD, *slot))))
                     put(library, slot, hooks[number].hook.ours);
         }

@@ -45,10 +45,10 @@ static int our_fstat(int descriptor, struct stat *status) {
     struct stat source;
     int before = errno;
     File *file = in ? up_to_date(in, descriptor, NULL) : NULL;
-    int is_a_copy = file && file->holding != SOURCE && status_of(in, file->path, file->version, &source) > 0;
+    int is_known = file && file->holding != SOURCE && status_of(in, file->path, file->version, &source) > 0;
     let_go(file);
     errno = before;
-    return is_a_copy ? (*status = source, 0) : fstat(descriptor, status);
+    return is_known ? (*status = source, 0) : fstat(descriptor, status);
 }
 
 /* What a library calls that was built for a glibc before 2.33. */
