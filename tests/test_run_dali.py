@@ -151,7 +151,8 @@ def test_a_reader_without_a_drop_in_stays_native_and_in_step(root, capsys):
     with ssdcache.enable(root):
         assert batches(pipeline(graph, root)) == batches(pipeline(graph, root)) == expected
         assert lines(capsys) == [
-            "ssdcache: DALI's Sequence reader stays native, without prefetching, since it has no drop-in."
+            "ssdcache: DALI's Sequence reader stays native, without prefetching, "
+            "since it has no drop-in."
         ]
 
 
@@ -169,7 +170,8 @@ def test_a_dali_with_other_internals_stays_native(data, monkeypatch, capsys, lac
     with ssdcache.enable(data):
         assert type(pipe := older()) is Pipeline and batches(pipe) == expected
         assert lines(capsys) == [
-            "ssdcache: DALI's File reader stays native, without prefetching, since the internals of DALI "
+            "ssdcache: DALI's File reader stays native, without prefetching, "
+            "since the internals of DALI "
             f"{__version__} differ from those of 1.53 and 2.4."
         ]
 

@@ -63,13 +63,16 @@ class Hook:
 
     def start(self, place: Place, runtime: "Runtime | None") -> None:
         """Serve from a cache. In a run, its checks count, and the reads count in it."""
+        from ssdcache._store import layout
         from ssdcache._store.folder import folder_path
 
         folder = self._job.folder
         self._place, self._board = place, Board(folder, place)
         self._board.create()
-        paths = [folder_path(place.directory), self._board.socket, f"{folder}/unserved"]
-        paths += f"{folder}/watchers", self._board.path, Written.create(folder)
+        cache = folder_path(place.directory)
+        pins = f"{cache}/{layout.run_file(runtime.run.id, layout.PINS)}" if runtime else ""
+        paths = [cache, self._board.socket, f"{folder}/unserved", f"{folder}/watchers", pins]
+        paths += self._board.path, Written.create(folder)
         loops.hook_start(
             _listed([one for pair in self._roots.real_names.items() for one in pair]),
             _listed(list(self._roots.excluded)),

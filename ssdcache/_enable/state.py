@@ -149,11 +149,12 @@ class State:
         assert self._cache
         return self._cache.__ssdcache__.runtime
 
-    def begin_pass(self) -> None:
+    def begin_pass(self, is_checked: bool) -> None:
         if self.cache:
             if self.runtime.run.id != self._hooked_run:
                 self.activate()
-            self.runtime.begin_pass()
+            if not is_checked:
+                self.runtime.begin_pass()
 
     def wanted(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not self.is_written(path)]

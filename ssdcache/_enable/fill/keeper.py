@@ -20,6 +20,7 @@ from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.notes import Note
 from ssdcache._source.posix import Posix
 from ssdcache._store import upgrade
+from ssdcache._store.blocks import BLOCK_ENDING
 from ssdcache._store.entry import NOTHING, PACKED, PART, PART_SIZE, STANDALONE, Entry, part_key
 from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
@@ -63,7 +64,10 @@ class Keeper:
         if not notes:
             return
         store = self._store
-        files = [File(xxh3_128_digest(b"STAT " + n.path), n.path + b"/", n.status) for n in notes]
+        files = [
+            File(xxh3_128_digest(b"STAT " + note.path), note.path + BLOCK_ENDING, note.status)
+            for note in notes
+        ]
         addresses = store.kept.append(files)
         with store.index.writing():
             for note, file, address in zip(notes, files, addresses):

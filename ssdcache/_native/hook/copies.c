@@ -53,7 +53,8 @@ int fresh_row(const Setup *in, const char *name, int64_t patience, Row *row) {
     if (is_path_marked(name)) return 0;
     key_of(name, strlen(name), key);
     return find_whole(in, key, patience, row) && is_fresh(in, row) &&
-           !is_inode_marked(OUTDATED, row->version, 0) && !is_locked(name, row->version);
+           !is_inode_marked(OUTDATED, row->version, 0) && !is_locked(name, row->version) &&
+           (!in->run || row->kind == OVERFLOWED || pin_in_run(in, row->pack) || in->is_immutable);
 }
 
 /* Return a copy that needs no request to the source, or -1. */

@@ -2,7 +2,7 @@
 #include "../module.h"
 #include "hook.h"
 
-enum { BOARD_SIZE = 4096, RUN_SIZE = MIB };
+enum { BOARD_SIZE = 4096, RUN_SIZE = 512 << 10 /* enough for its state and counters */ };
 
 const Setup *_Atomic setup;
 const void *in_the_interpreter;
@@ -71,8 +71,7 @@ static int share_file(void *at, size_t size, const char *path) {
 static int share_run(int descriptor) {
     struct stat status;
     if (descriptor < 0) return share(run_memory, RUN_SIZE, -1);
-    return !fstat(descriptor, &status) && status.st_size <= RUN_SIZE &&
-           share(run_memory, status.st_size, descriptor);
+    return !fstat(descriptor, &status) && share(run_memory, LEAST(status.st_size, RUN_SIZE), descriptor);
 }
 
 static int prepare_once(void) {
@@ -92,14 +91,14 @@ static const char *kept(const char *bytes, Py_ssize_t size) {
 }
 
 static PyObject *hook_start(PyObject *module, PyObject *arguments) {
-    const char *roots, *excluded, *cache, *filler, *unserved, *watchers, *board_path, *marks_path;
+    const char *roots, *excluded, *cache, *filler, *unserved, *watchers, *pins, *board_path, *marks_path;
     Py_ssize_t roots_size, excluded_size, places[1 + COUNTS];
     long long began, booted;
     unsigned long long mounts;
     int is_immutable, run;
     PyObject *starter;
-    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyy)LLKpi(nnnnnn)O", &roots, &roots_size, &excluded,
-                          &excluded_size, &cache, &filler, &unserved, &watchers, &board_path,
+    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnn)O", &roots, &roots_size, &excluded,
+                          &excluded_size, &cache, &filler, &unserved, &watchers, &pins, &board_path,
                           &marks_path, &began, &booted, &mounts, &is_immutable, &run, &places[0], &places[1],
                           &places[2], &places[3], &places[4], &places[5], &starter))
         return NULL;
@@ -109,7 +108,8 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
         return free(new), PyErr_SetFromErrno(PyExc_OSError);
     *new = (Setup){kept(roots, roots_size), kept(excluded, excluded_size), kept(cache, strlen(cache)),
                    kept(filler, strlen(filler)), kept(unserved, strlen(unserved)),
-                   kept(watchers, strlen(watchers)), began, booted, mounts, is_immutable};
+                   kept(watchers, strlen(watchers)), kept(pins, strlen(pins)),
+                   began, booted, mounts, is_immutable};
     if (run >= 0) new->run = (Word *)(run_memory + places[0]);
     for (int count = 0; count < COUNTS; count++)
         new->counts[count] = (Word *)(run_memory + places[1 + count]);

@@ -1,7 +1,7 @@
 /* The door for libraries that open files in C. docs/design.md, "Open files", has the rules.
 
    This code runs on any thread, with or without the GIL. So it runs no Python (but in the dry run),
-   never writes to the cache, and waits for nobody without a deadline. Whatever fails, the script's
+   stores no bytes in the cache, and waits for nobody without a deadline. Whatever fails, the script's
    own call is made as it was given. It keeps no descriptor of the cache, and trusts no descriptor's
    number without its device and inode. */
 #ifndef _GNU_SOURCE
@@ -47,7 +47,7 @@ typedef _Atomic int64_t Word;
 typedef struct {
     const char *roots;    /* each root and its real path, with slashes and NULs; then another NUL */
     const char *excluded; /* folders, likewise */
-    const char *cache, *filler, *unserved, *watchers; /* paths */
+    const char *cache, *filler, *unserved, *watchers, *pins; /* paths */
     int64_t began, booted;
     uint64_t mounts; /* a hash of the devices under the roots */
     int is_immutable;
@@ -154,6 +154,7 @@ void count_bytes(const Setup *, int64_t size, int is_from_source, int64_t waited
 void count_file(const Setup *, int is_miss);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);
 void note_status(const Setup *, const char *name, uint64_t version, const struct stat *);
+int pin_in_run(const Setup *, uint64_t pack);
 void note_use(const Setup *, File *, uint64_t pack);
 void note_fetched(const Setup *, File *, int64_t position, int64_t size);
 void name_unserved(const Setup *, File *, int reason);

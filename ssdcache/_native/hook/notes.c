@@ -126,8 +126,32 @@ void note_status(const Setup *in, const char *name, uint64_t version, const stru
     if (!is_dry_run) send_note(in, &file, STATUS, 0, -1, status);
 }
 
+static int is_listed(int list, uint64_t pack) {
+    uint64_t packs[512];
+    for (ssize_t size; (size = read(list, packs, sizeof packs)) > 0;)
+        for (size_t at = 0; at < size / sizeof pack; at++)
+            if (packs[at] == pack) return 1;
+    return 0;
+}
+
+/* As `Runs.pin`. The check of each pass looks at the packs that the run has pinned. */
+int pin_in_run(const Setup *in, uint64_t pack) {
+    char names[PATH_MAX];
+    uint64_t tag = pack ^ in->run[RUN_STARTED];
+    if (used_packs[pack % PACKS] == tag || is_dry_run) return 1;
+    int list = open(in->pins, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC, 0600);
+    if (list < 0) return 0;
+    int was_pinned = is_listed(list, pack), is_pinned = was_pinned || write(list, &pack, sizeof pack) > 0;
+    close(list);
+    snprintf(names, PATH_MAX, "%s/packs/%016llx.names", in->cache, (unsigned long long)pack);
+    if (!was_pinned) utimensat(AT_FDCWD, names, NULL, 0);
+    if (is_pinned) used_packs[pack % PACKS] = tag;
+    return is_pinned;
+}
+
 void note_use(const Setup *in, File *file, uint64_t pack) {
     uint64_t tag = pack ^ in->began;
+    if (has_run(in) && used_packs[pack % PACKS] == (pack ^ in->run[RUN_STARTED])) return;
     if (atomic_exchange(&used_packs[pack % PACKS], tag) != tag) note(in, file, USED, 0, -1);
 }
 
