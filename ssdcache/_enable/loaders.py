@@ -22,6 +22,7 @@ def _patch_iterators(module: Any) -> None:
     patches.wrap(module._BaseDataLoaderIter, "__init__", _begin)
     patches.wrap(module.DataLoader, "__iter__", _new_pass)
     patches.wrap(module._BaseDataLoaderIter, "_reset", _reset)
+    patches.wrap(module._BaseDataLoaderIter, "__next__", _next)
     patches.wrap(module._BaseDataLoaderIter, "_next_index", _next_index)
 
 
@@ -73,11 +74,32 @@ def _working(real: Any) -> Any:
 
 def _new_pass(real: Any) -> Any:
     def __iter__(self: Any) -> Any:
-        if state.current and not state.spy:
-            state.current.begin_pass(is_checked=hasattr(self, "_resumable"))  # by our own loader
-        return real(self)
+        current = None if state.spy else state.current
+        is_ours = hasattr(self, "_resumable")  # which has checked, and logs its epochs
+        end = (
+            current.epochs.begin(self.dataset)
+            if current and current.cache and not is_ours
+            else None
+        )
+        if current:
+            current.begin_pass(is_checked=is_ours)
+        iterator = real(self)
+        if end and hasattr(iterator, "__dict__"):
+            iterator._ssdcache_end = end
+        return iterator
 
     return __iter__
+
+
+def _next(real: Any) -> Any:
+    def __next__(self: Any) -> Any:
+        try:
+            return real(self)
+        except StopIteration:
+            vars(self).pop("_ssdcache_end", bool)()
+            raise
+
+    return __next__
 
 
 def _start(real: Any) -> Any:

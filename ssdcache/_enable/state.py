@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ssdcache import _native
 from ssdcache._enable.board import Place
+from ssdcache._enable.epochs import Epochs
 from ssdcache._enable.job import Job, Plan
 from ssdcache._enable.roots import Roots, Written
 
@@ -106,7 +107,7 @@ class State:
         self.lent = 0  #: the bytes of reads that were ours, and not the script's
         self.is_finished = False
         self.is_immutable = False
-        self.hook = self._new_hook()
+        self.hook, self.epochs = self._new_hook(), Epochs()
         self._outer = None if cache else outer
         self._cache: Cache | None = None
         self._hooked_run = 0
@@ -186,6 +187,7 @@ class State:
         with unpatched():
             if self.hook.count() or self._cache:
                 self.hook.settle()
+            self.epochs.finish()
         self._finish()
 
     @contextlib.contextmanager

@@ -1,17 +1,16 @@
 """torch's DataLoader, with fetch-ahead and a state that can be saved."""
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch.utils.data
 import xxhash
 
-from ssdcache._run.epochs import Epoch
 from ssdcache._runtime import open_runs, trainers
 from ssdcache.torch import _accelerate, _ahead, _lightning
 from ssdcache.torch._draws import Position
+from ssdcache.torch._epoch_log import EpochLog
 from ssdcache.torch._order import Order
 
 log = logging.getLogger("ssdcache")
@@ -59,7 +58,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         _lightning.adapt()
         order, self._prepared = self._resumable(), None
         position, check = order.begin(), None if self._was_checked else self._check_for_a_cache
-        log, batches = _EpochLog(position), self._torchs_pass(position)
+        log, batches = EpochLog(), self._torchs_pass(position)
         order.note_epoch(position)
         return _Pass(order, position, log, batches, self.persistent_workers, check)
 
@@ -104,39 +103,12 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         return self._order
 
 
-class _EpochLog:
-    """Credits an epoch with what each open cache counted while it lasted."""
-
-    def __init__(self, position: Position) -> None:
-        self._position, self._began = position, time.monotonic()
-        self._before = {runtime: runtime.stats() for runtime in trainers()}
-
-    def has_reads(self) -> bool:
-        return any(
-            runtime.stats()[name] > self._before.get(runtime, {}).get(name, 0)
-            for runtime in trainers()
-            for name in ("hits", "misses")
-        )
-
-    def finish(self) -> None:
-        seconds = time.monotonic() - self._began
-        for runtime, before in self._before.items():
-            change = {name: value - before[name] for name, value in runtime.stats().items()}
-            hits, samples = int(change["hits"]), int(change["hits"] + change["misses"])
-            if samples and runtime.monitor:
-                name = ", ".join(runtime.monitor.datasets) or "the data"
-                waits = change["source_wait_s"], change["ssd_wait_s"]
-                number = self._position.epoch
-                runtime.monitor.tick(Epoch(name, number, samples, hits, seconds, *waits))
-        self._before = {}
-
-
 class _Pass:
     def __init__(
         self,
         order: Order,
         position: Position,
-        log: _EpochLog,
+        log: EpochLog,
         batches: Iterator[Any],
         is_persistent: bool,
         check_for_a_cache: Callable[[bool], None] | None,
@@ -158,7 +130,7 @@ class _Pass:
             batch = next(self._batches)
         except StopIteration:
             position.finished = True
-            self._log.finish()
+            self._log.finish(position.epoch)
             raise
         except Exception:  # a script that carries on has passed this batch too
             position.advance()

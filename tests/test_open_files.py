@@ -1,0 +1,329 @@
+"""Open files under `run`: what they cost the source and the node, and what is said of them."""
+
+import contextlib
+import os
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from ssdcache._enable.fill.schedule import GUESS_BUDGET
+from ssdcache._store.entry import PART_SIZE
+from tests.support.files import contents_of, disk_use, numbered, write
+from tests.support.processes import (
+    CLI,
+    cli,
+    cli_json,
+    finish,
+    result,
+    start,
+    started_here,
+    wait_until,
+)
+
+MIB = 1 << 20
+PRELUDE = """
+import glob, json, mmap, os, sys, time, zlib
+paths = sorted(glob.glob(sys.argv[1] + "/*"))
+
+def mapped(path):
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
+def read(path):
+    with open(path, "rb") as file:
+        return file.read()
+
+def pause():
+    print(flush=True), input()
+"""
+WHOLE = "print(json.dumps([zlib.crc32({}(path)) for path in paths]))"
+WAYS = pytest.mark.parametrize("way", ["read", "mapped"])
+
+
+def shards(root, count, size):
+    write(root, {f"{n}.bin": contents_of(n, size) for n in range(count)})
+    return root
+
+
+def job(folder, code, *options, env=None):
+    run = [*CLI, "run", "--root", folder, *options, "--"]
+    return start(PRELUDE + code, folder, before=run, env=env)
+
+
+def plainly(folder, code):
+    return result(start(PRELUDE + code, folder))
+
+
+def go_on(script):
+    print(file=script.stdin, flush=True)
+
+
+def fillers():
+    found = []
+    for process in started_here():
+        with contextlib.suppress(psutil.Error):
+            found += [process] * ("ssdcache._enable.fill" in process.cmdline())
+    return found
+
+
+def standalone_files(cache_dir):
+    return sorted(cache_dir.rglob("*-file*"))
+
+
+@WAYS
+@pytest.mark.parametrize("size", [5000, 3 * MIB, 7 * MIB, 17 * MIB])
+def test_the_source_sends_one_copy_and_the_line_says_so(root, mount, way, size):
+    source, code = mount(shards(root, 3, size)), WHOLE.format(way)
+    first, second = finish(job(source.path, code)), None
+    assert source.counters()["bytes"] < 1.5 * 3 * size + 3 * 4096
+    second = finish(job(source.path, code))
+    assert source.counters()["bytes"] == 0
+    assert first[0] == second[0] == f"{plainly(root, code)}\n"
+    assert ": 0% from the SSD, 100% from the source" in first[1]
+    assert ": 100% from the SSD, 0% from the source" in second[1]
+    amount = f"{3 * size / 1e6:.1f} MB" if size > MIB else "15.0 kB"
+    assert f"read {amount}: " in first[1] and f"read {amount}: " in second[1]
+
+
+@WAYS
+def test_a_short_look_at_large_files_stays_within_the_budget(root, mount, way):
+    for number in range(8):
+        with open(root / str(number), "wb") as file:
+            file.truncate(240 * MIB)
+    look = {"read": "os.pread(os.open(path, 0), 4096, at)", "mapped": "mapped(path)[at]"}[way]
+    code = f"[{look} for path in paths for at in range(0, 200 << 20, 10 << 20)]"
+    source = mount(root)
+    finish(start(PRELUDE + code, source.path))
+    plain = source.counters()["bytes"]
+    script = job(source.path, f"{code}; pause()")
+    script.stdout.readline()
+    wait_until(lambda: source.peek("bytes") > GUESS_BUDGET)
+    time.sleep(1)
+    go_on(script), finish(script)
+    assert source.counters()["bytes"] <= plain + GUESS_BUDGET + 8 * plain
+
+
+@WAYS
+def test_what_is_already_open_goes_local_as_the_parts_come(root, mount, cache_dir, way):
+    source = mount(shards(root, 1, size := 6 * PART_SIZE))
+    code = {
+        "read": "file = open(paths[0], 'rb', 0); file.read(1); pause(); data = file.readall()",
+        "mapped": "data = mapped(paths[0]); data[0]; pause(); data = data[1:]",
+    }[way]
+    script = job(source.path, f"{code}; print(zlib.crc32(data))")
+    script.stdout.readline()
+    wait_until(lambda: cli_json("verify")["bytes"] >= size)
+    if way == "mapped":
+        maps = psutil.Process(script.pid).memory_maps
+        wait_until(lambda: sum(one.size for one in maps() if "-file" in one.path) == size)
+    os.close(os.open(source.path / "0.bin", os.O_RDONLY))  # which empties the page cache
+    source.counters()
+    go_on(script)
+    assert result(script) == plainly(root, "print(zlib.crc32(read(paths[0])[1:]))")
+    assert source.counters()["bytes"] == 0
+
+
+@WAYS
+@pytest.mark.parametrize(("count", "size"), [(1, 96 * MIB), (8, 12 * MIB)])
+def test_twice_the_cap_is_kept_as_far_as_it_fits(root, mount, cache_dir, way, count, size):
+    source, code, cap = mount(shards(root, count, size)), WHOLE.format(way), 48 * MIB
+    expected = plainly(root, code)
+    for _ in range(3):
+        source.counters()
+        out, err = finish(job(source.path, code, "--max-size", str(cap)))
+        assert out == f"{expected}\n" and err.count("\n") == 1 and "damaged" not in err
+        assert disk_use(cache_dir) <= cap
+        wait_until(lambda: not fillers())
+    assert source.counters()["bytes"] < count * size - 0.7 * cap
+    assert re.search(r"Not served: \S+/\d\.bin \([\d.]+ MB: the cache has no room", err)
+    assert cli_json("verify")["damaged"] == 0
+
+
+def test_a_file_that_was_kept_in_part_is_completed_for_other_readers(root, cache_dir):
+    import ssdcache
+
+    shards(root, 1, size := 40 * MIB)
+    finish(job(root, WHOLE.format("read"), "--max-size", "24M"))
+    wait_until(lambda: not fillers())
+    assert 0 < standalone_files(cache_dir)[0].stat().st_size < size
+    with ssdcache.Cache(max_size="24M") as cache:
+        assert cache.read(root / "0.bin") == contents_of(0, size)
+        assert cache.local_path(root / "0.bin") == root / "0.bin"
+        assert disk_use(cache_dir) <= 24 * MIB
+    with ssdcache.Cache() as cache:
+        assert (local := cache.local_path(root / "0.bin")).is_relative_to(cache_dir)
+        assert local.read_bytes() == contents_of(0, size)
+
+
+@WAYS
+@pytest.mark.parametrize("damage", ["flipped", "truncated", "deleted"])
+def test_damage_between_jobs_gives_no_wrong_byte_and_is_mended(root, mount, cache_dir, way, damage):
+    source, code = mount(shards(root, 1, 3 * PART_SIZE)), WHOLE.format(way)
+    expected = result(job(source.path, code))
+    wait_until(lambda: not fillers())
+    (local,) = standalone_files(cache_dir)
+    with open(local, "r+b") as file:
+        file.seek(PART_SIZE + 5)
+        {"flipped": lambda: file.write(b"junk"), "truncated": file.truncate}.get(
+            damage, local.unlink
+        )()
+    for _ in range(2):
+        assert result(job(source.path, code)) == expected
+    source.counters()
+    assert result(job(source.path, code)) == expected and source.counters()["bytes"] == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_job_does_not_need_its_filler(root, number):
+    shards(root, 4, 3 * PART_SIZE)
+    script = job(root, f"read(paths[0]); pause(); {WHOLE.format('mapped')}")
+    script.stdout.readline()
+    (filler,) = wait_until(fillers)
+    filler.send_signal(number)
+    go_on(script)
+    assert result(script) == plainly(root, WHOLE.format("read"))
+
+
+def test_a_mapping_in_the_cache_sees_another_process_of_the_job_write(root):
+    finish(job(shards(root, 1, 3 * PART_SIZE), WHOLE.format("mapped")))
+    code = """
+data = mapped(paths[0])
+was_local = "-file" in open("/proc/self/maps").read()
+if not (child := os.fork()):
+    os.pwrite(os.open(paths[0], os.O_WRONLY), b"new", 1 << 22)
+    os.kill(os.getpid(), 9)
+while os.pread(os.open(paths[0], 0), 3, 1 << 22) != b"new":
+    pass
+print(json.dumps([was_local, data[1 << 22 :][:3].decode()]))
+"""
+    assert result(job(root, code)) == [True, "new"]
+
+
+def test_open_files_take_no_memory_and_thousands_can_be_mapped(root):
+    write(root, {f"{n}": contents_of(n, 70_000) for n in range(1500)})
+    for number in range(100):
+        with open(root / f"large{number}", "wb") as file:
+            file.truncate(7 * MIB)
+    code = """
+import psutil, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
+files = [open(path, "rb") for path in paths[-100:]]
+sums = [zlib.crc32(file.read(16)) for file in files] + [*map(zlib.crc32, [*map(mapped, paths[:-100])])]
+print(json.dumps([sums, psutil.Process().memory_full_info().uss]))
+"""
+    sums, memory = plainly(root, code)
+    for _ in range(2):
+        ours = result(job(root, code))
+        assert ours[0] == sums and ours[1] < memory + 60e6
+
+
+LOADER = """
+import torch
+
+class Samples:
+    def __len__(self):
+        return {count}
+
+    def __getitem__(self, index):
+        {sample}
+
+for epoch in range({epochs}):
+    found = [int(x) for batch in torch.utils.data.DataLoader(Samples(), 10) for x in batch]
+    {between}
+print(json.dumps(found))
+"""
+
+
+@WAYS
+def test_small_reads_of_shards_that_do_not_fit_cost_no_more_in_later_epochs(root, mount, way):
+    def sent(script):
+        amounts = []
+        for _ in range(3):
+            script.stdout.readline()
+            if not amounts:  # the first epoch's guesses
+                wait_until(lambda: (source.peek("bytes"), time.sleep(1))[0] == source.peek("bytes"))
+            amounts.append(source.counters()["bytes"])
+            go_on(script)
+        finish(script)
+        return amounts
+
+    source = mount(shards(root, 10, 20 * MIB))
+    look = {"read": "os.pread(os.open(path, 0), 4096, at)[0]", "mapped": "mapped(path)[at]"}[way]
+    sample = f"path, at = paths[index % 10], index * 199_991; return {look}"
+    code = LOADER.format(count=100, sample=sample, epochs=3, between="pause()")
+    plain = sent(start(PRELUDE + code, source.path))
+    assert sent(job(source.path, code, "--max-size", "60M"))[2] <= 1.1 * plain[2]
+
+
+def test_stat_from_c_is_the_sources_and_costs_a_sample_no_request(root, mount):
+    source = mount(numbered(root, 40))
+    sample = (
+        "import torchvision; path = sorted(glob.glob(sys.argv[1] + '/*/*'))[index] if not epoch"
+        " else names[index]; names[index] = path; return torchvision.io.read_file(path).sum()"
+    )
+    code = "names = {}" + LOADER.format(count=40, sample=sample, epochs=1, between="pause()")
+    code += "os.stat(sys.argv[1]); epoch, data = 1, Samples()\n"
+    code += "batches = iter(torch.utils.data.DataLoader(data, 40)); pause(); next(batches)"
+    script = job(source.path, code)
+    script.stdout.readline()
+    wait_until(lambda: cli_json("verify")["checked"] >= 80)
+    go_on(script), script.stdout.readline(), script.stdout.readline()
+    source.forget_attributes(), source.counters()
+    go_on(script), finish(script)
+    assert source.counters()["opens"] == 0 and source.counters()["lookups"] < 10
+
+
+def test_status_and_report_show_the_roots_and_epochs(root, tmp_path):
+    shards(root, 20, 1000)
+    sample = "return len(read(paths[index]))"
+    script = job(root, LOADER.format(count=20, sample=sample, epochs=2, between="pause()"))
+    script.stdout.readline()
+    assert [one["datasets"] for one in cli_json("status")["jobs"]] == [[str(root)]]
+    go_on(script), go_on(script), finish(script)
+    cli("report", "--output", page := tmp_path / "report.html")
+    cells = re.findall(r"<td[^>]*>([^<]*)</td>", page.read_text())
+    assert cells.count(str(root)) >= 2 and {"0%", "100%"} <= set(cells)
+
+
+def test_status_shows_a_job_that_has_no_loader(root):
+    script = job(shards(root, 1, 1000), "read(paths[0]); pause()")
+    assert wait_until(lambda: cli_json("status")["jobs"])[0]["datasets"] == [str(root)]
+    go_on(script), finish(script)
+
+
+def test_the_line_names_the_largest_files_that_were_not_served(root):
+    write(root, {"big": bytes(3 * MIB), "small": bytes(8192)})
+    code = "f = open(paths[0], 'r+b'); mmap.mmap(f.fileno(), 0)[0]; os.open(paths[1], os.O_DIRECT)"
+    assert (
+        f"Not served: {root}/big (3.1 MB: it is mapped for writing), "
+        f"{root}/small (8.2 kB: it is opened with O_DIRECT)."
+    ) in finish(job(root, code))[1]
+
+
+@pytest.mark.parametrize("size", [5000, 3 * MIB, 17 * MIB])
+def test_without_the_extension_pythons_open_is_still_cached(root, mount, size):
+    source, code = mount(shards(root, 2, size)), WHOLE.format("read")
+    for share in (0, 100):
+        source.counters()
+        out, err = finish(job(source.path, code, env={"SSDCACHE_NATIVE": "0"}))
+        assert out == f"{plainly(root, code)}\n" and f": {share}% from the SSD" in err
+        assert "The C extension would also cache" in err
+    assert source.counters()["bytes"] == 0
+
+
+def test_what_a_killed_job_leaves_in_memory_goes_when_the_next_starts(root):
+    code = "import ssdcache._enable.state as s; print(s.current.job.folder, flush=True); input()"
+    script = job(shards(root, 1, 1000), code)
+    folder = script.stdout.readline().strip()
+    finish(job(root, ""))
+    assert os.path.isdir(folder)
+    processes = started_here()
+    for process in sorted(processes, key=lambda one: one.pid == script.pid):
+        process.kill()
+    finish(script, -signal.SIGKILL)
+    wait_until(lambda: not started_here())
+    finish(job(root, ""))
+    assert not os.path.exists(folder)
