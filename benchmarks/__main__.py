@@ -11,7 +11,7 @@ import ssdcache
 from benchmarks.harness import Bench
 
 USUAL = ("cold", "ceiling", "sweep", "ranks", "neighbours", "consumer", "warm", "unchanged")
-USUAL += ("copying", "large", "scale")
+USUAL += ("copying", "large", "open_files", "scale")
 ON_REQUEST = ("archives", "accuracy", "soak", "gpu", "dlio")
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -26,6 +26,10 @@ parser.add_argument("--work", default="/var/tmp", help="a folder on the SSD")
 parser.add_argument("--photos", type=Path, help="for gpu: a folder of JPEGs for each class")
 parser.add_argument("--minutes", type=float, default=10, help="for soak")
 parser.add_argument("--accelerators", type=int, nargs="+", default=[1], help="for dlio")
+parser.add_argument("--megabytes", type=int, default=200, help="for open_files: a dataset's size")
+parser.add_argument(
+    "--links", type=int, nargs="+", default=[100, 0], help="for open_files: MB/s, or 0 for no limit"
+)
 options = parser.parse_args()
 warnings.filterwarnings("ignore", "This DataLoader will create")
 compileall.compile_dir(ssdcache.__path__[0], quiet=1)  # as pip does, for runs from a checkout
