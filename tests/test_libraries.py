@@ -136,4 +136,5 @@ def test_small_files_opened_in_c_are_fetched_ahead_like_pythons(datasets):
     assert not not_fetched()
     print(file=script.stdin, flush=True)
     assert not changed(all_data, plain, result(script))
-    assert not over(1.05, shares_sent(all_data))
+    # The first batch may come twice. A script that ignored what was fetched would take over 1.5.
+    assert not over(1.4, shares_sent(all_data))
