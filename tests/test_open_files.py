@@ -9,9 +9,11 @@ import time
 import psutil
 import pytest
 
+import ssdcache
 from ssdcache._enable.fill.schedule import GUESS_BUDGET
 from ssdcache._store.entry import PART_SIZE
-from tests.support.files import contents_of, disk_use, numbered, write
+from tests.support.file_model import sides
+from tests.support.files import contents_of, disk_use, write
 from tests.support.processes import (
     CLI,
     cli,
@@ -77,7 +79,7 @@ def standalone_files(cache_dir):
 @pytest.mark.parametrize("size", [5000, 3 * MIB, 7 * MIB, 17 * MIB])
 def test_the_source_sends_one_copy_and_the_line_says_so(root, mount, way, size):
     source, code = mount(shards(root, 3, size)), WHOLE.format(way)
-    first, second = finish(job(source.path, code)), None
+    first = finish(job(source.path, code))
     assert source.counters()["bytes"] < 1.5 * 3 * size + 3 * 4096
     second = finish(job(source.path, code))
     assert source.counters()["bytes"] == 0
@@ -143,8 +145,6 @@ def test_twice_the_cap_is_kept_as_far_as_it_fits(root, mount, cache_dir, way, co
 
 
 def test_a_file_that_was_kept_in_part_is_completed_for_other_readers(root, cache_dir):
-    import ssdcache
-
     shards(root, 1, size := 40 * MIB)
     finish(job(root, WHOLE.format("read"), "--max-size", "24M"))
     wait_until(lambda: not fillers())
@@ -211,7 +211,8 @@ def test_open_files_take_no_memory_and_thousands_can_be_mapped(root):
 import psutil, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, 4096))
 files = [open(path, "rb") for path in paths[-100:]]
-sums = [zlib.crc32(file.read(16)) for file in files] + [*map(zlib.crc32, [*map(mapped, paths[:-100])])]
+mappings = [mapped(path) for path in paths[:-100]]
+sums = [zlib.crc32(file.read(16)) for file in files] + [*map(zlib.crc32, mappings)]
 print(json.dumps([sums, psutil.Process().memory_full_info().uss]))
 """
     sums, memory = plainly(root, code)
@@ -258,22 +259,37 @@ def test_small_reads_of_shards_that_do_not_fit_cost_no_more_in_later_epochs(root
     assert sent(job(source.path, code, "--max-size", "60M"))[2] <= 1.1 * plain[2]
 
 
-def test_stat_from_c_is_the_sources_and_costs_a_sample_no_request(root, mount):
-    source = mount(numbered(root, 40))
-    sample = (
-        "import torchvision; path = sorted(glob.glob(sys.argv[1] + '/*/*'))[index] if not epoch"
-        " else names[index]; names[index] = path; return torchvision.io.read_file(path).sum()"
-    )
-    code = "names = {}" + LOADER.format(count=40, sample=sample, epochs=1, between="pause()")
-    code += "os.stat(sys.argv[1]); epoch, data = 1, Samples()\n"
-    code += "batches = iter(torch.utils.data.DataLoader(data, 40)); pause(); next(batches)"
+def test_stat_from_c_is_the_sources_and_costs_a_later_epoch_no_request(root, mount, tmp_path):
+    sides.build(tmp_path)
+    source = mount(shards(root, 20, 1000))
+    code = f"""
+from tests.support.file_model import sides
+import torch
+c = sides.C("{tmp_path}/c64.so")
+
+class Samples:
+    def __len__(self):
+        return len(paths)
+
+    def __getitem__(self, index):
+        found = c.stat(paths[index]), c.fstat(file := c.open(paths[index], 0))
+        c.close(file)
+        return [vars(one) for one in found]
+
+loader = torch.utils.data.DataLoader(Samples(), None)
+first, second = list(loader), iter(loader)
+pause()
+print(json.dumps([first, list(second)]))
+"""
     script = job(source.path, code)
     script.stdout.readline()
-    wait_until(lambda: cli_json("verify")["checked"] >= 80)
-    go_on(script), script.stdout.readline(), script.stdout.readline()
+    wait_until(lambda: cli_json("verify")["checked"] >= 2 * 20)
     source.forget_attributes(), source.counters()
-    go_on(script), finish(script)
-    assert source.counters()["opens"] == 0 and source.counters()["lookups"] < 10
+    go_on(script)
+    ours = result(script)
+    assert source.peek("opens") == 0 and source.peek("lookups") < 5
+    go_on(script := start(PRELUDE + code, source.path))
+    assert ours == result(script)
 
 
 def test_status_and_report_show_the_roots_and_epochs(root, tmp_path):

@@ -114,12 +114,14 @@ def test_a_reader_of_half_a_file_fetches_and_keeps_about_half(source, cache_dir,
     assert disk_use(cache_dir) < 0.7 * len(BIG)
 
 
-def test_an_unchanged_scripts_reads_are_fetched_almost_as_exactly(source):
+def test_without_room_an_unchanged_scripts_reads_cost_what_they_do_without_us(source):
+    def sent():
+        return cost(source, lambda path: open(path, "rb"), "large", reads)
+
     reads = [(at, 100_000) for at in range(0, len(BIG), 1_000_000)]
-    with Cache(max_size="100K") as cache:
-        exact = cost(source, cache.open, "large", reads)
-    with enable(source.path):
-        assert cost(source, lambda path: open(path, "rb"), "large", reads) < 1.05 * exact  # noqa: SIM115
+    plain = sent()
+    with Cache(max_size="100K") as cache, enable(source.path, cache=cache):
+        assert sent() < 1.05 * plain
 
 
 def test_the_parts_that_fit_of_a_file_that_is_read_whole_are_kept(source):

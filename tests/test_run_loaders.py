@@ -20,6 +20,7 @@ from torch.utils import data
 
 import ssdcache
 from ssdcache._enable import probe, state
+from ssdcache._enable.summary import summary
 from tests.support.files import contents_of, number_in, numbered, write
 from tests.support.processes import wait_until
 
@@ -122,7 +123,7 @@ def test_an_awkward_dataset_is_fetched_ahead_undisturbed(root, source, kind, cap
 
 def said(reason):
     job = ssdcache._enable.state.current.job
-    return lambda: wait_until(lambda: reason in job._summary(), 10)
+    return lambda: wait_until(lambda: reason in summary(job.all, []), 10)
 
 
 def test_names_drawn_at_random_cost_no_sample_and_are_reported(root, source):
@@ -321,7 +322,7 @@ def test_probing_rests_on_cached_data_and_wakes_at_the_first_miss(source, monkey
     monkeypatch.setattr("ssdcache.torch._ahead.SAMPLES_AHEAD", 256)
     order = [0] * 3000 + list(range(1, COUNT))
     with ssdcache.enable(source.path):
-        (source.path / "c00/000000.jpg").read_bytes()
+        ssdcache._enable.state.current.cache.read(source.path / "c00/000000.jpg")
         for (number,) in data.DataLoader(Files(source.path), sampler=order, collate_fn=list):
             if number == 1:
                 time.sleep(0.01)  # the counters are looked at only so often

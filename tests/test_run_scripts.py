@@ -92,7 +92,10 @@ def test_every_library_and_loader_gives_the_same_batches_fetched_ahead(root, mou
     for name, report in ours.items():
         assert report["batches"] == plain[name]["batches"], name
         assert report["ahead"] >= ahead[name], name  # while the script stood at its first batch
-        assert_cached(name, report, files[name])
+        if name == "hdf5":  # it locks each file, and a lock is the source's
+            assert not report["traffic"][1][1]
+        else:
+            assert_cached(name, report, files[name])
     (line,) = [line for line in err.splitlines() if line.startswith("ssdcache:")]
     assert "% from the SSD" in line
     assert line.count("fetched ahead") == 1, line

@@ -94,7 +94,7 @@ def local_name(current: state.State, path: str) -> Iterator[str]:
     try:
         with contextlib.suppress(OSError, ValueError), state.unpatched():
             if _runtime(current, path) and (contents := _small(current, path, LARGEST_PACKED)):
-                current.lent += len(contents.data)
+                current.runtime.reader.uncount(len(contents.data))
                 if _is_half_free(current.job.folder):
                     with open(name, "wb") as copy:
                         copy.write(contents.data)

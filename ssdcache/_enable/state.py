@@ -104,7 +104,6 @@ class State:
     def __init__(self, plan: Plan, job: Job, cache: "Cache | None", outer: "State | None") -> None:
         self.plan, self.job, self.roots = plan, job, Roots(plan.roots)
         self.roots.exclude(job.folder)
-        self.lent = 0  #: the bytes of reads that were ours, and not the script's
         self.is_finished = False
         self.is_immutable = False
         self.hook, self.epochs = self._new_hook(), Epochs()
@@ -252,8 +251,7 @@ class State:
 
         def save() -> None:
             with saving, unpatched():
-                read, *rest = counts.so_far()
-                self.job.put(name, json.dumps([max(0, read - self.lent), *rest]).encode())
+                self.job.put(name, json.dumps(counts.so_far()).encode())
 
         def keep_saving() -> None:
             while not stopped.wait(_SAVE_EVERY):

@@ -133,6 +133,10 @@ class Reader:
     def count_bytes(self, size: int, missed_size: int) -> None:
         self._counters.add_reads(0, 0, size, missed_size)
 
+    def uncount(self, size: int) -> None:
+        """Take back a read that was only ahead of a reader's. If it was a miss, that one is."""
+        self._counters.add_reads(-1, 0, -size, 0)
+
     def count_miss_after_all(self, opened: Request) -> None:
         """Count as a miss a file that was a hit when it was opened, but needs the source now."""
         opened.missed = True

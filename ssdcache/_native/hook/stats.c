@@ -19,13 +19,18 @@ static int is_about_to_be_opened(const char *name) {
     return suffix && opened_suffixes[suffix % SUFFIXES] == suffix;
 }
 
-/* Return 1 with the status of a version, 0 with that of another, or -1 with an errno. */
-static int status_of(const Setup *in, const char *name, uint64_t version, struct stat *status) {
-    if (saved_status(in, name, version, status)) return 1;
+static int ask_the_source(const Setup *in, const char *name, struct stat *status) {
+    struct stat saved;
     if (stat(name, status)) return -1;
-    if (version_of(status) != version) return 0;
-    note_status(in, name, version, status);
-    return 1;
+    uint64_t version = version_of(status);
+    if (S_ISREG(status->st_mode) && !is_path_marked(name) && !saved_status(in, name, version, &saved))
+        note_status(in, name, version, status);
+    return 0;
+}
+
+static int status_of_copy(const Setup *in, const File *copy, struct stat *status) {
+    return saved_status(in, copy->path, copy->version, status) ||
+           (!ask_the_source(in, copy->path, status) && version_of(status) == copy->version);
 }
 
 static int our_stat(const char *path, struct stat *status) {
@@ -36,8 +41,8 @@ static int our_stat(const char *path, struct stat *status) {
     if (!(is_in_sample() || is_dry_run) || !locate(in, AT_FDCWD, path, name)) return stat(path, status);
     if (is_dry_run && is_about_to_be_opened(name))
         return ask_the_spy(name, stand_in) ? stat(stand_in, status) : -1;
-    if (!fresh_row(in, name, 0, &row)) return errno = before, stat(path, status);
-    return status_of(in, name, row.version, status) < 0 ? -1 : (errno = before, 0);
+    int is_saved = fresh_row(in, name, 0, &row) && saved_status(in, name, row.version, status);
+    return is_saved || !ask_the_source(in, name, status) ? (errno = before, 0) : -1;
 }
 
 static int our_fstat(int descriptor, struct stat *status) {
@@ -45,7 +50,7 @@ static int our_fstat(int descriptor, struct stat *status) {
     struct stat source;
     int before = errno;
     File *file = in ? up_to_date(in, descriptor, NULL) : NULL;
-    int is_known = file && file->holding != SOURCE && status_of(in, file->path, file->version, &source) > 0;
+    int is_known = file && file->holding != SOURCE && status_of_copy(in, file, &source);
     let_go(file);
     errno = before;
     return is_known ? (*status = source, 0) : fstat(descriptor, status);
