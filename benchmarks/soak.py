@@ -2,7 +2,8 @@
 
 The cache is on a small disk of its own, with room for about two thirds of the data. Readers 0 and
 1 are never killed, so their memory and descriptors show any leak. Four read loose files, one feeds
-them to DALI, one reads a tar, one a zip, and one runs an unchanged script under `ssdcache run`.
+them to DALI, one reads a tar, one a zip, and one runs an unchanged script under `ssdcache run`,
+which also maps a large file.
 Two of the four never refresh, and so rely on the check of each pass.
 
 The source is a FUSE mount for `soak.fuse`, and Linux's NFS in a virtual machine for `soak.nfs`.
@@ -43,9 +44,16 @@ COUNT, MEMBERS, SIZE, READERS, CAP = 2400, 300, 20_000, 8, "48M"
 CLASSES, BATCH = 4, 120  # DALI's batch is large enough to be copied in two threads
 ARCHIVES = COUNT  # where their version is, among the files'
 SCRIPT = """
-import json, sys, pathlib, torch
+import json, mmap, sys, pathlib, torch
 from tests.support.files import contents_of, number_in
 paths = sorted(pathlib.Path(sys.argv[1]).glob("*/*.jpg"))
+with open(f"{sys.argv[1]}/../tokens", "rb") as file:
+    tokens = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+version = number_in(tokens[:20_000]) // 2400
+
+def is_right(index):
+    at = index % 1000 * 20_000
+    return tokens[at : at + 20_000] == contents_of(index % 1000 + 2400 * version, 20_000)
 
 class Files:
     def __len__(self):
@@ -53,7 +61,8 @@ class Files:
 
     def __getitem__(self, index):
         found = paths[index].read_bytes()
-        return index, number_in(found), found == contents_of(number_in(found), 20_000)
+        is_whole = found == contents_of(number_in(found), 20_000)
+        return index, number_in(found), is_whole and is_right(index)
 
 loader = torch.utils.data.DataLoader(Files(), 30, shuffle=True, num_workers=1, collate_fn=list)
 for _ in range(2):
@@ -76,6 +85,8 @@ def _write_archives(folder, version):
             info.size = len(data)
             tar.addfile(info, io.BytesIO(data))
             zip_.writestr(info.name, data, zipfile.ZIP_DEFLATED * (index % 2))
+    (folder / ".tokens").write_bytes(b"".join(_version(at, version) for at in range(1000)))
+    (folder / ".tokens").rename(folder / "tokens")
     for suffix in (".tar", ".zip"):
         (folder / suffix).rename(folder / f"all{suffix}")
 
@@ -124,7 +135,8 @@ def _dali_reader(root, number, counts, settled):
 
 
 def _script_reader(root, number, counts, settled):
-    command = [*CLI, "run", "--root", root, "--max-size", CAP, "--", sys.executable, "-c", SCRIPT]
+    command = [*CLI, "run", "--root", root.parent, "--max-size", CAP, "--"]
+    command += [sys.executable, "-c", SCRIPT]
     while True:
         oldest, stale = settled[:], 0
         with tempfile.TemporaryFile("w+") as log:
@@ -198,6 +210,10 @@ class Faults:
 
     def kill_a_helper(self):
         self.pick.choice(_helpers(self.readers)).kill()
+
+    def kill_a_filler(self):
+        ours = (one for one in psutil.process_iter() if "ssdcache._enable.fill" in one.cmdline())
+        self.pick.choice([one for one in ours if str(self.disk) in one.cmdline()[-1]]).kill()
 
     def kill_warm(self):
         command = [*CLI, "warm", self.mounted / "files", "--max-size", CAP]

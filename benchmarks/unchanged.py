@@ -3,32 +3,14 @@
 import contextlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
-from benchmarks.harness import seconds
 from tests.support.slowfs import slow_mount
 
 SCRIPTS = Path(__file__).with_name("scripts")
-
-# `_io` and `posix` keep Python's own functions. The two take turns, and the best times count.
-OPENS = """
-import _io, os, pathlib, posix, sys, timeit
-name, path, added = sys.argv[1], pathlib.Path(sys.argv[1]), []
-for call, *both in (
-    ("f(name, 'rb').close()", open, _io.open),
-    ("f(path, 'rb').close()", open, _io.open),
-    ("os.close(f(name, 0))", os.open, posix.open),
-):
-    assert both[0] is not both[1]
-    timers = [timeit.Timer(call, globals=globals() | {"f": f}) for f in both]
-    ours, plain = map(min, zip(*([one.timeit(200) for one in timers] for _ in range(300))))
-    added.append((ours - plain) / 200)
-print(added)
-"""
 
 
 def under_run(root):
@@ -59,17 +41,6 @@ def rclone_mount(source, scratch):
         subprocess.run(["umount", "-lc", point], capture_output=True)
         server.kill()
         server.wait()
-
-
-def overhead(bench):
-    def added(_):
-        run, idle = under_run(bench.work), [sys.executable, "-c", "print(0)"]
-        starts = [seconds(output_of, *run, *idle) - seconds(output_of, *idle) for _ in range(9)]
-        opens = output_of(*run, sys.executable, "-c", OPENS, __file__)
-        figures = 1e3 * statistics.median(starts), *(1e6 * one for one in opens)
-        return dict(zip(("Python, ms", "open(str), µs", "open(Path), µs", "os.open, µs"), figures))
-
-    bench.compare("Outside the roots", {"What `run` adds": added})
 
 
 def peers(bench):
@@ -117,4 +88,4 @@ def resnet(bench):
         bench.compare("torchvision's ResNet-50", contenders)
 
 
-TABLES = [overhead, peers, resnet]
+TABLES = [peers, resnet]

@@ -239,24 +239,24 @@ print(json.dumps(found))
 
 
 @WAYS
-def test_small_reads_of_shards_that_do_not_fit_cost_no_more_in_later_epochs(root, mount, way):
+@pytest.mark.parametrize("cap", ["60M", "1G"])
+def test_small_reads_of_shards_cost_no_more_in_later_epochs(root, mount, way, cap):
     def sent(script):
         amounts = []
         for _ in range(3):
             script.stdout.readline()
-            if not amounts:  # the first epoch's guesses
-                wait_until(lambda: (source.peek("bytes"), time.sleep(1))[0] == source.peek("bytes"))
+            wait_until(lambda: (source.peek("bytes"), time.sleep(1))[0] == source.peek("bytes"))
             amounts.append(source.counters()["bytes"])
             go_on(script)
         finish(script)
         return amounts
 
-    source = mount(shards(root, 10, 20 * MIB))
+    source = mount(shards(root, 10, 40 * MIB))
     look = {"read": "os.pread(os.open(path, 0), 4096, at)[0]", "mapped": "mapped(path)[at]"}[way]
     sample = f"path, at = paths[index % 10], index * 199_991; return {look}"
     code = LOADER.format(count=100, sample=sample, epochs=3, between="pause()")
     plain = sent(start(PRELUDE + code, source.path))
-    assert sent(job(source.path, code, "--max-size", "60M"))[2] <= 1.1 * plain[2]
+    assert sum(sent(job(source.path, code, "--max-size", cap))[1:]) <= 1.1 * sum(plain[1:])
 
 
 def test_stat_from_c_is_the_sources_and_costs_a_later_epoch_no_request(root, mount, tmp_path):
@@ -292,6 +292,26 @@ print(json.dumps([first, list(second)]))
     assert ours == result(script)
 
 
+def test_a_loader_on_one_thread_leaves_the_others_opens_fresh(root):
+    code = """
+import subprocess, threading, torch
+entered, leave = threading.Event(), threading.Event()
+
+class Samples:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return read(paths[0]), entered.set() or leave.wait()
+
+threading.Thread(target=list, args=[torch.utils.data.DataLoader(Samples())]).start()
+entered.wait()
+subprocess.run(["sh", "-c", 'echo stop > "$0"', paths[0]])
+print(json.dumps(read(paths[0]).decode())), leave.set()
+"""
+    assert result(job(write(root, {"flag": b"go\n"}), code)) == "stop\n"
+
+
 def test_status_and_report_show_the_roots_and_epochs(root, tmp_path):
     shards(root, 20, 1000)
     sample = "return len(read(paths[index]))"
@@ -306,7 +326,7 @@ def test_status_and_report_show_the_roots_and_epochs(root, tmp_path):
 
 def test_status_shows_a_job_that_has_no_loader(root):
     script = job(shards(root, 1, 1000), "read(paths[0]); pause()")
-    assert wait_until(lambda: cli_json("status")["jobs"])[0]["datasets"] == [str(root)]
+    wait_until(lambda: [one["datasets"] for one in cli_json("status")["jobs"]] == [[str(root)]])
     go_on(script), finish(script)
 
 

@@ -18,6 +18,7 @@ from tests.support.files import contents_of, images
 from tests.support.processes import CLI, finish, free_port, spawn
 
 COUNT = 48
+OPENED_IN_C = ("opencv", "vision", "sound", "video")
 ONE_FILE_A_SAMPLE = ("image_folder", "coco", "timm", "hugging_face")
 
 
@@ -94,8 +95,8 @@ def test_every_library_and_loader_gives_the_same_batches_fetched_ahead(root, mou
         assert report["ahead"] >= ahead[name], name  # while the script stood at its first batch
         if name == "hdf5":  # it locks each file, and a lock is the source's
             assert not report["traffic"][1][1]
-        else:
-            assert_cached(name, report, files[name])
+        else:  # a library in C reads its first batches itself, before they are fetched ahead
+            assert_cached(name, report, files[name] + 24 * (name in OPENED_IN_C))
     (line,) = [line for line in err.splitlines() if line.startswith("ssdcache:")]
     assert "% from the SSD" in line
     assert line.count("fetched ahead") == 1, line

@@ -17,9 +17,11 @@ BUSY_AT = 3  #: when a reader last waited for the source
 FILLED = 4  #: it grows whenever a mapping may have more parts to move
 WRITING_UNTIL = 5  #: no later change to a file of the cache is the filler's
 IS_OWED = 6  #: the job has read enough of some part for that to be cached before the job ends
-ALL_READ = 11  #: the bytes that the hook has counted, whatever for
+ALL_READ = 11  #: the bytes read through the hook, but for mapped ones that were cached
 LENT = 12  #: the descriptors that are on their way to the filler
 FETCHED = 13  #: the bytes that the filler has read from the source
+ALL_MISSED = 15  #: of ALL_READ, those that readers took from the source themselves
+LATER_EPOCHS = 16  #: it changes when a loader begins an epoch that is not its first
 _SIZE = 4096
 
 LISTENER = 3  #: the filler's descriptor of its socket

@@ -8,7 +8,8 @@ from typing import Any
 class Epochs:
     """Many scripts make their dataset anew for each epoch, so it is known by its class and size."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_later_epoch: Callable[[], None]) -> None:
+        self._on_later_epoch = on_later_epoch
         self._latest: dict[object, tuple[int, Callable[[], None]]] = {}
 
     def begin(self, dataset: Any) -> Callable[[], None]:
@@ -19,6 +20,7 @@ class Epochs:
         number, end = self._latest.get(kind, (-1, None))
         if end:
             end()
+            self._on_later_epoch()
         self._latest[kind] = number + 1, (end := functools.partial(EpochLog().finish, number + 1))
         return end
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from ssdcache._enable import notes, patches
-from ssdcache._enable.board import IS_OWED, LISTENER, Board, Place
+from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, LISTENER, Board, Place
 from ssdcache._enable.job import Job, Plan
 from ssdcache._enable.roots import Roots, Written
 from ssdcache._enable.shared import digest
@@ -114,6 +114,11 @@ class Hook:
             )
             os.waitpid(shell, 0)
         os.close(listener)
+
+    def begin_later_epoch(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._board:
+                self._board.words()[LATER_EPOCHS] += 1
 
     def settle(self) -> None:
         """Wait until what the job has read is cached."""

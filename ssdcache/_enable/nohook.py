@@ -129,6 +129,9 @@ class NoHook:
     def start_the_filler(self) -> None:
         pass
 
+    def begin_later_epoch(self) -> None:
+        pass
+
     def settle(self) -> None:
         pass
 

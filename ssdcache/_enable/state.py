@@ -106,7 +106,8 @@ class State:
         self.roots.exclude(job.folder)
         self.is_finished = False
         self.is_immutable = False
-        self.hook, self.epochs = self._new_hook(), Epochs()
+        self.hook = self._new_hook()
+        self.epochs = Epochs(self.hook.begin_later_epoch)
         self._outer = None if cache else outer
         self._cache: Cache | None = None
         self._hooked_run = 0

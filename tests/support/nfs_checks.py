@@ -19,7 +19,7 @@ from collections import Counter
 from pathlib import Path
 from unittest import mock
 
-from ssdcache import Cache, Dataset
+from ssdcache import Cache, Dataset, enable
 from ssdcache._cache import runtime_of
 from ssdcache._cli import limits
 from ssdcache._recheck import check as recheck
@@ -331,6 +331,28 @@ def a_tree_may_span_mounts_and_hold_links(export, nfs):
             raise AssertionError(read(path))
         except OSError as error:
             assert error.errno == errno.ELOOP, error
+
+
+@check
+def an_unchanged_script_opens_the_checkpoint_that_another_node_has_just_saved(export, nfs):
+    write(export, {"last.ckpt": b"old"})
+    with Cache() as cache, enable(nfs, cache=cache):
+        assert cache.read(nfs / "last.ckpt") == (nfs / "last.ckpt").read_bytes() == b"old"
+        command = ["sh", "-c", "sleep 0.05; printf new > new; mv new last.ckpt"]
+        subprocess.run(command, cwd=export, check=True)
+        assert (nfs / "last.ckpt").read_bytes() == b"new"
+
+
+@check
+def a_folder_can_be_removed_while_its_files_are_being_cached(export, nfs):
+    write(export, {"shards/0": bytes(40 << 20), "kept": b"kept" * (3 << 20)})
+    with enable(nfs):
+        with open(nfs / "shards/0", "rb") as file:
+            file.read(2 << 20)
+        shutil.rmtree(nfs / "shards")
+        assert os.listdir(nfs) == ["kept"] and (nfs / "kept").read_bytes()[-4:] == b"kept"
+    with Cache() as cache:
+        assert cache.read(nfs / "kept") == b"kept" * (3 << 20) and cache.stats()["hits"]
 
 
 @check

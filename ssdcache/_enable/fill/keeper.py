@@ -18,7 +18,7 @@ from ssdcache._base.processes import is_working
 from ssdcache._enable.board import FETCHED, FILLED, WRITING_UNTIL
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.notes import Note
-from ssdcache._source.posix import Posix
+from ssdcache._source.posix import is_upgrade
 from ssdcache._store import upgrade
 from ssdcache._store.blocks import BLOCK_ENDING
 from ssdcache._store.entry import NOTHING, PACKED, PART, PART_SIZE, STANDALONE, Entry, part_key
@@ -38,7 +38,7 @@ class NoRoom(Exception):
 
 class Keeper:
     def __init__(self, store: Store, words: "memoryview[int]") -> None:
-        self._store, self._words, self._posix = store, words, Posix()
+        self._store, self._words = store, words
         self._booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
         self._mutex, self._writers = threading.Lock(), 0
         self._protected: set[bytes] = set()
@@ -106,7 +106,7 @@ class Keeper:
         if not (row.is_kept and store.packs.exists(row, file.path)):
             return NOTHING
         if row.version != file.version:
-            if not self._posix.is_upgrade(file.path, file.stat, row.version, row.checked):
+            if not is_upgrade(file.path, file.stat, row.version, row.checked):
                 return NOTHING
             if row.is_standalone:
                 upgrade.move_parts(store, file.key, row, file.version)

@@ -10,12 +10,13 @@ import time
 from collections import OrderedDict, deque
 from typing import NamedTuple
 
-from ssdcache._enable.board import ALL_READ, BUSY_AT
+from ssdcache._enable.board import ALL_MISSED, ALL_READ, BUSY_AT, LATER_EPOCHS
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._store.entry import PART_SIZE
 
 #: Unread bytes may be this many, and eight times those read. Owed parts take up to three of those.
 GUESS_BUDGET, _GUESSED_FOR_A_BYTE = 96 << 20, 5
+_LATER_EPOCHS_COST = 1.1  # times what they read: the most that they make the source send
 _GUESSES_AT_ONCE, _GUESSES_WHILE_BUSY = 4, 2
 _BUSY_FOR = 250_000_000  # ns after a reader has waited for the source
 # A job that is young and has read little may be only a short look, which guesses would slow down.
@@ -44,6 +45,7 @@ class Schedule:
         self._checks: deque[Task] = deque()
         self._missed: OrderedDict[OpenFile, None] = OrderedDict()  # the latest last
         self._missed_size = self._guessed = 0
+        self._epoch, self._unsaved = 0, 0.0  # what was guessed, less what was saved, as it began
         self._running = dict.fromkeys(Kind, 0)
         self._began, self._is_stopped = time.monotonic(), False
         self.paid = 0  #: the bytes that were read for what was owed
@@ -120,6 +122,15 @@ class Schedule:
         is_short_look = is_young and self._words[ALL_READ] * _SHORT_LOOK_SHARE < self._missed_size
         return not is_short_look and self._running[Kind.GUESS] < _GUESSES_WHILE_BUSY
 
+    def _budget(self) -> float:
+        """Return how far `_guessed` may go."""
+        words = self._words
+        budget = GUESS_BUDGET + _GUESSED_FOR_A_BYTE * words[ALL_READ]
+        saved = _LATER_EPOCHS_COST * words[ALL_READ] - words[ALL_MISSED]
+        if self._epoch != words[LATER_EPOCHS]:
+            self._epoch, self._unsaved = words[LATER_EPOCHS], self._guessed - saved
+        return min(budget, self._unsaved + saved) if self._epoch else budget
+
     def _guess(self) -> Task | None:
         """Go on from where the job last read, in the file that it last missed."""
         while self._missed:
@@ -131,10 +142,7 @@ class Schedule:
                 self._missed.popitem()
                 continue
             task = Task(Kind.GUESS, file, number)
-            if (
-                self._guessed + task.size
-                > GUESS_BUDGET + _GUESSED_FOR_A_BYTE * self._words[ALL_READ]
-            ):
+            if self._guessed + task.size > self._budget():
                 return None
             self._guessed += task.size
             file.taken[number], file.cursor = True, number + 1

@@ -23,6 +23,7 @@ void count_bytes(const Setup *in, int64_t size, int is_from_source, int64_t wait
     read_here += size;
     if (is_dry_run) return;
     board[ALL_READ] += size;
+    if (is_from_source) board[ALL_MISSED] += size;
     *(in_run ? in->counts[BYTES_READ] : &board[READ_BYTES]) += size;
     /* What the filler has fetched came from the source too, though a reader finds it on the SSD. */
     int64_t missed = is_from_source ? size : LEAST(size, MOST(0, board[FETCHED] - board[CHARGED]));
@@ -155,17 +156,17 @@ void note_use(const Setup *in, File *file, uint64_t pack) {
     if (atomic_exchange(&used_packs[pack % PACKS], tag) != tag) note(in, file, USED, 0, -1);
 }
 
-/* A part is owed to the cache once the job has had a good share of it from the source. */
+/* A part is owed to the cache once the job has had a good share of it from the source. In a later
+   epoch that is nearly all, so that the source sends at most a tenth more than without us. */
 void note_fetched(const Setup *in, File *file, int64_t position, int64_t size) {
     for (int64_t stop = LEAST(position + size, file->size); position < stop;) {
         int64_t number = position / PART_SIZE, end = LEAST((number + 1) * PART_SIZE, file->size);
         int64_t length = end - number * PART_SIZE, more = LEAST(end, stop) - position;
-        int64_t enough = file->size <= ALWAYS_WHOLE ? 1 : MOST(1, length / OWED_SHARE);
-        _Atomic uint32_t *fetched = &file->parts[number].fetched;
-        if (*fetched < enough) {
-            int64_t before = atomic_fetch_add(fetched, more);
-            if (before < enough && before + more >= enough) note(in, file, OWED, number, -1);
-        }
+        int64_t enough = board[LATER_EPOCHS] ? length - length / UNREAD_SHARE_LATER : length / OWED_SHARE;
+        Part *part = &file->parts[number];
+        if (!part->is_owed && ((part->fetched += more) >= enough || file->size <= ALWAYS_WHOLE) &&
+            !atomic_exchange(&part->is_owed, 1))
+            note(in, file, OWED, number, -1);
         position = end;
     }
 }
