@@ -19,7 +19,9 @@ from tests.support.file_model import sides
 from tests.support.file_model.programs import FIRST_GIVEN_TIME, NAMES, flatten, program
 from tests.support.processes import CLI, finish, spawn
 
-SEEDS = range(*map(int, os.environ.get("FILE_MODEL_SEEDS", "0:24").split(":")))
+SEEDS = [*range(21), 30, 32, 40]
+if chosen := os.environ.get("FILE_MODEL_SEEDS"):
+    SEEDS = range(*map(int, chosen.split(":")))
 READS_EVERYTHING = "import glob; [open(path, 'rb').read() for path in glob.glob('*/?')]"
 
 

@@ -147,7 +147,7 @@ def _small(current: state.State, path: str, most: int) -> _Contents | None:
 def _descriptor(current: state.State, contents: _Contents | None) -> int | None:
     from ssdcache._base import libc
 
-    if not contents or current.is_outdated(contents.version):
+    if not contents or current.may_be_written(contents.version):
         return None
     with io.FileIO(libc.anonymous_file(_TITLE), "w") as memory:
         if memory.write(contents.data) != len(contents.data):

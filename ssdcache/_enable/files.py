@@ -18,7 +18,7 @@ _BOTH = (("src", "src_dir_fd"), ("dst", "dst_dir_fd"))
 _ONE = (("path", "dir_fd"),)
 _CHANGES = {
     **dict.fromkeys(("rename", "replace"), _BOTH),
-    **dict.fromkeys(("remove", "unlink", "truncate", "chmod"), _ONE),
+    **dict.fromkeys(("remove", "unlink", "truncate", "chmod", "chown", "utime"), _ONE),
 }
 
 

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ssdcache._runtime import Runtime
 
 _MOST_OUTSIDE = 100_000
+_CLOCK_TICK = 20_000_000  # ns
 _SAVE_EVERY = 1.0  # seconds
 
 current: "State | None" = None
@@ -160,8 +161,12 @@ class State:
     def wanted(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not self.is_written(path)]
 
-    def is_outdated(self, version: int) -> bool:
-        return self._marks().has_version(version)
+    def may_be_written(self, version: int) -> bool:
+        """As in _native/hook/copies.c."""
+        from ssdcache._source.base import ctime_in
+
+        marks, began = self._marks(), self.plan.began - _CLOCK_TICK
+        return marks.has_version(version) or (bool(marks) and ctime_in(version, began) >= began)
 
     def is_written(self, path: str) -> bool:
         marks = self._marks()

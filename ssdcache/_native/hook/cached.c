@@ -7,7 +7,6 @@
 enum { BUCKET = 4096, MOST_MISSES = 256, LONGEST_SUFFIX = 32 };
 enum { MOST_REMEMBERED = 32 * MIB, MOST_COPIED = 256 * MIB };
 #define LOOK_AGAIN_AFTER (20 * MS)
-#define CLOCK_TICK (20 * MS) /* a write this close to a check may have an earlier mtime */
 
 typedef struct {
     int descriptor;

@@ -47,13 +47,19 @@ static int is_a_shard(const Row *row) {
     return times >= SHARD_AFTER;
 }
 
+/* The job may be writing to it, under another name or through a descriptor that it has kept open. */
+static int may_be_written(const Setup *in, uint64_t version) {
+    return is_inode_marked(OUTDATED, version, 0) ||
+           (marks[SLOTS] && has_changed_since(version, in->began - CLOCK_TICK));
+}
+
 /* Find a file's row, if the source need not be asked whether that still holds. */
 int fresh_row(const Setup *in, const char *name, int64_t patience, Row *row) {
     uint8_t key[KEY];
     if (is_path_marked(name)) return 0;
     key_of(name, strlen(name), key);
     return find_whole(in, key, patience, row) && is_fresh(in, row) &&
-           !is_inode_marked(OUTDATED, row->version, 0) && !is_locked(name, row->version) &&
+           !may_be_written(in, row->version) && !is_locked(name, row->version) &&
            (!in->run || row->kind == OVERFLOWED || pin_in_run(in, row->pack) || in->is_immutable);
 }
 

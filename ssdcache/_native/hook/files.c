@@ -1,7 +1,8 @@
 /* The files that this process has open under a root, by descriptor. */
 #include "hook.h"
 
-enum { DESCRIPTORS = 1 << 20, RECENT = 1 << 12 };
+enum { DESCRIPTORS = 1 << 20, RECENT = 1 << 12, TICK_BITS = 18 };
+#define CTIME_MASK ((1ULL << 40) - 1)
 
 pthread_mutex_t files_lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 _Atomic int64_t copied_files, copied_bytes, remembered_bytes;
@@ -16,9 +17,13 @@ uint64_t version_without_ctime(int64_t size, int64_t modified) {
 
 /* As `version_of_status` in _source/base.py. */
 uint64_t version_of(const struct stat *status) {
-    const uint64_t mask = (1ULL << 40) - 1;
     int64_t modified = nanoseconds(status->st_mtim), changed = nanoseconds(status->st_ctim) ?: modified;
-    return ((version_without_ctime(status->st_size, modified) & ~mask) | (changed >> 18 & mask)) ?: 1;
+    return ((version_without_ctime(status->st_size, modified) & ~CTIME_MASK) |
+            (changed >> TICK_BITS & CTIME_MASK)) ?: 1;
+}
+
+int has_changed_since(uint64_t version, int64_t time) {
+    return ((version - (time >> TICK_BITS)) & CTIME_MASK) <= CTIME_MASK >> 4;
 }
 
 static int is_version(const File *file, const struct stat *status) {

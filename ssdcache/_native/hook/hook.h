@@ -25,6 +25,7 @@
 
 #define MIB (1 << 20)
 #define MS 1000000LL
+#define CLOCK_TICK (20 * MS) /* a write this close to some moment may get an earlier time */
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) > (b) ? (a) : (b))
 
@@ -130,6 +131,7 @@ extern pthread_mutex_t files_lock;
 extern _Atomic int64_t copied_files, copied_bytes, remembered_bytes;
 uint64_t version_without_ctime(int64_t size, int64_t modified);
 uint64_t version_of(const struct stat *);
+int has_changed_since(uint64_t version, int64_t time);
 File *new_file(const char *path, int64_t size, uint64_t version);
 File *source_file(const char *path, const struct stat *);
 void let_go(File *);
