@@ -1,6 +1,8 @@
 """Unchanged scripts, once plain on a local copy and once under `ssdcache run` on a slow mount."""
 
 import json
+import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,7 +17,7 @@ from PIL import Image
 
 from tests.support import trainers
 from tests.support.files import contents_of, images
-from tests.support.processes import CLI, finish, free_port, spawn
+from tests.support.processes import CLI, finish, free_port, spawn, start
 
 COUNT = 48
 OPENED_IN_C = ("opencv", "vision", "sound", "video")
@@ -120,3 +122,60 @@ def test_lightning_and_accelerate_on_two_ranks(root, mount):
         # A rank checks what the other fetched before its own cache was opened.
         assert_cached(name, ours[rank][name], 2 * COUNT, checks=COUNT)
     assert err.count("ssdcache:") == 1 and "% from the SSD" in err
+
+
+TRAINS = """
+    import glob, json, os, sys
+    import numpy as np, torch, torchvision
+    from torch import distributed, nn
+
+    device = sys.argv[2]
+    torch.manual_seed(0), torch.use_deterministic_algorithms(True)
+    distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    model = torchvision.models.resnet18(num_classes=4)
+    model.load_state_dict(torch.load(f"{sys.argv[1]}/weights.pt", mmap=True))
+    model = nn.parallel.DistributedDataParallel(model.to(device))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    paths = sorted(glob.glob(f"{sys.argv[1]}/images/*/*"))
+    noise = np.memmap(f"{sys.argv[1]}/noise", np.uint8, "r").reshape(-1, 3, 64, 64)
+
+    class Samples:
+        def __len__(self):
+            return len(paths)
+
+        def __getitem__(self, index):
+            image = torchvision.io.decode_image(paths[index], "RGB")[None].float()
+            image = nn.functional.interpolate(image, 64)[0] + torch.tensor(noise[index * 5])
+            return image / 512, torch.eye(4)[index % 4]
+
+    losses = []
+    for _ in range(2):
+        for images, labels in torch.utils.data.DataLoader(Samples(), 16, True, num_workers=2):
+            loss = nn.functional.mse_loss(model(images.to(device)), labels.to(device))
+            optimizer.zero_grad(), loss.backward(), optimizer.step()
+            losses.append(loss.item())
+    distributed.destroy_process_group()
+    print(json.dumps(losses))
+"""
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/nvidiactl"), reason="needs a GPU")
+def test_training_beside_cudnn_and_nccl_gives_the_same_losses(root, mount):
+    def losses(folder, *before):
+        env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "RANK": "0"}
+        env |= {"WORLD_SIZE": "1", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        env |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        out, err = finish(start(TRAINS, folder, "cuda", env=env, before=before))
+        return json.loads(out.splitlines()[-1]), err
+
+    import torchvision
+
+    images(root / "images", 192)
+    torch.save(torchvision.models.resnet18(num_classes=4).state_dict(), root / "weights.pt")
+    (root / "noise").write_bytes(np.random.default_rng(0).bytes(960 * 3 * 64 * 64))
+    source, (plain, _) = mount(root), losses(root)
+    assert len(set(plain)) == 24
+    for _ in range(2):
+        ours, err = losses(source.path, *run(source))
+        assert ours == plain
+    assert int(re.search(r"(\d+)% from the SSD", err)[1]) >= 95, err
