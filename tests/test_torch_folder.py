@@ -143,7 +143,7 @@ def test_it_gives_what_torchvision_gives(root, make):
         theirs.root,
         repr(theirs).split(" at 0x")[0],
     )
-    assert isinstance(ours, torchvision.datasets.DatasetFolder) and type(ours.samples) is list
+    assert isinstance(ours, torchvision.datasets.DatasetFolder) and isinstance(ours.samples, list)
 
     def pixels(batch):
         return [(np.array(image).tolist(), label) for image, label in batch]
@@ -173,6 +173,18 @@ def test_a_state_fits_whether_or_not_the_samples_were_looked_at(root):
     second.dataset.samples.reverse()
     with pytest.raises(ValueError, match="list of files"):
         second.load_state_dict(first.state_dict())
+
+
+def test_an_edit_that_changes_nothing_gives_the_order_of_any_edited_dataset(root):
+    def order(dataset):
+        return list(ssdcache.torch.DistributedSampler(dataset, 2, 0, batch_size=4))
+
+    unedited, resorted, assigned = (ssdcache.torch.ImageFolder(images(root, 40)) for _ in range(3))
+    resorted.samples.sort()
+    assigned.samples = list(assigned.samples)
+    assert order(resorted) == order(assigned) != order(unedited)
+    assert unedited.samples and order(pickle.loads(pickle.dumps(unedited))) == order(unedited)
+    assert order(copy.deepcopy(unedited)) == order(unedited) != order(copy.deepcopy(resorted))
 
 
 def test_it_needs_no_torchvision_and_the_loader_does_not_import_it(root):

@@ -47,6 +47,25 @@ def _pairs(data: Dataset, top: str) -> list[Sample]:
     return [(_path(top, name), y) for name, y in zip(names, manifest.labels.tolist())]
 
 
+class _Listed(list[Sample]):
+    """Any edit gives a dataset the order of one that is known by its indices, even an idle edit."""
+
+    def __init__(self, samples: Iterable[Sample] = (), is_edited: bool = False) -> None:
+        super().__init__(samples)
+        self.is_edited = is_edited
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return _Listed, (list(self), self.is_edited)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.is_edited = True
+        super().__setitem__(index, value)
+
+    def sort(self, **options: Any) -> None:
+        self.is_edited = True
+        super().sort(**options)
+
+
 class _Samples(UserList[Sample]):
     """What `samples` is in the pickles of 0.1.0."""
 
@@ -125,7 +144,7 @@ class ImageFolder(_Base):
         self.transform, self.target_transform = transform, target_transform
         self.transforms = _both(transform, target_transform)
         self.extensions = None if is_valid_file else _EXTENSIONS
-        self._listed: list[Sample] | None = None  # the list that was made of `_data`
+        self._listed: _Listed | None = None  # the list that was made of `_data`
         self._unedited: tuple[Sample, ...] = ()  # what that held at first
         hooks = (getattr(self.find_classes, "__func__", None), self.make_dataset)
         if hooks == (ImageFolder.find_classes, ImageFolder.make_dataset):
@@ -258,7 +277,7 @@ class ImageFolder(_Base):
             self.samples = self.imgs = self._make_samples()
 
     def _make_samples(self) -> list[Sample]:
-        samples = _pairs(self._data, self._listed_in)
+        samples = _Listed(_pairs(self._data, self._listed_in))
         for name in ("samples", "imgs"):
             vars(self).setdefault(name, samples)
         self._listed, self._unedited = samples, tuple(samples)
@@ -274,6 +293,8 @@ class ImageFolder(_Base):
             return True
         samples, unedited = self.samples, self._unedited
         if samples is not self._listed or len(samples) != len(unedited):
+            return False
+        if samples.is_edited:
             return False
         if indices is None:
             return all(map(operator.is_, samples, unedited))
