@@ -50,6 +50,7 @@ def described(path, *arguments, **options):
         facts += [outcome(file.write, file.read(0))[0], outcome(os.write, file.fileno(), b"x")]
         status = os.fstat(file.fileno())
         facts += [status.st_size, status.st_mtime_ns, status.st_ino, status.st_mode]
+        facts += [os.stat(file.fileno()).st_ino]
         facts += [os.get_inheritable(file.fileno()), file.read(3), file.seek(0)]
         facts += [file.read(), os.lseek(file.fileno(), 0, os.SEEK_CUR)]
     return [*facts, file.closed, outcome(file.read)[0]]

@@ -312,11 +312,13 @@ print(json.dumps(read(paths[0]).decode())), leave.set()
     assert result(job(write(root, {"flag": b"go\n"}), code)) == "stop\n"
 
 
-def test_status_and_report_show_the_roots_and_epochs(root, tmp_path):
-    shards(root, 20, 1000)
-    sample = "return len(read(paths[index]))"
-    script = job(root, LOADER.format(count=20, sample=sample, epochs=2, between="pause()"))
+@pytest.mark.parametrize("sample", ["read(paths[index])", "os.pread(held[index], 1000, 0)"])
+def test_status_and_report_show_the_roots_and_epochs(root, tmp_path, sample):
+    code = "held = [os.open(path, os.O_RDONLY) for path in paths]"
+    code += LOADER.format(count=20, sample=f"return len({sample})", epochs=2, between="pause()")
+    script = job(shards(root, 20, 1000), code)
     script.stdout.readline()
+    wait_until(lambda: cli_json("verify")["bytes"] >= 20_000)
     assert [one["datasets"] for one in cli_json("status")["jobs"]] == [[str(root)]]
     go_on(script), go_on(script), finish(script)
     cli("report", "--output", page := tmp_path / "report.html")

@@ -1,8 +1,19 @@
 """The epochs of an unchanged script, which has no numbers for them."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
+
+
+class OpenEpoch:
+    def __init__(self, number: int, batch_size: int, length: int | None) -> None:
+        from ssdcache.torch._epoch_log import EpochLog
+
+        self.number, self.batches = number, 0
+        self._batch_size, self._length, self._log = batch_size, length, EpochLog()
+
+    def end(self) -> None:
+        samples = self.batches * self._batch_size
+        self._log.finish(self.number, min(samples, self._length or samples))
 
 
 class Epochs:
@@ -10,23 +21,22 @@ class Epochs:
 
     def __init__(self, on_later_epoch: Callable[[], None]) -> None:
         self._on_later_epoch = on_later_epoch
-        self._latest: dict[object, tuple[int, Callable[[], None]]] = {}
+        self._latest: dict[object, OpenEpoch] = {}
 
-    def begin(self, dataset: Any) -> Callable[[], None]:
-        """Return what ends the epoch. A script that breaks off ends it by beginning the next."""
-        from ssdcache.torch._epoch_log import EpochLog
-
-        kind = type(dataset), _length(dataset)
-        number, end = self._latest.get(kind, (-1, None))
-        if end:
-            end()
+    def begin(self, loader: Any) -> OpenEpoch:
+        """A script that breaks off an epoch ends it by beginning the next."""
+        kind = type(loader.dataset), (length := _length(loader.dataset))
+        if before := self._latest.get(kind):
+            before.end()
             self._on_later_epoch()
-        self._latest[kind] = number + 1, (end := functools.partial(EpochLog().finish, number + 1))
-        return end
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        number, size = before.number + 1 if before else 0, size if type(size) is int else 1
+        self._latest[kind] = epoch = OpenEpoch(number, size, length)
+        return epoch
 
     def finish(self) -> None:
-        for _, end in self._latest.values():
-            end()
+        for epoch in self._latest.values():
+            epoch.end()
 
 
 def _length(dataset: Any) -> int | None:

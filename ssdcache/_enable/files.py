@@ -35,6 +35,7 @@ def _patch_os(os: Any) -> None:
     for name in ("chdir", "fchdir"):
         patches.wrap(os, name, _chdir)
     patches.wrap(os, "fstat", _fstat)
+    patches.wrap(os, "stat", _stat)
 
 
 def _patch_pathlib(pathlib: Any) -> None:
@@ -159,6 +160,14 @@ def _fstat(real: Any) -> Any:
         return status
 
     return fstat
+
+
+def _stat(real: Any) -> Any:
+    def stat(path: Any, *, dir_fd: Any = None, follow_symlinks: Any = True) -> Any:
+        status = real(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
+        return os.fstat(path) if type(path) is int else status
+
+    return stat
 
 
 def _status_of_the_source(path: bytes, version: int) -> os.stat_result | None:

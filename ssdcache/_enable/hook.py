@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ssdcache._runtime import Runtime
 
 _AT_FDCWD = -100
-_COUNTS = 5
+_COUNTS = 6
 
 os.register_at_fork(before=loops.hook_end_batch, after_in_child=loops.hook_after_fork)
 
@@ -139,5 +139,5 @@ def _offsets() -> tuple[int, ...]:
     from ssdcache._run import counters as c
     from ssdcache._run.memory import offset_of
 
-    counts = c.HITS, c.MISSES, c.BYTES_READ, c.BYTES_MISSED, c.SOURCE_WAIT
+    counts = c.HITS, c.MISSES, c.BYTES_READ, c.BYTES_MISSED, c.BYTES_FETCHED, c.SOURCE_WAIT
     return offset_of("state"), *map(c.shared_offset, counts)

@@ -75,17 +75,14 @@ def _working(real: Any) -> Any:
 def _new_pass(real: Any) -> Any:
     def __iter__(self: Any) -> Any:
         current = None if state.spy else state.current
+        if not (current and current.cache):
+            return real(self)
         is_ours = hasattr(self, "_resumable")  # which has checked, and logs its epochs
-        end = (
-            current.epochs.begin(self.dataset)
-            if current and current.cache and not is_ours
-            else None
-        )
-        if current:
-            current.begin_pass(is_checked=is_ours)
+        epoch = None if is_ours else current.epochs.begin(self)
+        current.begin_pass(is_checked=is_ours)
         iterator = real(self)
-        if end and hasattr(iterator, "__dict__"):
-            iterator._ssdcache_end = end
+        if epoch and hasattr(iterator, "__dict__"):
+            iterator._ssdcache_epoch = epoch
         return iterator
 
     return __iter__
@@ -93,11 +90,15 @@ def _new_pass(real: Any) -> Any:
 
 def _next(real: Any) -> Any:
     def __next__(self: Any) -> Any:
-        try:
+        if not (epoch := vars(self).get("_ssdcache_epoch")):
             return real(self)
+        try:
+            batch = real(self)
         except StopIteration:
-            vars(self).pop("_ssdcache_end", bool)()
+            epoch.end()
             raise
+        epoch.batches += 1
+        return batch
 
     return __next__
 

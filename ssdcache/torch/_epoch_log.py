@@ -2,8 +2,9 @@
 
 import time
 
+from ssdcache._run.counters import BYTES_MISSED
 from ssdcache._run.epochs import Epoch
-from ssdcache._runtime import trainers
+from ssdcache._runtime import Runtime, trainers
 
 
 class EpochLog:
@@ -11,7 +12,7 @@ class EpochLog:
 
     def __init__(self) -> None:
         self._began = time.monotonic()
-        self._before = {runtime: runtime.stats() for runtime in trainers()}
+        self._before = {runtime: _totals(runtime) for runtime in trainers()}
 
     def has_reads(self) -> bool:
         return any(
@@ -20,13 +21,22 @@ class EpochLog:
             for name in ("hits", "misses")
         )
 
-    def finish(self, number: int) -> None:
+    def finish(self, number: int, samples: int | None = None) -> None:
+        """A sample is a file, unless `samples` counts them. Then their hits go by the bytes."""
         seconds = time.monotonic() - self._began
         for runtime, before in self._before.items():
-            change = {name: value - before[name] for name, value in runtime.stats().items()}
-            hits, samples = int(change["hits"]), int(change["hits"] + change["misses"])
-            if samples and runtime.monitor:
+            totals = _totals(runtime)
+            change = {name: value - before[name] for name, value in totals.items()}
+            hits, count = int(change["hits"]), int(change["hits"] + change["misses"])
+            if samples is not None and totals["bytes_read"]:
+                missed = min(1, change["bytes_missed"] / max(1, change["bytes_read"]))
+                hits, count = round(samples * (1 - missed)), samples
+            if count and runtime.monitor:
                 name = ", ".join(runtime.monitor.datasets) or "the data"
                 waits = change["source_wait_s"], change["ssd_wait_s"]
-                runtime.monitor.tick(Epoch(name, number, samples, hits, seconds, *waits))
+                runtime.monitor.tick(Epoch(name, number, count, hits, seconds, *waits))
         self._before = {}
+
+
+def _totals(runtime: Runtime) -> dict[str, float]:
+    return runtime.stats() | {"bytes_missed": runtime.counters.total(BYTES_MISSED)}

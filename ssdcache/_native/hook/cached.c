@@ -76,7 +76,7 @@ int find_whole(const Setup *in, const uint8_t key[KEY], int64_t patience, Row *r
         int is_coming = row->claimant && waited < patience && waited >= 0 &&
                         now() / (1000 * MS) - row->claimed < 5 && !kill(row->claimant, 0);
         if (!is_coming) {
-            if (waited) count_bytes(in, 0, 1, waited);
+            if (waited) count_bytes(in, 0, PREFETCHED, waited);
             return row->kind != ABSENT;
         }
         usleep(LEAST(1000 + waited / 4000, 20000));

@@ -21,7 +21,7 @@ void adopt_copy(int descriptor, File *file, Holding holding) {
 static int whole_copy(const Setup *in, File *file, Holding *holding, int *is_first_use) {
     int copy = file->size <= LARGEST_PACKED ? copy_to_memory(in, file, is_first_use) : -1;
     *holding = copy < 0 ? LOCAL : IN_MEMORY;
-    if (copy >= 0) return count_bytes(in, file->size, *is_first_use, 0), copy;
+    if (copy >= 0) return count_bytes(in, file->size, *is_first_use ? PREFETCHED : CACHED, 0), copy;
     if ((copy = open_checked(in, file, 0, file->part_count, CHECKED_FOR_A_COPY)) < 0) return -1;
     int is_whole = lseek(copy, 0, SEEK_END) == file->size && !lseek(copy, 0, SEEK_SET);
     for (int64_t number = 0; number < file->part_count; number++)

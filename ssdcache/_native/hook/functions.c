@@ -20,6 +20,8 @@ static int call_for_the_filler(void *nothing) {
     return result ? 0 : -1; /* as for a signal's handler, whose exception it is */
 }
 
+int can_ask_python(void) { return Py_IsInitialized(); }
+
 void ask_for_the_filler(void) { Py_AddPendingCall(call_for_the_filler, NULL); }
 
 /* Only the dry run comes here. It is a copy of the process, and is ended if it hangs. */
@@ -97,10 +99,10 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
     unsigned long long mounts;
     int is_immutable, run;
     PyObject *starter;
-    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnn)O", &roots, &roots_size, &excluded,
+    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnnn)O", &roots, &roots_size, &excluded,
                           &excluded_size, &cache, &filler, &unserved, &watchers, &pins, &board_path,
                           &marks_path, &began, &booted, &mounts, &is_immutable, &run, &places[0], &places[1],
-                          &places[2], &places[3], &places[4], &places[5], &starter))
+                          &places[2], &places[3], &places[4], &places[5], &places[6], &starter))
         return NULL;
     Setup *new = calloc(1, sizeof *new);
     if (!new || !prepare_once() || !share_file(board, BOARD_SIZE, board_path) ||

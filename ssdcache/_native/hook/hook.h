@@ -41,7 +41,7 @@ enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
 enum { OWED_SHARE = 4, UNREAD_SHARE_LATER = 11, ALWAYS_WHOLE = 128 << 10 };
 /* As in _run/state.py and _run/counters.py. */
 enum { RUN_STARTED, RUN_SINCE, RUN_CLOSED };
-enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, SOURCE_WAIT, COUNTS };
+enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, BYTES_FETCHED, SOURCE_WAIT, COUNTS };
 
 typedef _Atomic int64_t Word;
 
@@ -153,7 +153,8 @@ int copy_to_memory(const Setup *, File *, int *is_first_use);
 int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t budget);
 
 /* notes.c */
-void count_bytes(const Setup *, int64_t size, int is_from_source, int64_t waited);
+typedef enum { CACHED, PREFETCHED, UNCACHED } Origin;
+void count_bytes(const Setup *, int64_t size, Origin, int64_t waited);
 void count_file(const Setup *, int is_miss);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);
 void note_status(const Setup *, const char *name, uint64_t version, const struct stat *);
@@ -211,6 +212,7 @@ extern const Hook path_hooks[], stat_hooks[], open_hooks[], read_hooks[], stream
 extern const Hook change_hooks[], lock_hooks[], mapping_hooks[], wait_hooks[];
 extern const void *in_the_interpreter; /* an address */
 void hook_new_libraries(void);
+int can_ask_python(void);
 void ask_for_the_filler(void);
 int ask_the_spy(const char *name, char stand_in[PATH_MAX]);
 

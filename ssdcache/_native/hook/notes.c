@@ -18,17 +18,20 @@ static _Atomic uint64_t used_packs[PACKS];
 
 static int has_run(const Setup *in) { return in->run && !in->run[RUN_CLOSED]; }
 
-void count_bytes(const Setup *in, int64_t size, int is_from_source, int64_t waited) {
+void count_bytes(const Setup *in, int64_t size, Origin origin, int64_t waited) {
     int in_run = has_run(in);
     read_here += size;
     if (is_dry_run) return;
     board[ALL_READ] += size;
-    if (is_from_source) board[ALL_MISSED] += size;
+    if (origin == UNCACHED) board[ALL_MISSED] += size;
     *(in_run ? in->counts[BYTES_READ] : &board[READ_BYTES]) += size;
     /* What the filler has fetched came from the source too, though a reader finds it on the SSD. */
-    int64_t missed = is_from_source ? size : LEAST(size, MOST(0, board[FETCHED] - board[CHARGED]));
-    if (missed) board[CHARGED] += missed;
+    int64_t missed = origin == CACHED ? LEAST(size, MOST(0, board[FETCHED] - board[CHARGED])) : size;
     if (missed) *(in_run ? in->counts[BYTES_MISSED] : &board[SOURCE_BYTES]) += missed;
+    if (missed && origin != PREFETCHED) {
+        board[CHARGED] += missed;
+        if (in_run) *in->counts[BYTES_FETCHED] += missed;
+    }
     if (waited < A_WAIT) return;
     int64_t time = now(), since_the_last = time - atomic_exchange(&board[BUSY_AT], time);
     waited = MOST(0, LEAST(waited, since_the_last)); /* waits that overlap count once */
@@ -45,7 +48,7 @@ int take_listener(void) { return atomic_exchange(&listener, -1); }
 static int listen_for_the_filler(const struct sockaddr_un *address) {
     int64_t before = board[STARTED_AT];
     if (now() - before < START_AGAIN_AFTER) return usleep(200), 1; /* another is doing so */
-    if (board[STARTS] >= MOST_STARTS) return 0;
+    if (board[STARTS] >= MOST_STARTS || !can_ask_python()) return 0;
     if (!atomic_compare_exchange_strong(&board[STARTED_AT], &before, now())) return usleep(200), 1;
     board[STARTS]++;
     int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);

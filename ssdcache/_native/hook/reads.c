@@ -22,7 +22,7 @@ static File *servable(const Setup *in, int descriptor, File **other) {
 /* Count a call that was left to the descriptor. A copy in memory was counted when it was made. */
 static ssize_t passed(const Setup *in, File *file, ssize_t size) {
     if (in && file && size > 0 && file->holding != IN_MEMORY)
-        count_bytes(in, size, file->holding == SOURCE, 0);
+        count_bytes(in, size, file->holding == SOURCE ? UNCACHED : CACHED, 0);
     let_go(file);
     return size;
 }
@@ -37,7 +37,7 @@ static ssize_t serve(const Setup *in, File *file, int descriptor, char *into, si
         char *bytes = into + (position - at);
         end = LEAST(end, stop);
         if (is_there && read_unit(in, file, &unit, bytes, position, end)) {
-            count_bytes(in, end - position, unit.is_first_use, 0);
+            count_bytes(in, end - position, unit.is_first_use ? PREFETCHED : CACHED, 0);
             position = end;
             continue;
         }
@@ -46,7 +46,7 @@ static ssize_t serve(const Setup *in, File *file, int descriptor, char *into, si
         ssize_t got = pread(descriptor, bytes, end - position, position);
         if (got < 0 && position == at) return -1;
         if (got <= 0) break;
-        count_bytes(in, got, 1, now() - began);
+        count_bytes(in, got, UNCACHED, now() - began);
         note_fetched(in, file, position, got);
         position += got;
     }

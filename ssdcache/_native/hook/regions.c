@@ -77,10 +77,9 @@ int64_t scan(const Setup *in, Mapping *mapping, int64_t from, int64_t count, int
         if (more <= 0) continue;
         stretch->pages = touched;
         int64_t size = more * LEAST(step, count - done);
-        int is_missed = !stretch->is_moved || mapping->is_first_use;
-        count_bytes(in, size, is_missed, 0);
+        count_bytes(in, size, !stretch->is_moved ? UNCACHED : mapping->is_first_use ? PREFETCHED : CACHED, 0);
         /* One touch of a local file may map 2 MiB of it, which must not pay for guesses. */
-        if (!is_missed && !is_dry_run) board[ALL_READ] -= size;
+        if (stretch->is_moved && !is_dry_run) board[ALL_READ] -= size;
         if (stretch->is_moved) continue;
         fetched += more;
         if (!mapping->is_given_back) note_fetched(in, file, start, more);
