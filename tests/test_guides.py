@@ -174,7 +174,7 @@ def test_a_first_slurm_job(root, public):
         assert f"SSD: {cluster.scratch}" in shell(doctor, public, env)[0]
         shell("sbatch --wait job.sh", public, env)
         output = next(public.glob("slurm-*.out")).read_text()
-        assert sorted(re.findall(r"ssdcache: (\w+): 160 files read", output)) == [*cluster.disks]
+        assert sorted(re.findall(r"ssdcache: (\w+): read [\d.]+ kB", output)) == [*cluster.disks]
         assert output.count(f": {cluster.scratch}: ") == 2
         assert all(list(disk.rglob("*.pack")) for disk in cluster.disks.values())
         assert shell(look, public, env)[0].count("No live jobs") == 2

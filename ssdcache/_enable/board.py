@@ -22,7 +22,7 @@ LENT = 12  #: the descriptors that are on their way to the filler
 FETCHED = 13  #: the bytes that the filler has read from the source
 ALL_MISSED = 15  #: of ALL_READ, those that readers took from the source themselves
 LATER_EPOCHS = 16  #: it changes when a loader begins an epoch that is not its first
-_SIZE = 4096
+_SIZE = 4096 + (8 << 15)  # the hook's tallies of parts follow
 
 LISTENER = 3  #: the filler's descriptor of its socket
 

@@ -2,7 +2,7 @@
 #include "../module.h"
 #include "hook.h"
 
-enum { BOARD_SIZE = 4096, RUN_SIZE = 512 << 10 /* enough for its state and counters */ };
+enum { BOARD_SIZE = (TALLIES_AT + TALLIES) * sizeof(Word), RUN_SIZE = 512 << 10 /* enough for its state and counters */ };
 
 const Setup *_Atomic setup;
 const void *in_the_interpreter;

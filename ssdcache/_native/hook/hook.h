@@ -36,6 +36,7 @@ enum { PART_SIZE = 4 * MIB, LARGEST_PACKED = 8 * MIB, SLICE = 16 << 10 };
 enum { READ_BYTES, SOURCE_BYTES, WAITED, BUSY_AT, FILLED, WRITING_UNTIL, IS_OWED, STARTED_AT, STARTS,
        UNSERVED, LARGEST_UNSERVED, ALL_READ, LENT, FETCHED, CHARGED, ALL_MISSED,
        LATER_EPOCHS };
+enum { TALLIES_AT = 512, TALLIES = 1 << 15 }; /* the rest of the board */
 enum { USED = 1, MISSED = 2, OWED = 4, NEEDS_A_FILE = 8, UNCHECKED = 16, RELEASE = 32, STATUS = 128 };
 enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
 enum { OWED_SHARE = 4, UNREAD_SHARE_LATER = 11, ALWAYS_WHOLE = 128 << 10 };
@@ -89,7 +90,6 @@ typedef struct {
     Unit unit;                /* under `files_lock`, as is `missed_at` */
     int64_t missed_at;        /* when the index last had no row */
     uint64_t *_Atomic sums;   /* the unit's length, then a checksum for each slice */
-    _Atomic uint32_t fetched; /* the bytes that this process has had from the source */
     _Atomic uint8_t is_owed, is_checked;
 } Part;
 

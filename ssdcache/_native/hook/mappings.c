@@ -99,7 +99,7 @@ static void count_last(Mapping *mapping) {
     const Setup *in = setup;
     int64_t most = ALWAYS_SCANNED + MOST(0, now() - mapping->made_at) / MS * SCANNED_FOR_A_MS;
     int64_t step = (mapping->count + most - 1) / most, from = mapping->made_at / 1000 % step;
-    if (in && scan(in, mapping, from, mapping->count, step)) board[BUSY_AT] = now();
+    if (in && scan(in, mapping, from, mapping->count, step) && !is_dry_run) board[BUSY_AT] = now();
 }
 
 static int first_past(const char *at) {

@@ -159,15 +159,28 @@ void note_use(const Setup *in, File *file, uint64_t pack) {
     if (atomic_exchange(&used_packs[pack % PACKS], tag) != tag) note(in, file, USED, 0, -1);
 }
 
+/* Add to what the job's processes have had of a part from the source in this epoch, and return that.
+   A word has a tag and the amount. A part whose word another has taken starts again. */
+static int64_t tally(const File *file, int64_t number, int64_t more) {
+    const uint64_t most = (1 << 24) - 1;
+    uint64_t name[] = {file->inode, file->version, number, board[LATER_EPOCHS]};
+    uint64_t hash = xxh3(name, sizeof name), tag = hash & ~most, amount;
+    Word *word = &board[TALLIES_AT + hash % TALLIES];
+    int64_t before = *word;
+    do amount = LEAST(((before & ~most) == tag ? before & most : 0) + more, most);
+    while (!atomic_compare_exchange_weak(word, &before, tag | amount));
+    return amount;
+}
+
 /* A part is owed to the cache once the job has had a good share of it from the source. In a later
    epoch that is nearly all, so that the source sends at most a tenth more than without us. */
 void note_fetched(const Setup *in, File *file, int64_t position, int64_t size) {
-    for (int64_t stop = LEAST(position + size, file->size); position < stop;) {
+    for (int64_t stop = LEAST(position + size, file->size); position < stop && !is_dry_run;) {
         int64_t number = position / PART_SIZE, end = LEAST((number + 1) * PART_SIZE, file->size);
         int64_t length = end - number * PART_SIZE, more = LEAST(end, stop) - position;
         int64_t enough = board[LATER_EPOCHS] ? length - length / UNREAD_SHARE_LATER : length / OWED_SHARE;
         Part *part = &file->parts[number];
-        if (!part->is_owed && ((part->fetched += more) >= enough || file->size <= ALWAYS_WHOLE) &&
+        if (!part->is_owed && (file->size <= ALWAYS_WHOLE || tally(file, number, more) >= enough) &&
             !atomic_exchange(&part->is_owed, 1))
             note(in, file, OWED, number, -1);
         position = end;
