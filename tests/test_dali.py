@@ -140,7 +140,8 @@ def test_flowers_decode_the_same_and_only_the_first_epoch_reaches_the_source(
     assert batches(ours, 10) == expected
     assert source.counters()["opens"] == 100
     assert batches(ours, 10) == expected
-    assert not any(source.counters().values())
+    sent = source.counters()
+    assert sent.pop("lookups") < 2 * 110 and not any(sent.values())  # the checks of each pass
     pids = [os.getpid(), *(one.pid for one in started_here())]
     maps = "".join(Path(f"/proc/{pid}/maps").read_text() for pid in pids).splitlines()
     assert any(str(cache_dir) in line and ".pack" in line for line in maps) != dont_use_mmap

@@ -30,9 +30,18 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 # A training script that knows nothing of ssdcache, and starts quickly.
 TWO_EPOCHS = """
-import pathlib
-for path in 2 * sorted(pathlib.Path({root!r}).rglob("*.jpg")):
-    path.read_bytes()
+import pathlib, torch
+paths = sorted(pathlib.Path({root!r}).rglob("*.jpg"))
+
+class Files:
+    def __len__(self):
+        return len(paths)
+
+    def __getitem__(self, index):
+        return len(paths[index].read_bytes())
+
+for _ in range(2):
+    list(torch.utils.data.DataLoader(Files(), 8))
 """
 
 

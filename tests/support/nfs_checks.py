@@ -346,6 +346,7 @@ def an_unchanged_script_opens_the_checkpoint_that_another_node_has_just_saved(ex
 @check
 def a_folder_can_be_removed_while_its_files_are_being_cached(export, nfs):
     write(export, {"shards/0": bytes(40 << 20), "kept": b"kept" * (3 << 20)})
+    export.chmod(0o777), (export / "shards").chmod(0o777)
     with enable(nfs):
         with open(nfs / "shards/0", "rb") as file:
             file.read(2 << 20)

@@ -110,6 +110,9 @@ static int our_fclose(FILE *stream) { return track(stream->_fileno, NULL), fclos
 int duplicated(int descriptor, int copy) {
     if (copy >= 0 && (is_tracked(descriptor) || is_tracked(copy))) {
         File *file = tracked(descriptor, NULL);
+        /* It may be the file that this number had before, opened again, as in the dry run. */
+        if (!file && (fcntl(copy, F_GETFL) & (O_ACCMODE | O_DIRECT | O_PATH)) == O_RDONLY)
+            file = tracked(copy, NULL);
         track(copy, file);
         let_go(file);
     }

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 #include <link.h>
+#include <sys/auxv.h>
 
 enum { MOST_HOOKS = 128 };
 
@@ -75,7 +76,9 @@ static void put(const Library *library, void **slot, void *ours) {
 
 /* The loader has made most addresses in the dynamic section absolute, but not on every system. */
 static void *address_in(const Library *library, ElfW(Addr) address) {
-    return (void *)(address < library->base ? library->base + address : address);
+    if (segment(library, PT_LOAD, (void *)address)) return (void *)address;
+    address += library->base;
+    return segment(library, PT_LOAD, (void *)address) ? (void *)address : NULL;
 }
 
 /* The interpreter names files only through Python's functions, which _enable/files.py replaces. */
@@ -96,6 +99,7 @@ static void patch(const Library *library) {
     if (!value[DT_SYMTAB] || !value[DT_STRTAB] || segment(library, PT_LOAD, patch)) return;
     const ElfW(Sym) *symbols = address_in(library, value[DT_SYMTAB]);
     const char *names = address_in(library, value[DT_STRTAB]);
+    if (!symbols || !names) return;
     if (value[DT_SONAME] && strstr(names + value[DT_SONAME], "san.so")) return; /* a sanitizer */
     int is_python = segment(library, PT_LOAD, in_the_interpreter) != NULL;
     int is_cffi = strstr(library->name, "_cffi_backend") != NULL;
@@ -103,7 +107,7 @@ static void patch(const Library *library) {
                               {value[DT_RELA], value[DT_RELASZ], relative}};
     for (int table = 0; table < 2; table++) {
         const ElfW(Rela) *rows = address_in(library, tables[table][0]);
-        for (size_t at = tables[table][2]; at < tables[table][1] / sizeof *rows; at++) {
+        for (size_t at = tables[table][2]; rows && at < tables[table][1] / sizeof *rows; at++) {
             const ElfW(Sym) *symbol = &symbols[ELF64_R_SYM(rows[at].r_info)];
             const uint8_t *name = (const uint8_t *)names + symbol->st_name;
             if (symbol->st_shndx != SHN_UNDEF || !*name || !begins_a_hook[name[0]][name[1]]) continue;
@@ -145,7 +149,8 @@ void hook_new_libraries(void) {
     dl_iterate_phdr(add, &census);
     for (size_t at = 0; at < census.count; at++) {
         Library *library = &census.libraries[at];
-        if (!library->name || is_among(old, library)) continue;
+        int is_the_kernels = (uintptr_t)library->headers - getauxval(AT_SYSINFO_EHDR) < (uintptr_t)getpagesize();
+        if (!library->name || is_the_kernels || is_among(old, library)) continue;
         void *handle = dlopen(*library->name ? library->name : NULL, RTLD_LAZY | RTLD_NOLOAD);
         struct link_map *map;
         if (handle && !dlinfo(handle, RTLD_DI_LINKMAP, &map) && map->l_addr == library->base)
