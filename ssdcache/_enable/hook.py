@@ -53,6 +53,7 @@ class Hook:
     will_change = staticmethod(loops.hook_will_change)
     set_loading = staticmethod(loops.hook_loading)
     end_batch = staticmethod(loops.hook_end_batch)
+    has_files = staticmethod(loops.hook_has_files)
     is_locked = staticmethod(loops.hook_is_locked)
     count = staticmethod(loops.hook_count)
     stop = staticmethod(loops.hook_stop)

@@ -114,11 +114,11 @@ def _start(real: Any) -> Any:
 
 def _begin(real: Any) -> Any:
     def __init__(self: Any, *arguments: Any, **options: Any) -> None:
-        from ssdcache._cache import runtime_of
-
         real(self, *arguments, **options)
-        if state.current and self._num_workers and not state.spy and (cache := state.current.cache):
-            runtime_of(cache).helper.start()  # it gets ready while the workers are being forked
+        current = state.current if self._num_workers and not state.spy else None
+        # A dataset that keeps its files open will hardly need the helper.
+        if current and current.cache and not current.hook.has_files():
+            current.runtime.helper.start()  # it gets ready while the workers are being forked
 
     return __init__
 

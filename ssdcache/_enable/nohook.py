@@ -117,6 +117,9 @@ class NoHook:
         for descriptor in () if self._is_immutable else list(_copies):
             _become_the_source(descriptor)
 
+    def has_files(self) -> bool:
+        return False
+
     def is_locked(self, path: bytes, version: int) -> bool:
         return False
 

@@ -96,6 +96,9 @@ def hook_loading(this_thread: bool, this_process: bool, /) -> None:
 def hook_end_batch() -> None:
     """Give the source's own descriptor for each copy that this thread still has open."""
 
+def hook_has_files() -> bool:
+    """Tell whether this process has a file under a root open or mapped."""
+
 def hook_is_locked(path: bytes, version: int, /) -> bool:
     """Tell whether this process may hold a POSIX lock on a file, which a fetch would end."""
 

@@ -10,24 +10,32 @@ import time
 
 from ssdcache._base.notices import Notice
 from ssdcache._base.settings import resolve_settings
-from ssdcache._enable.board import LISTENER, Board, Place
+from ssdcache._enable.board import IS_OWED, LISTENER, Board, Place
 from ssdcache._enable.job import Job, Plan
 
 _TICK = 0.05  # seconds
+_HEAD_START = 0.6  # seconds for the job's first reads, before our imports take a core from them
 
 
 def main() -> None:
-    os.closerange(LISTENER + 1, os.sysconf("SC_OPEN_MAX"))  # the script's, before the slow imports
+    os.closerange(LISTENER + 1, os.sysconf("SC_OPEN_MAX"))  # the script's
+    plan, place = Plan.parse(sys.argv[1]), Place(*json.loads(sys.argv[2]))
+    job = Job(plan)
+    board = Board(job.folder, place)
+    words, deadline = board.words(), time.monotonic() + _HEAD_START
+    while not words[IS_OWED] and time.monotonic() < deadline:
+        time.sleep(_TICK / 10)
+    if os.path.exists(board.path):
+        _serve(plan, place, job, board, words)
+
+
+def _serve(plan: Plan, place: Place, job: Job, board: Board, words: "memoryview[int]") -> None:
     from ssdcache._enable.fill.keeper import Keeper
     from ssdcache._enable.fill.record import Record
     from ssdcache._enable.fill.server import Server
     from ssdcache._store import layout
     from ssdcache._store.store import Store
 
-    plan, place = Plan.parse(sys.argv[1]), Place(*json.loads(sys.argv[2]))
-    job = Job(plan)
-    board, run = Board(job.folder, place), layout.new_id()
-    words = board.words()
     job.check_folder()
 
     def warn(kind: Notice, text: str) -> None:
@@ -41,7 +49,7 @@ def main() -> None:
     threading.excepthook = lambda failure: give_up(failure.exc_value)
     sys.excepthook = lambda _, error, __: give_up(error)
     settings = dataclasses.replace(resolve_settings(place.directory), max_size=place.max_size)
-    store = Store(dataclasses.replace(settings, mmap=False), warn, run)
+    store = Store(dataclasses.replace(settings, mmap=False), warn, run := layout.new_id())
     store.locks.hold(run)
     keeper, record = Keeper(store, words), Record(job, plan, store, words)
     server = Server(job, keeper, words)

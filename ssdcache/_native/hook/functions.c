@@ -162,6 +162,12 @@ static PyObject *hook_end_batch(PyObject *module, PyObject *nothing) {
     Py_RETURN_NONE;
 }
 
+static PyObject *hook_has_files(PyObject *module, PyObject *nothing) {
+    int has_one = has_mappings();
+    for (int descriptor = highest_tracked(); descriptor >= 0; descriptor--) has_one |= is_tracked(descriptor);
+    return PyBool_FromLong(has_one);
+}
+
 static PyObject *hook_is_locked(PyObject *module, PyObject *arguments) {
     const char *path;
     unsigned long long version;
@@ -254,6 +260,7 @@ PyMethodDef hook_functions[] = {
     {"hook_libraries", hook_libraries, METH_NOARGS},
     {"hook_loading", hook_loading, METH_VARARGS},
     {"hook_end_batch", hook_end_batch, METH_NOARGS},
+    {"hook_has_files", hook_has_files, METH_NOARGS},
     {"hook_is_locked", hook_is_locked, METH_VARARGS},
     {"hook_dry_run", hook_dry_run, METH_O},
     {"hook_open", hook_open, METH_VARARGS},

@@ -198,6 +198,7 @@ void note_suffix(const char *name);
 void move_back_written(void);
 void announce_write(const Setup *, dev_t, ino_t);
 void look_for_writes(int most);
+int has_mappings(void);
 void count_mappings(void);
 void drop_mappings(void);
 void mappings_before_fork(void), mappings_in_parent(void), mappings_in_child(void);

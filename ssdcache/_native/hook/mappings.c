@@ -140,6 +140,8 @@ static void forget(void *at, size_t size, Fate fate) {
 
 void drop_mappings(void) { forget(NULL, INTPTR_MAX, REMAPPED); }
 
+int has_mappings(void) { return mapping_count > 0; }
+
 void count_mappings(void) {
     if (!mapping_count || !lock()) return;
     for (int place = 0; place < mapping_count; place++) count_last(mappings[place]);

@@ -9,7 +9,7 @@
 enum { PACKS = 1 << 10, MOST_STARTS = 4, ALWAYS_NAMED = 64, BACKLOG = 4096 };
 #define START_AGAIN_AFTER (2000 * MS)
 #define A_WAIT (MS / 20) /* anything shorter came from the page cache */
-#define RELEASED_WITHIN 2000 /* ms */
+#define RELEASED_WITHIN 3000 /* ms */
 
 Word *board;
 _Atomic int64_t read_here;
@@ -121,8 +121,9 @@ void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
 
 /* Have the filler close a file. NFS keeps one that is deleted while open, and so its folder too. */
 void take_back(const Setup *in, const char *path, int is_for_good) {
-    if (is_inode_marked(LENT_OUT, xxh3(path, strlen(path)), 0))
-        send_note(in, &(File){.path = (char *)path}, RELEASE, is_for_good, -1, NULL);
+    if (!is_inode_marked(LENT_OUT, xxh3(path, strlen(path)), 0)) return;
+    board[IS_OWED] = 1; /* or a filler that is starting would take its time */
+    send_note(in, &(File){.path = (char *)path}, RELEASE, is_for_good, -1, NULL);
 }
 
 void note_status(const Setup *in, const char *name, uint64_t version, const struct stat *status) {
