@@ -2,6 +2,8 @@
 #include "../module.h"
 #include "hook.h"
 
+#include <sys/syscall.h>
+
 enum { BOARD_SIZE = (TALLIES_AT + TALLIES) * sizeof(Word), RUN_SIZE = 512 << 10 /* enough for its state and counters */ };
 
 const Setup *_Atomic setup;
@@ -58,10 +60,11 @@ static void in_child(void) {
     if (listener >= 0) close(listener);
 }
 
-/* Shared memory keeps its address, so that a thread that is using it never finds it gone. */
+/* Shared memory keeps its address, so that a thread that is using it never finds it gone. The
+   thread sanitizer would take the C library's `mmap` for a write. */
 static int share(void *at, size_t size, int descriptor) {
     int flags = MAP_FIXED | (descriptor < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED);
-    return mmap(at, size, PROT_READ | PROT_WRITE, flags, descriptor, 0) == at;
+    return syscall(SYS_mmap, at, size, PROT_READ | PROT_WRITE, flags, descriptor, 0L) == (long)at;
 }
 
 static int share_file(void *at, size_t size, const char *path) {
