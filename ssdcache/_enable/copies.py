@@ -7,7 +7,7 @@ import io
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ssdcache._enable import state
@@ -27,7 +27,7 @@ _ANSWERS = {
 _numbers = itertools.count()
 
 
-class _Contents(NamedTuple):
+class Contents(NamedTuple):
     path: bytes  #: with its folder's links resolved
     data: Any
     version: int
@@ -57,7 +57,7 @@ def in_outage(current: state.State, path: str, code: int) -> int | None:
                 if request.data is None:
                     return os.open(runtime.local_files.paths([ref])[0], os.O_RDONLY)
                 reader.count([request])
-                contents = _Contents(ref.location, request.data, request.entry.version)
+                contents = Contents(ref.location, request.data, request.entry.version)
                 return _descriptor(current, contents)
     return None
 
@@ -118,7 +118,7 @@ def _is_in_an_archive(folder: str) -> bool:
     return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
-def _small(current: state.State, path: str, most: int) -> _Contents | None:
+def _small(current: state.State, path: str, most: int) -> Contents | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
     from ssdcache._fetch.files import ALWAYS_WHOLE, open_request
     from ssdcache._run.counters import Tally
@@ -133,7 +133,7 @@ def _small(current: state.State, path: str, most: int) -> _Contents | None:
         if entry.kind != PACKED or runtime.state.freshness().holds(entry):
             return None
     elif (data := reader.read_if_hit(ref)) is not None:
-        return _Contents(ref.location, data, entry.version)
+        return Contents(ref.location, data, entry.version)
     request = open_request(reader, ref)
     request.whole_up_to = min(request.whole_up_to, most)
     with reader.timed(Tally()):
@@ -141,19 +141,23 @@ def _small(current: state.State, path: str, most: int) -> _Contents | None:
     if request.data is None:
         return None
     reader.count([request])
-    return _Contents(ref.location, request.data, request.entry.version)
+    return Contents(ref.location, request.data, request.entry.version)
 
 
-def _descriptor(current: state.State, contents: _Contents | None) -> int | None:
-    from ssdcache._base import libc
-
+def _descriptor(current: state.State, contents: Contents | None) -> int | None:
     if not contents or current.may_be_written(contents.version):
         return None
-    with io.FileIO(libc.anonymous_file(_TITLE), "w") as memory:
-        if memory.write(contents.data) != len(contents.data):
-            return None
+    return descriptor_of(contents, current.hook.adopt_copy)
+
+
+def descriptor_of(contents: Contents, adopt: Callable[[int, bytes, int, int], None]) -> int:
+    from ssdcache._base import libc
+
+    with io.BufferedWriter(io.FileIO(libc.anonymous_file(_TITLE), "w")) as memory:
+        memory.write(contents.data)
+        memory.flush()
         copy = os.open(f"/proc/self/fd/{memory.fileno()}", os.O_RDONLY)
-        current.hook.adopt_copy(copy, contents.path, len(contents.data), contents.version)
+        adopt(copy, contents.path, len(contents.data), contents.version)
     return copy
 
 

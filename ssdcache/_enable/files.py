@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ssdcache import _native
-from ssdcache._enable import copies, patches, state
+from ssdcache._enable import copies, patches, sample_file, state
 
 _READING = frozenset(("r", "rb", "br", "rt", "tr"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -23,6 +23,7 @@ _CHANGES = {
 
 
 def install() -> None:
+    state.give_descriptors = sample_file.give_descriptors
     patches.when_imported("io", lambda io: patches.wrap(io, "open", _open, builtins))
     patches.when_imported("os", _patch_os)
     patches.when_imported("pathlib", _patch_pathlib)
@@ -70,15 +71,28 @@ def _open(real: Any) -> Any:
             return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
         if isinstance(mode, str) and not _is_the_caches_own():
             if opener is None and (path := state.locate(file)):
+                text = encoding, errors, newline
+                is_usual = mode in _READING and buffering == -1 and closefd is True
+                if is_usual and (opened := _in_memory(path, file, mode, text)):
+                    return opened
                 opener = functools.partial(_descriptor, path)
                 if not _native.IS_USED and mode in _READING and not state.spy:
-                    opened = real(file, mode, buffering, encoding, errors, newline, closefd, opener)
+                    opened = real(file, mode, buffering, *text, closefd, opener)
                     return _without_hook(opened, path, newline)
             elif not set(mode).isdisjoint("wax+"):
                 state.will_change(file, is_in_place=True)
         return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
 
     return open
+
+
+def _in_memory(path: str, name: Any, mode: str, text: tuple[Any, Any, Any]) -> Any:
+    is_valid = "b" not in mode or text == (None, None, None)
+    if not (is_valid and _native.IS_USED and state.is_in_sample()) or state.spy:
+        return None
+    if opened := sample_file.open_if_cached(path, name, mode, *text):
+        sys.audit("open", name, "r", os.O_RDONLY | os.O_CLOEXEC)
+    return opened
 
 
 def _descriptor(

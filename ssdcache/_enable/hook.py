@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _AT_FDCWD = -100
 _COUNTS = 6
 
-os.register_at_fork(before=loops.hook_end_batch, after_in_child=loops.hook_after_fork)
+os.register_at_fork(after_in_child=loops.hook_after_fork)
 
 
 def install() -> None:

@@ -31,6 +31,8 @@ outside: set[str] = set()
 spy: Callable[[str], str] | None = None
 #: This process does nothing but load samples, on any of its threads.
 is_worker = False
+#: Gives a descriptor to each file that a sample has left open in memory.
+give_descriptors: Callable[[], object] = bool
 
 
 class _Thread(threading.local):
@@ -70,7 +72,18 @@ def set_loading(is_loading: bool) -> None:
     if current:
         current.hook.set_loading(is_loading, is_worker)
         if not is_loading:
-            current.hook.end_batch()
+            end_batch()
+
+
+def end_batch() -> None:
+    """Replace the copies that this thread still has open, as also before a fork."""
+    if current and not spy:
+        with contextlib.suppress(OSError):
+            give_descriptors()
+        current.hook.end_batch()
+
+
+os.register_at_fork(before=end_batch)
 
 
 def locate(file: Any) -> str | None:
@@ -98,6 +111,7 @@ def will_change(file: Any, is_in_place: bool) -> None:
     """Say that the script is about to write to a file, or else to rename or delete it."""
     if current and current.job.is_usable and not spy and not this_thread.is_ours:
         with unpatched(), contextlib.suppress(OSError, ValueError, TypeError):
+            give_descriptors()
             current.hook.will_change(os.fsencode(file), is_in_place)
 
 

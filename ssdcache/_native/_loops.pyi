@@ -111,6 +111,12 @@ def hook_open(folder: int, path: bytes, flags: int, mode: int, /) -> int:
 def hook_fresh_copy(path: bytes, /) -> int:
     """Return a descriptor of a copy that needs no request to the source, or -1."""
 
+def hook_read(path: bytes, /) -> tuple[bytes, int] | None:
+    """Return the contents and version of a small file, if that needs no request to the source."""
+
+def hook_is_outdated(path: bytes, version: int, /) -> bool:
+    """Tell whether the job has changed a file since it had this version."""
+
 def hook_adopt_copy(descriptor: int, path: bytes, size: int, version: int, /) -> None: ...
 def hook_copy_of(descriptor: int, /) -> tuple[bytes, int] | None:
     """Return the path and version of the file that a descriptor is a copy of."""

@@ -63,6 +63,20 @@ int fresh_row(const Setup *in, const char *name, int64_t patience, Row *row) {
            (!in->run || row->kind == OVERFLOWED || pin_in_run(in, row->pack) || in->is_immutable);
 }
 
+/* Read all of a file whose row is fresh, if that is in a pack. */
+int read_packed(const Setup *in, const char *name, const Row *row, char *into) {
+    Unit unit;
+    int is_packed = row->kind == PACKED || row->kind == OVERFLOWED;
+    File *file = is_packed ? new_file(name, row->length, row->version) : NULL;
+    if (file) use_row(in, file, row);
+    int is_sound = file && find_unit(in, file, 0, 0, &unit) && unit.length == row->length &&
+                   read_unit(in, file, &unit, into, 0, row->length);
+    if (is_sound) count_bytes(in, row->length, unit.is_first_use ? PREFETCHED : CACHED, 0);
+    if (is_sound) count_file(in, unit.is_first_use);
+    let_go(file);
+    return is_sound;
+}
+
 /* Return a copy that needs no request to the source, or -1. */
 int fresh_copy(const Setup *in, const char *name, int flags, int64_t patience) {
     Row row;

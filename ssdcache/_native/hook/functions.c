@@ -241,6 +241,33 @@ static PyObject *hook_fresh_copy(PyObject *module, PyObject *arguments) {
     return PyLong_FromLong(descriptor);
 }
 
+static PyObject *hook_read(PyObject *module, PyObject *path) {
+    const Setup *in = setup;
+    const char *name = PyBytes_AsString(path);
+    Row row;
+    int is_there;
+    if (!name) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    is_there = in && fresh_row(in, name, 0, &row) && row.length && row.length <= MIB;
+    Py_END_ALLOW_THREADS
+    if (!is_there) Py_RETURN_NONE;
+    PyObject *bytes = PyBytes_FromStringAndSize(NULL, row.length);
+    if (!bytes) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    is_there = read_packed(in, name, &row, PyBytes_AS_STRING(bytes));
+    Py_END_ALLOW_THREADS
+    if (is_there) return Py_BuildValue("NK", bytes, (unsigned long long)row.version);
+    Py_DECREF(bytes);
+    Py_RETURN_NONE;
+}
+
+static PyObject *hook_is_outdated(PyObject *module, PyObject *arguments) {
+    const char *path;
+    unsigned long long version;
+    if (!PyArg_ParseTuple(arguments, "yK", &path, &version)) return NULL;
+    return PyBool_FromLong(setup && is_outdated(&(File){.path = (char *)path, .version = version}));
+}
+
 static PyObject *hook_copy_of(PyObject *module, PyObject *arguments) {
     int descriptor;
     if (!PyArg_ParseTuple(arguments, "i", &descriptor)) return NULL;
@@ -272,6 +299,8 @@ PyMethodDef hook_functions[] = {
     {"hook_count", hook_count, METH_NOARGS},
     {"hook_listener", hook_listener, METH_NOARGS},
     {"hook_fresh_copy", hook_fresh_copy, METH_VARARGS},
+    {"hook_read", hook_read, METH_O},
+    {"hook_is_outdated", hook_is_outdated, METH_VARARGS},
     {"hook_copy_of", hook_copy_of, METH_VARARGS},
     {"hook_copied", hook_copied, METH_NOARGS},
     {0}};

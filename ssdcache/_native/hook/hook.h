@@ -177,6 +177,7 @@ void will_change(int folder, const char *path, int is_in_place);
 extern pthread_mutex_t position_lock; /* held to move a copy's position, or to replace the copy */
 int fresh_row(const Setup *, const char *name, int64_t patience, Row *);
 int fresh_copy(const Setup *, const char *name, int flags, int64_t patience);
+int read_packed(const Setup *, const char *name, const Row *, char *into);
 void adopt_copy(int descriptor, File *, Holding);
 int open_same_version(const File *);
 int is_outdated(const File *copy);
