@@ -114,7 +114,7 @@ void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
         if (locks == FLOCKED) lent = reopen(descriptor, O_RDONLY | O_CLOEXEC);
     }
     if (lent >= 0) mark_inode(LENT_OUT, xxh3(file->path, strlen(file->path)), 0);
-    if (what & (OWED | NEEDS_A_FILE)) board[IS_OWED] = 1;
+    if (what == OWED || what == NEEDS_A_FILE) board[IS_OWED] = 1;
     if (!send_note(in, file, what, part, lent, NULL) && part < 0) file->noted &= ~what;
     if (lent >= 0 && lent != descriptor) close(lent);
 }
