@@ -110,7 +110,7 @@ class Hook:
                 ["sh", "-c", 'cd /; "$@" &', "sh", *command, json.dumps(self._place)],
                 {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
                 file_actions=[(os.POSIX_SPAWN_DUP2, listener, LISTENER), *nothing],
-                setsid=True,
+                setpgroup=0,  # out of reach of the terminal's signals
                 setsigmask=(),
             )
             os.waitpid(shell, 0)
