@@ -133,7 +133,9 @@ def _small(current: state.State, path: str, most: int) -> Contents | None:
         if entry.kind != PACKED or runtime.state.freshness().holds(entry):
             return None
     elif (data := reader.read_if_hit(ref)) is not None:
-        return Contents(ref.location, data, entry.version)
+        if reader.entry(ref).same_contents(entry):
+            return Contents(ref.location, data, entry.version)
+        reader.uncount(len(data))  # it has only just come, so its version is yet to be learned
     request = open_request(reader, ref)
     request.whole_up_to = min(request.whole_up_to, most)
     with reader.timed(Tally()):

@@ -180,7 +180,8 @@ class State:
         from ssdcache._source.base import ctime_in
 
         marks, began = self._marks(), self.plan.began - _CLOCK_TICK
-        return marks.has_version(version) or (bool(marks) and ctime_in(version, began) >= began)
+        is_recent = bool(marks) and (not version or ctime_in(version, began) >= began)
+        return is_recent or marks.has_version(version)
 
     def is_written(self, path: str) -> bool:
         marks = self._marks()

@@ -50,7 +50,7 @@ static int is_a_shard(const Row *row) {
 /* The job may be writing to it, under another name or through a descriptor that it has kept open. */
 static int may_be_written(const Setup *in, uint64_t version) {
     return is_inode_marked(OUTDATED, version, 0) ||
-           (marks[SLOTS] && has_changed_since(version, in->began - CLOCK_TICK));
+           (marks[SLOTS] && (!version || has_changed_since(version, in->began - CLOCK_TICK)));
 }
 
 /* Find a file's row, if the source need not be asked whether that still holds. */
