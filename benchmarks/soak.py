@@ -43,6 +43,7 @@ from tests.support.slowfs import slow_mount
 COUNT, MEMBERS, SIZE, READERS, CAP = 2400, 300, 20_000, 8, "48M"
 CLASSES, BATCH = 4, 120  # DALI's batch is large enough to be copied in two threads
 ARCHIVES = COUNT  # where their version is, among the files'
+SOURCE_ERRORS = COUNT + 1  # there too: it grows when they begin and when they end
 SCRIPT = """
 import json, mmap, sys, pathlib, torch
 from tests.support.files import contents_of, number_in
@@ -149,7 +150,9 @@ def _script_reader(root, number, counts, settled):
             log.seek(0)
             said = log.read()
         counts[3 * number + WRONG] += stale * ("Cannot reach" not in said)
-        if script.returncode not in (0, -signal.SIGKILL):
+        # A page of a mapping that the source fails to send is a bus error, as it is without us.
+        is_the_sources = settled[SOURCE_ERRORS] > oldest[SOURCE_ERRORS] and "Bus error" in said
+        if script.returncode not in (0, -signal.SIGKILL) and not is_the_sources:
             counts[3 * number + ERRORS] += 1
             print(f"reader {number}: {said[-2000:]}", flush=True)
 
@@ -275,9 +278,11 @@ class FuseFaults(Faults):
 
     def source_errors(self):
         code = self.pick.choice([errno.EIO, errno.ESTALE, errno.ETIMEDOUT])
+        self.settled[SOURCE_ERRORS] += 1
         self.mount.set(fail_every=3, fail_errno=code)
         self._pause()
         self.mount.set(fail_every=0)
+        self.settled[SOURCE_ERRORS] += 1
 
     def hung_reads(self):
         self.mount.set(stall_every=100, stall_us=6_000_000)
@@ -334,7 +339,7 @@ def _make_source(folder):
 
 
 def _soak(bench, local, mounted, make_faults):
-    counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT + 1)
+    counts, settled = FORK.RawArray("q", 3 * READERS), FORK.RawArray("q", COUNT + 2)
     with small_disk(bench.work / "ssd", "128m") as disk:
 
         def start(number):
