@@ -379,7 +379,7 @@ def _soak(bench, local, mounted, make_faults):
     columns = ("faults", "reads", "wrong", "errors", "deaths", "private MB", "descriptors")
     table(["Minute", *columns], rows)
     table(["Fault", "times"], sorted(done.items()))
-    table(["Reader", "reads"], enumerate(counts[READS::3]))
+    table(["Reader", "reads", "wrong"], zip(range(READERS), counts[READS::3], counts[WRONG::3]))
     assert not sum(counts[WRONG::3]) and not deaths and all(counts[READS::3])
 
 
