@@ -1,6 +1,5 @@
 """Open files under `run`: what they cost the source and the node, and what is said of them."""
 
-import contextlib
 import os
 import re
 import signal
@@ -18,6 +17,7 @@ from tests.support.processes import (
     CLI,
     cli,
     cli_json,
+    fillers,
     finish,
     result,
     start,
@@ -61,14 +61,6 @@ def plainly(folder, code):
 
 def go_on(script):
     print(file=script.stdin, flush=True)
-
-
-def fillers():
-    found = []
-    for process in started_here():
-        with contextlib.suppress(psutil.Error):
-            found += [process] * ("ssdcache._enable.fill" in process.cmdline())
-    return found
 
 
 def standalone_files(cache_dir):

@@ -4,6 +4,7 @@ The *filler* is the process that caches what the job reads from the source's own
 """
 
 import os
+import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from ssdcache._enable.shared import create, digest
@@ -25,6 +26,12 @@ LATER_EPOCHS = 16  #: it changes when a loader begins an epoch that is not its f
 _SIZE = 4096 + (8 << 15)  # the hook's tallies of parts follow
 
 LISTENER = 3  #: the filler's descriptor of its socket
+CLOCK_TICK = 20_000_000  #: ns; a write this close to some moment may get an earlier time
+
+
+def booted() -> int:
+    """Return when the node started, before which no check of a part counts."""
+    return time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
 
 
 class Place(NamedTuple):

@@ -4,12 +4,11 @@ import contextlib
 import json
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from ssdcache._enable import notes, patches
-from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, LISTENER, Board, Place
+from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, LISTENER, Board, Place, booted
 from ssdcache._enable.job import Job, Plan
 from ssdcache._enable.roots import Roots, Written
 from ssdcache._enable.shared import digest
@@ -79,7 +78,7 @@ class Hook:
             _listed(list(self._roots.excluded)),
             tuple(map(os.fsencode, paths)),
             self._plan.began,
-            time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME),
+            booted(),
             _devices_of(self._roots.real_names),
             place.immutable,
             runtime.memory.descriptor if runtime else -1,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ssdcache import _native
-from ssdcache._enable.board import Place
+from ssdcache._enable.board import CLOCK_TICK, Place
 from ssdcache._enable.epochs import Epochs
 from ssdcache._enable.job import Job, Plan
 from ssdcache._enable.roots import Roots, Written
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from ssdcache._runtime import Runtime
 
 _MOST_OUTSIDE = 100_000
-_CLOCK_TICK = 20_000_000  # ns
 _SAVE_EVERY = 1.0  # seconds
 
 current: "State | None" = None
@@ -179,7 +178,7 @@ class State:
         """As in _native/hook/copies.c."""
         from ssdcache._source.base import ctime_in
 
-        marks, began = self._marks(), self.plan.began - _CLOCK_TICK
+        marks, began = self._marks(), self.plan.began - CLOCK_TICK
         is_recent = bool(marks) and (not version or ctime_in(version, began) >= began)
         return is_recent or marks.has_version(version)
 

@@ -95,10 +95,18 @@ def started_here():
 
 
 def helpers():
+    return _running("ssdcache._helper")
+
+
+def fillers():
+    return _running("ssdcache._enable.fill")
+
+
+def _running(module):
     found = []
     for process in started_here():
         with contextlib.suppress(psutil.Error):
-            found += [process] * ("ssdcache._helper" in process.cmdline())
+            found += [process] * (module in process.cmdline())
     return found
 
 

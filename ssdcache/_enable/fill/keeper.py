@@ -15,7 +15,7 @@ from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import parent, show
 from ssdcache._base.processes import is_working
-from ssdcache._enable.board import FETCHED, FILLED, WRITING_UNTIL
+from ssdcache._enable.board import CLOCK_TICK, FETCHED, FILLED, WRITING_UNTIL, booted
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.notes import Note
 from ssdcache._source.posix import is_upgrade
@@ -26,7 +26,6 @@ from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
 
-_CLOCK_TICK = 20_000_000  # ns, as in the hook: a write this close to a check may seem earlier
 _LONGEST_WRITE = 60 * 10**9
 _SLICED_ABOVE = 1 << 20  # the hook works out a smaller file's slices for itself
 _MOST_PROTECTED = 64  # folders
@@ -39,7 +38,7 @@ class NoRoom(Exception):
 class Keeper:
     def __init__(self, store: Store, words: "memoryview[int]") -> None:
         self._store, self._words = store, words
-        self._booted = time.time_ns() - time.clock_gettime_ns(time.CLOCK_BOOTTIME)
+        self._booted = booted()
         self._mutex, self._writers = threading.Lock(), 0
         self._protected: set[bytes] = set()
         self._written: set[OpenFile] = set()  # since they were last vouched for
@@ -192,8 +191,8 @@ class Keeper:
         store = self._store
         with file.keeping:
             self._look(file, whole)
-            since, counts_for_all = file.checks_count_from, file.local_mtime + _CLOCK_TICK
-            time.sleep(min(_CLOCK_TICK, max(0, counts_for_all - time.time_ns())) / 1e9)
+            since, counts_for_all = file.checks_count_from, file.local_mtime + CLOCK_TICK
+            time.sleep(min(CLOCK_TICK, max(0, counts_for_all - time.time_ns())) / 1e9)
             keys = [part_key(file.key, whole, number) for number in range(whole.part_count)]
             rows = [one for one in zip(keys, store.index.find_all(keys)[0]) if one[1].is_stored]
             with store.index.writing():
@@ -215,7 +214,7 @@ class Keeper:
     def _look(self, file: OpenFile, whole: Entry) -> None:
         """Void the checks from before anyone else last wrote to the standalone file."""
         if (mtime := self._mtime(file, whole)) != file.local_mtime:
-            file.local_mtime, file.checks_count_from = mtime, max(self._booted, mtime + _CLOCK_TICK)
+            file.local_mtime, file.checks_count_from = mtime, max(self._booted, mtime + CLOCK_TICK)
 
     @contextlib.contextmanager
     def _changing(self, file: OpenFile, whole: Entry) -> Iterator[None]:
