@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import random
+import time
 from pathlib import Path
 
 import numpy as np
@@ -73,3 +74,14 @@ def flip_byte(path, share=0.5):
         byte = file.read(1)
         file.seek(at)
         file.write(bytes([byte[0] ^ 0xFF]))
+
+
+LARGE = 9 << 20
+TICK = 0.02  # of the kernel's clock for file times
+
+
+def rewrite_keeping_times(path, contents):
+    before = path.stat()
+    time.sleep(TICK)
+    path.write_bytes(contents)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

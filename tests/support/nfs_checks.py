@@ -1,4 +1,4 @@
-"""What tests/test_nfs.py runs on the NFS client. Prints each check's name with its failure, if any.
+"""What test_nfs.py runs on the NFS client. Prints each check's name with its failure, if any.
 
 Files are changed in /export, as another client would change them, and read through a mount.
 """
