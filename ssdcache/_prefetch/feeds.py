@@ -29,6 +29,7 @@ _EARLY_STEPS = 8  # or this far ahead of the last that we heard
 _FIRST_BYTES_AHEAD, _EARNED_SHARE, _MOST_BYTES_AHEAD = 96 << 20, 2, 4 << 30
 _FILES_AHEAD_PER_REPLY = 4  # their sizes are guesses until some are known
 _PAUSED_AFTER, _PAUSED_AFTER_GAPS = 8, 3  # ticks
+_WASTE_SHARE = 32  # of what the run fetches
 
 
 class Clock:
@@ -77,10 +78,9 @@ class Feed(ABC):
     def __init__(self, surroundings: Surroundings) -> None:
         self._surroundings = surroundings
         self._replies = self._sized = self._bytes = 0
-        self.given_up = 0  #: bytes in overflow packs that nobody seemed to be coming for
-        self.fetched_before = surroundings.counters.total(BYTES_FETCHED)  #: by the run
-        self.has_lost = False  #: something that it took has been dropped for the time being
-        self.is_abandoned = False
+        self._given_up = 0
+        self._fetched_before = surroundings.counters.total(BYTES_FETCHED)  # by the run
+        self._must_take_again = self._is_abandoned = False
         self.heard_at = surroundings.clock.now
 
     @abstractmethod
@@ -96,7 +96,35 @@ class Feed(ABC):
 
     def has_passed(self, step: int) -> bool:
         """Tell whether a file will never be read for this step, if it has not been."""
-        return self.is_abandoned
+        return self._is_abandoned
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._is_abandoned
+
+    def abandon(self) -> None:
+        """Hear that its reader has left. Prefetches outside a pass have none, and still count."""
+        self._is_abandoned = self.has_steps
+
+    def take_again(self) -> None:
+        """Hear that some of what it took was dropped, to be fetched when its reader moves."""
+        self._must_take_again = True
+
+    def give_up(self, size: int) -> None:
+        """Hear of bytes in overflow packs that nobody seemed to be coming for."""
+        self._given_up += size
+
+    def is_wasteful(self, excused: int, unread: int) -> bool:
+        """Tell whether so much has been streamed and not read that readers must fetch their own.
+
+        It may give up `excused` bytes. `unread` counts those that the run's readers have passed.
+        """
+        given_up = self._given_up - excused
+        if not unread and given_up <= 0:
+            return False
+        fetched = self._surroundings.counters.total(BYTES_FETCHED)
+        is_blocking = given_up * _WASTE_SHARE > fetched - self._fetched_before
+        return is_blocking or unread * _WASTE_SHARE > fetched
 
     def note(self, entry_length: int) -> None:
         """Learn from a file that has been dealt with. Its length is 0 if that is not known."""
@@ -195,7 +223,7 @@ class Paced(Feed):
         return self.is_paused()
 
     def has_passed(self, step: int) -> bool:
-        return self.is_abandoned or step < self.position - STRAGGLER_STEPS
+        return self._is_abandoned or step < self.position - STRAGGLER_STEPS
 
     @abstractmethod
     def _find_more(self) -> None:
@@ -218,8 +246,8 @@ class Paced(Feed):
         clock, ahead = self._surroundings.clock, self._ahead
         clock.now += 1
         self._gap, self.heard_at = clock.now - self.heard_at, clock.now
-        if self.has_lost:
-            self.has_lost, self._files_ahead = False, 0
+        if self._must_take_again:
+            self._must_take_again, self._files_ahead = False, 0
             while ahead:
                 heapq.heappush(self._coming, ahead.pop())
         self.position = max(self.position, position)
@@ -249,7 +277,7 @@ class Announced(Paced):
     def follow(self, progress: Progress) -> None:
         if progress.position > self.position:
             self._move(progress.position)
-        self.is_abandoned |= progress.state is State.ABANDONED
+        self._is_abandoned |= progress.state is State.ABANDONED
         self.is_finished |= progress.state is State.FINISHED
 
     def is_paused(self) -> bool:

@@ -8,12 +8,9 @@ from collections.abc import Sequence
 from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
 from ssdcache._fetch.request import Request
-from ssdcache._prefetch.feeds import Feed, Wish, Wishes
+from ssdcache._prefetch.feeds import Wish, Wishes
 from ssdcache._prefetch.overflow import Overflow
-from ssdcache._run.counters import BYTES_FETCHED
 from ssdcache._store.entry import LARGEST_PACKED, NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
-
-_WASTE_SHARE = 32  # of what the run fetches
 
 
 def _wish_of(request: Request) -> Wish:
@@ -133,18 +130,9 @@ class AheadFetcher(Fetcher):
         if size > overflow.share:
             return not kept.has_room_for(size)
         if kept.is_full and feed.is_paused():
-            feed.has_lost = True
+            feed.take_again()
             return True
-        return kept.is_full and self._is_wasteful(feed)
-
-    def _is_wasteful(self, feed: Feed) -> bool:
-        """Tell whether so much has been streamed and not read that readers must fetch their own."""
-        unread, given_up = self._state.unread, feed.given_up - self._overflow.share
-        if not unread and given_up <= 0:
-            return False
-        fetched = self._counters.total(BYTES_FETCHED)
-        is_blocking = given_up * _WASTE_SHARE > fetched - feed.fetched_before
-        return is_blocking or unread * _WASTE_SHARE > fetched
+        return kept.is_full and feed.is_wasteful(overflow.share, self._state.unread)
 
     def _size(self, request: Request, entry: Entry) -> int:
         """Guess how much room a request's reply will need."""

@@ -84,7 +84,8 @@ class Helper:
         elif subject:
             window = feeds.get(subject)
             if isinstance(window, Window) and window.is_restart(news[0]):
-                window.is_abandoned, window = True, None
+                window.abandon()
+                window = None
             if not isinstance(window, Window):
                 window = feeds[subject] = Window(self._unpickled(subject), surroundings)
             window.add(*news)
@@ -119,5 +120,4 @@ class Helper:
 
     def _forget(self, spent: list[bytes | int]) -> None:
         for key in sorted(spent, key=lambda key: self._feeds[key].heard_at)[:-_IDLE_FEEDS_KEPT]:
-            feed = self._feeds.pop(key)
-            feed.is_abandoned = feed.has_steps
+            self._feeds.pop(key).abandon()

@@ -119,7 +119,7 @@ class Overflow:
         ]
         while sum(self._packs[number].size for number in idle) > self.share // 2:
             for feed in self._packs[idle[-1]].unread:
-                feed.has_lost = True
+                feed.take_again()
             self._remove(idle.pop())
 
     def _give_up_if_late(self) -> None:
@@ -129,7 +129,7 @@ class Overflow:
             if blind := [feed for feed in pack.unread if not feed.has_steps]:
                 for feed in blind:
                     files = pack.unread.pop(feed)
-                    feed.given_up += sum(length for _, length, _ in files)
+                    feed.give_up(sum(length for _, length, _ in files))
                     self._excused += self._lanes * len(files)
                 return
 
