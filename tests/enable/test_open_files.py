@@ -1,5 +1,6 @@
 """Open files under `run`: what they cost the source and the node, and what is said of them."""
 
+import contextlib
 import os
 import re
 import signal
@@ -177,6 +178,46 @@ def test_the_job_does_not_need_its_filler(root, number):
     filler.send_signal(number)
     go_on(script)
     assert result(script) == plainly(root, WHOLE.format("read"))
+
+
+# Each asks the source about a file, as the dry run does, and holds its claim on the row until the
+# filler has come to it.
+CLAIMS = """
+import threading, ssdcache
+from ssdcache._source.posix import Posix
+has_claimed, may_go_on, real = threading.Event(), threading.Event(), Posix.read
+
+def slowly(*arguments):
+    has_claimed.set(), may_go_on.wait()
+    return real(*arguments)
+
+Posix.read = slowly
+with ssdcache.Cache() as cache:
+    pause()
+    (asker := threading.Thread(target=lambda: cache.open(paths[0]).close())).start()
+    has_claimed.wait(), pause()
+    may_go_on.set(), asker.join()
+"""
+
+
+@WAYS
+def test_a_file_is_cached_though_another_had_claimed_its_row(root, mount, way):
+    def has_heard():
+        return any(one.path.endswith("/0.bin") for one in filler.open_files())
+
+    source, code = mount(shards(root, 1, 10 * MIB)), WHOLE.format(way)
+    claimant = start(PRELUDE + CLAIMS, source.path, env={"SSDCACHE_NATIVE": "0"})
+    script = job(source.path, f"pause(); {code}; sys.stdout.flush()")
+    claimant.stdout.readline(), script.stdout.readline()
+    go_on(claimant), claimant.stdout.readline()
+    go_on(script), script.stdout.readline()
+    (filler,) = wait_until(fillers)
+    with contextlib.suppress(psutil.Error):
+        wait_until(has_heard), time.sleep(0.2)  # enough to pass the file over
+    go_on(claimant), finish(claimant), finish(script)
+    source.counters()
+    finish(job(source.path, code))
+    assert source.counters()["bytes"] == 0
 
 
 def test_a_mapping_in_the_cache_sees_another_process_of_the_job_write(root):

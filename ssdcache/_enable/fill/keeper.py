@@ -18,6 +18,7 @@ from ssdcache._base.processes import is_working
 from ssdcache._enable.board import CLOCK_TICK, FETCHED, FILLED, WRITING_UNTIL, booted
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.notes import Note
+from ssdcache._source.base import ChangedError
 from ssdcache._source.posix import is_upgrade
 from ssdcache._store import upgrade
 from ssdcache._store.blocks import BLOCK_ENDING
@@ -29,6 +30,7 @@ from ssdcache._store.writer import File
 _LONGEST_WRITE = 60 * 10**9
 _SLICED_ABOVE = 1 << 20  # the hook works out a smaller file's slices for itself
 _MOST_PROTECTED = 64  # folders
+_LONGEST_CLAIM, _LOOK_AT_CLAIM_EVERY = 30, 0.01  # seconds; an older claim's pid may be another's
 
 
 class NoRoom(Exception):
@@ -50,6 +52,7 @@ class Keeper:
     def keep(self, file: OpenFile, number: int) -> int:
         """Cache a part, or all of a small file. Return the bytes that were read for it."""
         self._protect(file)
+        self._unclaimed(file.key)
         with file.keeping:
             whole = self._row(file)
             if file.belongs_in_a_pack and not whole.is_standalone:
@@ -120,14 +123,18 @@ class Keeper:
             self._protected.add(folder)
             self._store.runs.protect(folder)
 
-    def _is_left_to_another(self, file: OpenFile) -> bool:
-        row = self._store.index.get(file.key)
-        is_newer = row.is_kept and row.version != file.version and row.checked > file.opened_at
-        return is_newer or bool(row.claimant and is_working(row.claimant))
+    def _unclaimed(self, key: bytes) -> Entry:
+        """Wait for a row's claimant, who may fetch the bytes, or only ask for their version."""
+        index = self._store.index
+        index.refresh()
+        while _is_claimed(row := index.get(key)):
+            time.sleep(_LOOK_AT_CLAIM_EVERY)
+            index.refresh()
+        return row
 
     def _pack(self, file: OpenFile) -> int:
         store = self._store
-        if self._is_left_to_another(file):
+        if _is_newer(store.index.get(file.key), file):
             return 0
         if not store.kept.has_room_for(file.size):
             raise NoRoom
@@ -149,7 +156,7 @@ class Keeper:
             whole: Entry | None = None
             if packed.is_kept and (data := store.packs.read(packed)) is not None:
                 whole = store.write_standalone(File(file.key, file.path, data), packed)
-            elif self._is_left_to_another(file):
+            elif _is_newer(store.index.get(file.key), file):
                 return NOTHING
             elif pack := store.create_standalone(
                 file.key, file.path, file.size, _end(file, number)
@@ -165,7 +172,7 @@ class Keeper:
 
     def _part(self, file: OpenFile, whole: Entry, number: int) -> int:
         store, key, end = self._store, part_key(file.key, whole, number), _end(file, number)
-        if (row := store.index.get(key)).is_stored or (row.claimant and is_working(row.claimant)):
+        if self._unclaimed(key).is_stored:
             return 0
         with self._changing(file, whole):
             if store.extend(whole, file.path, end) < end:
@@ -247,8 +254,19 @@ class Keeper:
             self._store.slices.save(entry, file.path, np.frombuffer(data, np.uint8))
 
     def _replace(self, file: OpenFile, entry: Entry) -> None:
-        self.has_replaced |= self._store.index.get(file.key).is_kept
-        self._put(file.key, entry)
+        """Set the file's row while nobody claims it, since a claimant's reply would undo that."""
+        index = self._store.index
+        while True:
+            with index.writing():
+                row, slot = index.reserve(file.key)
+                if _is_newer(row, file):
+                    raise ChangedError
+                if not _is_claimed(row):
+                    index.put(file.key, entry, slot)
+                    break
+            self._unclaimed(file.key)
+        self.has_replaced |= row.is_kept
+        self._words[FILLED] += 1
 
     def _put(self, key: bytes, entry: Entry) -> None:
         with self._store.index.writing():
@@ -261,6 +279,15 @@ class Keeper:
         if store.index.get(key).same_copy(entry) and store.packs.exists(entry, file.path):
             store.folder.damaged(f"its copy of {show(file.path)} fails its checksum")
             store.reclaimer.forget([key])
+
+
+def _is_claimed(row: Entry) -> bool:
+    is_recent = 0 <= time.time() - row.claimed < _LONGEST_CLAIM
+    return bool(row.claimant) and is_recent and is_working(row.claimant)
+
+
+def _is_newer(row: Entry, file: OpenFile) -> bool:
+    return row.is_kept and row.version != file.version and row.checked > file.opened_at
 
 
 def _end(file: OpenFile, number: int) -> int:

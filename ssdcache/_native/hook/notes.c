@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-enum { PACKS = 1 << 10, MOST_STARTS = 4, ALWAYS_NAMED = 64, BACKLOG = 4096 };
+enum { PACKS = 1 << 10, MOST_STARTS = 4, ALWAYS_NAMED = 64, BACKLOG = 4096, MOST_SENDS = 3 };
 #define START_AGAIN_AFTER (2000 * MS)
 #define A_WAIT (MS / 20) /* anything shorter came from the page cache */
 #define RELEASED_WITHIN 3000 /* ms */
@@ -44,21 +44,48 @@ void count_file(const Setup *in, int is_miss) {
 
 int take_listener(void) { return atomic_exchange(&listener, -1); }
 
-/* Notes wait in the socket until Python gets round to starting the filler. */
-static int listen_for_the_filler(const struct sockaddr_un *address) {
-    int64_t before = board[STARTED_AT];
-    if (now() - before < START_AGAIN_AFTER) return usleep(200), 1; /* another is doing so */
+static int is_recent(int64_t start) { return (uint64_t)(now() - start) < START_AGAIN_AFTER; }
+
+static int await_the_listener(void) {
+    for (int64_t start; (start = board[STARTED_AT]) != board[LISTENS_SINCE] && is_recent(start);)
+        usleep(200);
+    return 1;
+}
+
+/* Notes wait in the socket until Python gets round to starting the filler. `before` is the start
+   whose socket has refused us, so that a later one's is never replaced. */
+static int listen_for_the_filler(const struct sockaddr_un *address, int64_t before) {
+    int64_t start = now();
+    if (is_recent(board[STARTED_AT]) || board[STARTED_AT] != before) return await_the_listener();
     if (board[STARTS] >= MOST_STARTS || !can_ask_python()) return 0;
-    if (!atomic_compare_exchange_strong(&board[STARTED_AT], &before, now())) return usleep(200), 1;
+    if (!atomic_compare_exchange_strong(&board[STARTED_AT], &before, start)) return await_the_listener();
     board[STARTS]++;
     int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     unlink(address->sun_path);
-    if (made < 0) return 0;
-    if (bind(made, (struct sockaddr *)address, sizeof *address) || listen(made, BACKLOG))
-        return close(made), 0;
+    int listens = made >= 0 && !bind(made, (struct sockaddr *)address, sizeof *address) && !listen(made, BACKLOG);
+    board[LISTENS_SINCE] = start;
+    if (!listens && made >= 0) close(made);
+    if (!listens) return 0;
     listener = made;
     ask_for_the_filler();
     return 1;
+}
+
+/* Return the connection on which a message went, or -1. The filler hangs up on a slow sender. */
+static int deliver(const Setup *in, const struct msghdr *message) {
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    strncpy(address.sun_path, in->filler, sizeof address.sun_path - 1);
+    for (int left = MOST_SENDS, is_connected = 1; left && is_connected; left--) {
+        int line = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+        if (line < 0) break;
+        int64_t start = board[STARTED_AT];
+        is_connected = !connect(line, (struct sockaddr *)&address, sizeof address);
+        if (!is_connected && errno != EAGAIN && listen_for_the_filler(&address, start))
+            is_connected = !connect(line, (struct sockaddr *)&address, sizeof address);
+        if (is_connected && sendmsg(line, message, MSG_NOSIGNAL) >= 0) return line;
+        close(line);
+    }
+    return -1;
 }
 
 /* Descriptors in transit count against the user's limit, and torch needs that for its batches. */
@@ -68,8 +95,6 @@ static int may_lend(void) {
 }
 
 static int send_note(const Setup *in, File *file, int what, int64_t part, int lent, const struct stat *status) {
-    struct sockaddr_un address = {.sun_family = AF_UNIX};
-    strncpy(address.sun_path, in->filler, sizeof address.sun_path - 1);
     int64_t head[] = {what, part, file->size, file->version, file->opened_at};
     struct iovec pieces[] = {{head, sizeof head}, {file->path, strlen(file->path) + 1},
                              {(void *)status, status ? sizeof *status : 0}};
@@ -84,16 +109,12 @@ static int send_note(const Setup *in, File *file, int what, int64_t part, int le
         memcpy(CMSG_DATA(&rights.head), &lent, sizeof lent);
         message.msg_control = &rights, message.msg_controllen = sizeof rights;
     }
-    int line = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int line = deliver(in, &message);
     if (line < 0) return 0;
-    int has_failed = connect(line, (struct sockaddr *)&address, sizeof address);
-    if (has_failed && errno != EAGAIN && listen_for_the_filler(&address))
-        has_failed = connect(line, (struct sockaddr *)&address, sizeof address);
-    has_failed = has_failed || sendmsg(line, &message, MSG_NOSIGNAL) < 0;
-    if (what == RELEASE && !has_failed) poll(&(struct pollfd){line, POLLIN}, 1, RELEASED_WITHIN);
+    if (what == RELEASE) poll(&(struct pollfd){line, POLLIN}, 1, RELEASED_WITHIN);
     close(line);
-    board[LENT] += lent >= 0 && !has_failed;
-    return !has_failed;
+    board[LENT] += lent >= 0;
+    return 1;
 }
 
 static int is_the_jobs_own(const Setup *in, const File *file) {
@@ -115,7 +136,10 @@ void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
     }
     if (lent >= 0) mark_inode(LENT_OUT, xxh3(file->path, strlen(file->path)), 0);
     if (what == OWED || what == NEEDS_A_FILE) board[IS_OWED] = 1;
-    if (!send_note(in, file, what, part, lent, NULL) && part < 0) file->noted &= ~what;
+    if (!send_note(in, file, what, part, lent, NULL)) { /* the next read says it again */
+        if (part < 0) file->noted &= ~what;
+        if (what == OWED) file->parts[part].is_owed = 0;
+    }
     if (lent >= 0 && lent != descriptor) close(lent);
 }
 
