@@ -1,9 +1,12 @@
 """torch's loaders, whoever built them. All of them take their indices in one method."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ssdcache._enable import patches, state
+
+if TYPE_CHECKING:
+    from ssdcache._predict.interception import Interceptor
 
 
 def install() -> None:
@@ -11,7 +14,7 @@ def install() -> None:
     patches.when_imported("torch.utils.data.dataloader", _patch_iterators)
     patches.when_imported("torch.utils.data._utils.fetch", _patch_fetchers)
     patches.when_imported("torch.utils.data._utils.worker", _patch_workers)
-    patches.when_imported("ssdcache.torch._ahead", _patch_ours)
+    patches.when_imported("ssdcache._predict.interception", _serve_predictions)
 
 
 def _patch_processes(module: Any) -> None:
@@ -36,13 +39,16 @@ def _patch_workers(module: Any) -> None:
     patches.wrap(module, "_worker_loop", _working)
 
 
-def _patch_ours(module: Any) -> None:
-    def audience_for(dataset: Any) -> Any:
-        from ssdcache._enable.scout import Scout
+def _serve_predictions(interception: Any) -> None:
+    interception.provide(_interceptor)
 
-        return Scout(dataset, state.current) if state.current else module.Audience(dataset)
 
-    patches.assign(module, "audience_for", audience_for)
+def _interceptor() -> "Interceptor | None":
+    if not state.current:
+        return None
+    from ssdcache._enable.interceptor import EnabledInterceptor
+
+    return EnabledInterceptor(state.current)
 
 
 def _loading(real: Any) -> Any:
@@ -150,20 +156,22 @@ def _batches(iterator: Any) -> Iterator[Any] | None:
     """Return the indices for a pass, announced ahead, or None to leave the pass alone."""
     from torch.utils.data import IterableDataset
 
-    from ssdcache.torch import _ahead, _order
+    from ssdcache._predict.ahead import announcer_for, read_ahead
+    from ssdcache._predict.samplers import copy_of
+    from ssdcache.torch import _order
 
     current, dataset, sampler = state.current, iterator._dataset, iterator._index_sampler
     if not current or state.spy or isinstance(sampler, _order.Order):
         return None
     if isinstance(dataset, IterableDataset):
-        _ahead.audience_for(dataset).give_up("an iterable dataset does not tell its order")
+        announcer_for(dataset).give_up("an iterable dataset does not tell its order")
         return None
     nearby = _nearby(sampler, current) if current.plan.placement == "nearby" else None
-    return _ahead.read_ahead(
+    return read_ahead(
         iterator._sampler_iter if nearby is None else iter(nearby),
-        _ahead.audience_for(dataset),
+        announcer_for(dataset),
         batched=iterator._auto_collation,
-        foresee=lambda: _ahead.copy_of(sampler if nearby is None else nearby),
+        foresee=lambda: copy_of(sampler if nearby is None else nearby),
     )
 
 

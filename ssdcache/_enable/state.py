@@ -62,6 +62,13 @@ class unpatched:
         this_thread.is_ours = self._before
 
 
+def begin_dry_run(redirect: Callable[[str], str]) -> None:
+    global spy, is_worker
+    assert current
+    spy, is_worker = redirect, True
+    current.hook.begin_dry_run(redirect)
+
+
 def is_in_sample() -> bool:
     return is_worker or this_thread.is_loading
 

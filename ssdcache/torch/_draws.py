@@ -10,8 +10,8 @@ from typing import Any
 import xxhash
 from torch.utils.data import BatchSampler
 
+from ssdcache._predict.indices import can_look_into, flat
 from ssdcache.torch._generators import Generators, States
-from ssdcache.torch._indices import can_look_into, flat
 from ssdcache.torch._sampler import batches_of
 
 

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 import torch.utils.data
 import xxhash
 
+from ssdcache._predict.ahead import announcer_for
+from ssdcache._predict.announcer import parts
 from ssdcache._runtime import open_runs, trainers
-from ssdcache.torch import _accelerate, _ahead, _lightning
+from ssdcache.torch import _accelerate, _lightning
 from ssdcache.torch._draws import Position
 from ssdcache.torch._epoch_log import EpochLog
 from ssdcache.torch._order import Order
@@ -79,12 +81,12 @@ class DataLoader(torch.utils.data.DataLoader[T]):
 
     def _check_for_a_cache(self, is_used: bool) -> None:
         was_checked, self._was_checked = self._was_checked, True
-        if not (was_checked or is_used or _ahead.audience_for(self.dataset).is_listening()):
+        if not (was_checked or is_used or announcer_for(self.dataset).can_announce()):
             log.warning(
                 "%s reads nothing through a cache and has no prefetch method, so "
                 "ssdcache.torch.DataLoader cannot speed it up. Call ssdcache.enable(root) first, "
                 "or read its files with Cache.read.",
-                type(_ahead.parts(self.dataset)[0]).__name__,
+                type(parts(self.dataset)[0]).__name__,
             )
 
     @property

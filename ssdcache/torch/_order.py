@@ -14,8 +14,10 @@ from torch.utils.data import BatchSampler, ConcatDataset, Subset
 
 from ssdcache._base.launcher import ranks_or_alone
 from ssdcache._order.schedule import FIXED_LAYOUT, identity_of, require_same, resume_as_saved
+from ssdcache._predict.ahead import announcer_for, read_ahead
+from ssdcache._predict.samplers import copy_of
 from ssdcache._samples.manifest import Manifest
-from ssdcache.torch import _accelerate, _ahead
+from ssdcache.torch import _accelerate
 from ssdcache.torch._draws import Draws, Position, scheduled
 from ssdcache.torch._generators import Generators, States
 from ssdcache.torch._sampler import DistributedSampler
@@ -87,12 +89,12 @@ class Order:
 
     def __iter__(self) -> Iterator[Any]:
         """Give the indices of the pass that has just begun."""
-        at, audience = self.latest, _ahead.audience_for(self._dataset)
+        at, announcer = self.latest, announcer_for(self._dataset)
         if self._is_direct:
             foresee = functools.partial(self._scheduled, at)
             following = _lazily(lambda: scheduled(self._batches, at.epoch + 1, 0))
-            return _ahead.read_ahead(
-                _lazily(foresee), audience, batched=True, foresee=foresee, following=following
+            return read_ahead(
+                _lazily(foresee), announcer, batched=True, foresee=foresee, following=following
             )
         if self._sampler_epoch not in (None, at.epoch):  # with workers, torch calls this twice
             self._place_again(at)
@@ -103,12 +105,12 @@ class Order:
         def copy() -> Iterable[Any] | None:
             draws.settle()
             if not at.is_resumed:
-                return _ahead.copy_of(self._batches)  # type: ignore[no-any-return]
+                return copy_of(self._batches)  # type: ignore[no-any-return]
             with self._generators.rewound(at.random or {}):
-                whole = _ahead.copy_of(self._batches)
+                whole = copy_of(self._batches)
             return None if whole is None else itertools.islice(whole, at.step, None)
 
-        return _ahead.read_ahead(draws, audience, batched=self._batched, foresee=copy)
+        return read_ahead(draws, announcer, batched=self._batched, foresee=copy)
 
     def note_epoch(self, at: Position) -> None:
         """Some samplers move their `epoch` on as they are drawn from, which begins no new one."""

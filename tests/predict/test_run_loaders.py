@@ -19,8 +19,9 @@ import torch
 from torch.utils import data
 
 import ssdcache
-from ssdcache._enable import probe, state
+from ssdcache._enable import state
 from ssdcache._enable.summary import summary
+from ssdcache._predict import dry_run
 from tests.support.files import contents_of, number_in, numbered, write
 from tests.support.processes import wait_until
 
@@ -263,11 +264,11 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_costly_datasets_names_are_read_from_its_table(root, mount, shape, monkeypatch):
     def trace(self, index, *arguments):
-        self._connection.send((probe.FETCH, [f"ran {index}"]))
+        self._connection.send((dry_run.Message.FETCH, [f"ran {index}"]))
         return real(self, index, *arguments)
 
-    told, real, source = [], probe._Learner._trace, mount(numbered(root, 600, classes=100))
-    monkeypatch.setattr(probe._Learner, "_trace", trace)
+    told, real, source = [], dry_run._Learner._trace, mount(numbered(root, 600, classes=100))
+    monkeypatch.setattr(dry_run._Learner, "_trace", trace)
     monkeypatch.setattr(ssdcache.Cache, "prefetch", lambda _, paths: told.extend(paths))
     paths = list(map(str, sorted(source.path.glob("*/*"))))
     with ssdcache.enable(source.path):
@@ -279,7 +280,7 @@ def test_a_costly_datasets_names_are_read_from_its_table(root, mount, shape, mon
     assert [one for one in told if one not in ran][-500:] == paths[-500:]
 
 
-def test_no_probe_outlives_its_pass(source):
+def test_no_dry_run_outlives_its_pass(source):
     def children():
         found, me = set(), psutil.Process()
         for child in me.children():
@@ -295,7 +296,9 @@ def test_no_probe_outlives_its_pass(source):
 
 
 @pytest.mark.parametrize("has_own_cache", [False, True])
-def test_a_probe_that_lags_past_the_end_asks_nothing_of_the_source(source, tmp_path, has_own_cache):
+def test_a_dry_run_that_lags_past_the_end_asks_nothing_of_the_source(
+    source, tmp_path, has_own_cache
+):
     class Lagging(Files):
         def __getitem__(self, index):
             if os.getpid() != trainer:
@@ -305,21 +308,21 @@ def test_a_probe_that_lags_past_the_end_asks_nothing_of_the_source(source, tmp_p
     trainer, before = os.getpid(), set(threading.enumerate())
     with ssdcache.enable(source.path, cache=ssdcache.Cache() if has_own_cache else None):
         epoch(Lagging(source.path))
-        (courier,) = {one for one in threading.enumerate() if "scout" in one.name} - before
+        (client,) = {one for one in threading.enumerate() if "dry-run" in one.name} - before
     (tmp_path / "ended").touch()
-    courier.join(30)
-    assert source.counters()["opens"] == COUNT and not courier.is_alive()
+    client.join(30)
+    assert source.counters()["opens"] == COUNT and not client.is_alive()
 
 
-def test_probing_rests_on_cached_data_and_wakes_at_the_first_miss(source, monkeypatch):
+def test_the_dry_run_rests_on_cached_data_and_wakes_at_the_first_miss(source, monkeypatch):
     def prefetch(self, paths):
         told.extend(paths)
         real(self, paths)
 
     told, real = [], ssdcache.Cache.prefetch
     monkeypatch.setattr(ssdcache.Cache, "prefetch", prefetch)
-    monkeypatch.setattr("ssdcache._enable.scout._QUIET_SAMPLES", 512)
-    monkeypatch.setattr("ssdcache.torch._ahead.SAMPLES_AHEAD", 256)
+    monkeypatch.setattr("ssdcache._predict.need._QUIET_SAMPLES", 512)
+    monkeypatch.setattr("ssdcache._predict.ahead.SAMPLES_AHEAD", 256)
     order = [0] * 3000 + list(range(1, COUNT))
     with ssdcache.enable(source.path):
         ssdcache._enable.state.current.cache.read(source.path / "c00/000000.jpg")
@@ -383,9 +386,9 @@ def test_a_later_pass_fetches_ahead_after_a_miss_and_the_next_from_its_start(sou
         one_pass(0, 0), one_pass(10, 1), one_pass(20, 0)
 
 
-def test_the_probe_ends_when_it_has_named_the_last_file(source):
+def test_the_dry_run_ends_when_it_has_named_the_last_file(source):
     def has_ended():
-        return not {one for one in threading.enumerate() if "scout" in one.name} - before
+        return not {one for one in threading.enumerate() if "dry-run" in one.name} - before
 
     before = set(threading.enumerate())
     with ssdcache.enable(source.path):
@@ -393,8 +396,8 @@ def test_the_probe_ends_when_it_has_named_the_last_file(source):
 
 
 def test_a_pass_that_a_short_lived_thread_began_is_fetched_ahead(source, monkeypatch):
-    monkeypatch.setattr("ssdcache.torch._ahead.SAMPLES_AHEAD", 8)
-    monkeypatch.setattr("ssdcache.torch._ahead._ANNOUNCED_AT_ONCE", 1)
+    monkeypatch.setattr("ssdcache._predict.ahead.SAMPLES_AHEAD", 8)
+    monkeypatch.setattr("ssdcache._predict.ahead._ANNOUNCED_AT_ONCE", 1)
     with ssdcache.enable(source.path):
         batches = iter(data.DataLoader(Files(source.path)))
         (thread := threading.Thread(target=next, args=[batches])).start()

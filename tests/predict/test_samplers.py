@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import ssdcache
-from ssdcache.torch import _ahead, _copies
-from ssdcache.torch._sandbox import Sandbox
+from ssdcache._predict import ahead
+from ssdcache._predict import samplers as copies
+from ssdcache._predict.sandbox import Sandbox
 from tests.support.samplers import (
     BATCH_SAMPLERS,
     CHANGES,
@@ -92,7 +93,7 @@ def test_a_generated_loader_is_torchs_at_every_step(root, name):
 @contextlib.contextmanager
 def no_fork():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_copies, "Sandbox", lambda _: pytest.fail("It forked."))
+        patch.setattr(copies, "Sandbox", lambda _: pytest.fail("It forked."))
         yield
 
 
@@ -111,9 +112,9 @@ def test_each_pass_of_persistent_workers_is_announced(root):
 
 
 def test_an_endless_sampler_is_followed_by_one_short_lived_fork_after_another(monkeypatch, warned):
-    monkeypatch.setattr(_copies, "SAMPLES_OF_A_FORK", 20)
-    monkeypatch.setattr(_copies, "_FIRST_STEP_WAIT", 60)
-    monkeypatch.setattr(_ahead, "_WORTH_A_FORK", 20)
+    monkeypatch.setattr(copies, "SAMPLES_OF_A_FORK", 20)
+    monkeypatch.setattr(copies, "_FIRST_STEP_WAIT", 60)
+    monkeypatch.setattr(ahead, "_WORTH_A_FORK", 20)
     loader = ssdcache.torch.DataLoader(Noisy(), 4, sampler=Made(itertools.count), collate_fn=list)
     for batch in itertools.islice(loader, 5):
         assert batch[-1][0] in loader.dataset.announced
@@ -129,9 +130,9 @@ def test_the_fork_of_a_quick_sampler_has_ended_before_the_first_step(monkeypatch
         return made[-1]
 
     made = []
-    monkeypatch.setattr(_copies, "Sandbox", sandbox)
-    monkeypatch.setattr(_copies, "_FIRST_STEP_WAIT", 60)
-    monkeypatch.setattr(_copies, "_NEXT_MESSAGE_WAIT", 60)
+    monkeypatch.setattr(copies, "Sandbox", sandbox)
+    monkeypatch.setattr(copies, "_FIRST_STEP_WAIT", 60)
+    monkeypatch.setattr(copies, "_NEXT_MESSAGE_WAIT", 60)
     loader = ssdcache.torch.DataLoader(Noisy(), 4, sampler=Made(itertools.count), collate_fn=list)
     batches = iter(loader)
     next(batches)

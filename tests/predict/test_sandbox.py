@@ -18,7 +18,7 @@ import psutil
 import pytest
 import torch
 
-from ssdcache.torch._sandbox import Sandbox
+from ssdcache._predict.sandbox import Sandbox
 from tests.support.processes import result, start, wait_until
 
 
@@ -201,7 +201,7 @@ VERBS = {
 def test_a_process_that_uses_efa_forks_only_with_fork_support(root, tmp_path, verbs):
     code = """
         import ctypes, json, os, pathlib, sys, torch, ssdcache
-        from ssdcache.torch import _efa
+        from ssdcache._predict import efa
 
         class Files:
             def __len__(self):
@@ -222,7 +222,7 @@ def test_a_process_that_uses_efa_forks_only_with_fork_support(root, tmp_path, ve
                 return [batch.tolist() for one in loaders for batch in one], bool(forks)
 
         root, folder = map(pathlib.Path, sys.argv[1:])
-        _efa._ADAPTERS, forks = folder / "adapters", []
+        efa._ADAPTERS, forks = folder / "adapters", []
         os.register_at_fork(before=lambda: forks.append(1))
         before = epochs()
         ctypes.CDLL(str(folder / "libibverbs.so.1"))

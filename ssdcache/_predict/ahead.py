@@ -4,23 +4,16 @@ The script's own iterator is touched only as torch touches it: one `next` for ea
 announced comes from a copy of it, and is a guess that each real batch is checked against.
 """
 
-import functools
-import logging
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
-from torch.utils import data
-
+from ssdcache._predict import interception
+from ssdcache._predict.announcer import Announcer
+from ssdcache._predict.indices import can_look_into, flat, values
+from ssdcache._predict.samplers import ForkedCopy, LocalCopy
 from ssdcache._prefetch.passes import Pass, Span, entered
 from ssdcache._prefetch.window import SAMPLES_AHEAD
-from ssdcache.torch._copies import ForkedCopy, LocalCopy, copy_of
-from ssdcache.torch._indices import can_look_into, flat, values
-
-__all__ = ["Audience", "audience_for", "copy_of", "flat", "parts", "read_ahead"]
-
-log = logging.getLogger("ssdcache")
 
 _ANNOUNCED_AT_ONCE = 256
 _BATCHES_AHEAD = 8
@@ -28,71 +21,18 @@ _MOST_FAILED_FORKS = 3  # in a row
 _WORTH_A_FORK = 8 * SAMPLES_AHEAD  # samples guessed right, after which a fork has not failed
 
 
-def parts(dataset: Any) -> list[Any]:
-    """Return the datasets that a Subset or ConcatDataset is made of, or else the dataset."""
-    if not _is_composite(dataset):
-        return [dataset]
-    inner = [dataset.dataset] if isinstance(dataset, data.Subset) else dataset.datasets
-    return [part for one in inner for part in parts(one)]
+def announcer_for(dataset: Any) -> Announcer:
+    """While files are intercepted, a dataset needs no `prefetch`."""
+    if not (interceptor := interception.current()):
+        return Announcer(dataset)
+    from ssdcache._predict.files import FileAnnouncer
 
-
-def can_prefetch(dataset: Any) -> bool:
-    return callable(getattr(dataset, "prefetch", None))
-
-
-def split(dataset: Any, indices: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
-    """Yield each of a dataset's parts that holds some of the samples, with their indices there."""
-    if not _is_composite(dataset):
-        yield dataset, indices
-    elif isinstance(dataset, data.Subset):
-        yield from split(dataset.dataset, [dataset.indices[index] for index in indices])
-    else:
-        flat = np.array(indices) % len(dataset)
-        which = np.searchsorted(dataset.cumulative_sizes, flat, side="right")
-        starts = [0, *dataset.cumulative_sizes]
-        for part in np.unique(which):
-            yield from split(dataset.datasets[part], (flat[which == part] - starts[part]).tolist())
-
-
-def _is_composite(dataset: Any) -> bool:
-    is_torchs = isinstance(dataset, data.Subset | data.ConcatDataset)
-    return is_torchs and not hasattr(type(dataset), "prefetch")
-
-
-class Audience:
-    """Whoever fetches the samples of one pass. This one calls the dataset's `prefetch`."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def is_listening(self) -> bool:
-        return any(map(can_prefetch, parts(self.dataset)))
-
-    def is_resting(self, drawn: int) -> bool:
-        """Tell whether announcing is of no use for now, so many samples into the pass."""
-        return False
-
-    def announce(self, indices: list[Any]) -> None:
-        for part, own in split(self.dataset, indices):
-            if can_prefetch(part):
-                part.prefetch(own)
-
-    def pause(self) -> None:
-        """Hear that nothing more will be announced for a while, if ever."""
-
-    def give_up(self, reason: str) -> None:
-        _warn_once(f"Samples of {type(self.dataset).__name__} are not fetched ahead: {reason}.")
-
-
-_warn_once = functools.cache(log.warning)
-
-#: `ssdcache.enable` puts one here that also serves datasets without a `prefetch`.
-audience_for: Callable[[Any], Audience] = Audience
+    return FileAnnouncer(dataset, interceptor)
 
 
 def read_ahead(
     batches: Iterator[Any],
-    audience: Audience,
+    announcer: Announcer,
     *,
     batched: bool,
     foresee: Callable[[], Iterable[Any] | None],
@@ -104,9 +44,9 @@ def read_ahead(
     `copy_of(sampler)` does, and changes nothing. If it returns None or is wrong, `batches` is
     copied by forking. `following` is the next epoch.
     """
-    if not audience.is_listening():
+    if not announcer.can_announce():
         return batches
-    return _ReadAhead(batches, audience, batched, foresee, iter(following))
+    return _ReadAhead(batches, announcer, batched, foresee, iter(following))
 
 
 class _ReadAhead:
@@ -115,12 +55,12 @@ class _ReadAhead:
     def __init__(
         self,
         batches: Iterator[Any],
-        audience: Audience,
+        announcer: Announcer,
         batched: bool,
         foresee: Callable[[], Iterable[Any] | None],
         following: Iterator[list[int]],
     ) -> None:
-        self._batches, self._audience, self._batched = batches, audience, batched
+        self._batches, self._announcer, self._batched = batches, announcer, batched
         self._foresee: Callable[[], Iterable[Any] | None] | None = foresee
         self._following = following
         self._forecast: _Forecast | None = None
@@ -153,13 +93,13 @@ class _ReadAhead:
         foresee, self._foresee = self._foresee, None
         if foresee and (foreseen := foresee()) is not None:
             copy = LocalCopy(foreseen, self._batched)
-            self._forecast = _Forecast(copy, self._audience, self._following)
-        elif not self._audience.is_resting(0):
+            self._forecast = _Forecast(copy, self._announcer, self._following)
+        elif not self._announcer.is_resting(0):
             self._fork()
 
     def _step(self, batch: Any) -> None:
         indices = flat(batch, self._batched) if can_look_into(batch, self._batched) else None
-        is_resting = self._audience.is_resting(self._drawn)
+        is_resting = self._announcer.is_resting(self._drawn)
         self._drawn += len(indices) if indices else 1
         if forecast := self._forecast:
             if forecast.step(indices, is_resting):
@@ -180,20 +120,20 @@ class _ReadAhead:
             self._fork(indices).step(indices, is_resting)
 
     def _fork(self, *in_hand: list[Any] | None) -> "_Forecast":
-        self._forecast = _Forecast(ForkedCopy(self._batches, self._batched), self._audience)
+        self._forecast = _Forecast(ForkedCopy(self._batches, self._batched), self._announcer)
         for indices in in_hand:
             self._forecast.start_with(indices or [])
         return self._forecast
 
     def _give_up(self, reason: str) -> None:
         self._end(is_finished=False)
-        self._audience.give_up(reason)
+        self._announcer.give_up(reason)
 
     def _end(self, is_finished: bool) -> None:
         if self._forecast:
             self._forecast.close(is_finished)
         self._forecast, self._is_over = None, True
-        self._audience.pause()
+        self._announcer.pause()
 
 
 class _Forecast:
@@ -206,10 +146,10 @@ class _Forecast:
     def __init__(
         self,
         copy: LocalCopy | ForkedCopy,
-        audience: Audience,
+        announcer: Announcer,
         following: Iterator[list[int]] | None = None,
     ) -> None:
-        self.copy, self._audience, self._following = copy, audience, following
+        self.copy, self._announcer, self._following = copy, announcer, following
         self.right, self.has_guessed = 0, False
         self._pass, self._is_closed = Pass(), False
         self._waiting: deque[list[Any]] = deque()  # guessed, and not yet reached
@@ -278,7 +218,7 @@ class _Forecast:
             self._announce()
         elif not self._is_all_announced:
             self._is_all_announced = True
-            self._audience.pause()
+            self._announcer.pause()
 
     def _expect(self, indices: list[Any]) -> None:
         self._waiting.append(indices)
@@ -292,7 +232,7 @@ class _Forecast:
         indices, self._unannounced = self._unannounced, []
         if indices:
             with entered(Span(self._pass, self._announced, self._guessed)):
-                self._audience.announce(indices)
+                self._announcer.announce(indices)
         self._announced = self._guessed
 
     def _reach(self) -> list[Any]:

@@ -25,7 +25,7 @@ from typing import Any
 
 import torch
 
-from ssdcache.torch import _efa, _seccomp
+from ssdcache._predict import efa, seccomp
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -47,7 +47,7 @@ class Sandbox:
     """
 
     def __init__(self, work: Callable[[Connection], None]) -> None:
-        if _efa.forbids_forking():
+        if efa.forbids_forking():
             raise OSError("this process uses EFA and cannot fork; set FI_EFA_FORK_SAFE=1")
         self.connection, theirs = Pipe()
         their_end, lifeline = Pipe(duplex=False)
@@ -121,7 +121,7 @@ def _isolate(connection: Connection, lifeline: Connection) -> None:
     if holds_a_lock:
         connection.send_bytes(b"")
     _discard_output()
-    _seccomp.forbid_changes()
+    seccomp.forbid_changes()
 
 
 def _crash_quietly() -> None:

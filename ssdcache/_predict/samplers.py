@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from ssdcache.torch._indices import flat, pickled
-from ssdcache.torch._sandbox import Sandbox
+from ssdcache._predict.indices import flat, pickled
+from ssdcache._predict.sandbox import Sandbox
 
 _SEQUENCES = (range, list, tuple, np.ndarray, torch.Tensor)
 _FIRST_STEP_WAIT = 1.0  # seconds in all

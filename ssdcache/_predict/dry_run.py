@@ -6,6 +6,7 @@ Where even the way to a sample's only file is costly, its name is read from the 
 """
 
 import contextlib
+import enum
 import functools
 import inspect
 import io
@@ -24,12 +25,10 @@ import numpy as np
 
 from ssdcache import _native
 from ssdcache._base import libc
-from ssdcache._enable import column, copies, state
 from ssdcache._fetch.files import ALWAYS_WHOLE
+from ssdcache._predict import column
+from ssdcache._predict.interception import Interceptor
 from ssdcache._store.entry import LARGEST_PACKED
-
-# What the probe tells the trainer. A lent file lasts until the next is lent, a kept one for good.
-FETCH, FETCH_IF_ROOM, LEND, KEEP, PARTLY, HOPELESS, DONE = range(7)
 
 _TRIALS = 3  # samples that run whole
 _MOST_EMPTY_TRIALS = 16
@@ -45,6 +44,18 @@ _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".w
 Supply = Callable[[int, str], str]  # from a file's place in its sample and its path, what to read
 
 
+class Message(enum.Enum):
+    """What a dry run tells the trainer. Each comes with a value."""
+
+    FETCH = enum.auto()  #: paths to prefetch
+    FETCH_IF_ROOM = enum.auto()  #: paths of which the samples read only a little
+    LEND = enum.auto()  #: a path, whose local name must last until the next is lent
+    KEEP = enum.auto()  #: a path, whose local name must last for good
+    PARTLY = enum.auto()  #: why only some of each sample's files can be foreseen
+    HOPELESS = enum.auto()  #: why none can
+    DONE = enum.auto()  #: it is ready for more indices
+
+
 class _Stop(BaseException):
     """Ends a sample. `except Exception` does not catch it."""
 
@@ -57,22 +68,36 @@ class _Trace(NamedTuple):
     read: int  #: the bytes that it read of files that were not replaced
 
 
-def serve(datasets: list[Any], start: Callable[[], None], connection: Connection) -> None:
-    assert state.current
-    state.is_worker = True
-    state.current.hook.begin_dry_run(lambda path: state.spy(path) if state.spy else path)
-    learners = [_Learner(dataset, connection) for dataset in datasets]
+class _Redirection:
+    """Gives the file to read for a path. How it does so changes with each sample."""
+
+    choose: Callable[[str], str] | None = None
+
+    def __call__(self, path: str) -> str:
+        return self.choose(path) if self.choose else path
+
+
+def serve(datasets: list[Any], interceptor: Interceptor, connection: Connection) -> None:
+    interceptor.begin_dry_run(redirection := _Redirection())
+    learners = [_Learner(dataset, interceptor, redirection, connection) for dataset in datasets]
     request = connection.recv_bytes()  # first, since files are lent only while one is open
-    learners[0].run(start)
+    learners[0].run(interceptor.become_a_worker)
     while True:
         number, indices = pickle.loads(request)
         learners[number].announce(indices)
-        connection.send((DONE, None))
+        connection.send((Message.DONE, None))
         request = connection.recv_bytes()
 
 
 class _Learner:
-    def __init__(self, dataset: Any, connection: Connection) -> None:
+    def __init__(
+        self,
+        dataset: Any,
+        interceptor: Interceptor,
+        redirection: _Redirection,
+        connection: Connection,
+    ) -> None:
+        self._interceptor, self._redirection = interceptor, redirection
         self._dataset, self._connection = dataset, connection
         self._trials: list[tuple[Any, _Trace]] = []
         self._empty_trials = 0
@@ -81,12 +106,12 @@ class _Learner:
         self._tiny: dict[str, str] = {}
         self._supply: Supply | None = None
         self._places: list[int] = []  # of the files whose names can be foreseen
-        self._fetch = FETCH
+        self._fetch = Message.FETCH
         self._column: column.Column | None = None
 
     def run(self, start: Callable[[], None]) -> None:
         """Run code that is no sample. If it fails, the samples will show whether that matters."""
-        state.spy = functools.partial(self._keep, 0)
+        self._redirection.choose = functools.partial(self._keep, 0)
         with contextlib.suppress(Exception):
             start()
 
@@ -125,19 +150,20 @@ class _Learner:
             reason = "they open no file of their own under a root"
             if error := trace.error:
                 reason = f"a forked copy of the dataset, which may not write, raised {error!r}"
-            self._connection.send((HOPELESS, reason))
+            self._connection.send((Message.HOPELESS, reason))
         elif self._empty_trials == _MOST_EMPTY_TRIALS:
             self._choose()
 
     def _choose(self) -> None:
         self._choose_stand_ins()
         skimmed = {place: size for place in self._places if (size := self._skimmed(place))}
-        self._places = [place for place in self._places if skimmed.get(place, 0) <= copies.SMALL]
+        largest = self._interceptor.largest_copy
+        self._places = [place for place in self._places if skimmed.get(place, 0) <= largest]
         if any(place in skimmed for place in self._places):
-            self._fetch = FETCH_IF_ROOM
+            self._fetch = Message.FETCH_IF_ROOM
         elif skimmed and not self._places:
             reason = "each reads only a little of a large file, which is cached as it is used"
-            self._connection.send((HOPELESS, reason))
+            self._connection.send((Message.HOPELESS, reason))
 
     def _skimmed(self, place: int) -> int:
         """Return the size of the files in a place, if the samples read only a little of them."""
@@ -185,17 +211,16 @@ class _Learner:
             f"the names of {count - len(self._places)} of a sample's {count} files {cause}; "
             "give the dataset a prefetch method"
         )
-        self._connection.send((PARTLY if self._places else HOPELESS, reason))
+        self._connection.send((Message.PARTLY if self._places else Message.HOPELESS, reason))
 
     def _trace(self, index: Any, supply: Supply | None, last: int | None) -> _Trace:
         """Run a sample until it opens the file in place `last`."""
         paths: list[str] = []
         seconds: list[float] = []
-        assert state.current
-        read_so_far = state.current.hook.count if last is None else int
+        read_so_far = self._interceptor.bytes_read if last is None else int
         stops, error, read, began = 0, None, read_so_far(), time.thread_time()
 
-        def spy(path: str) -> str:
+        def choose(path: str) -> str:
             nonlocal stops
             if not stops and path not in paths:
                 paths.append(path)
@@ -208,7 +233,7 @@ class _Learner:
                 raise _Stop
             return supply(paths.index(path), path)
 
-        state.spy = spy
+        self._redirection.choose = choose
         try:
             if several := getattr(self._dataset, "__getitems__", None):  # as torch prefers
                 several([index])
@@ -223,12 +248,12 @@ class _Learner:
         return _Trace(paths, seconds, time.thread_time() - began, error, read_so_far() - read)
 
     def _real(self, place: int, path: str) -> str:
-        self._connection.send((LEND, path))
+        self._connection.send((Message.LEND, path))
         return str(self._connection.recv())
 
     def _keep(self, place: int, path: str) -> str:
         if path not in self._kept:
-            self._connection.send((KEEP, path))
+            self._connection.send((Message.KEEP, path))
             self._kept[path] = self._connection.recv()
         return self._kept[path]
 
@@ -244,7 +269,7 @@ class _Learner:
         model = self._first_samples(place, path)
         if model not in self._tiny:
             self._tiny[model] = model
-            with state.unpatched():
+            with self._interceptor.unpatched():
                 if data := _tiny_like(model):
                     os.write(number := libc.anonymous_file("ssdcache-stand-in"), data)
                     self._tiny[model] = f"/proc/self/fd/{number}"
