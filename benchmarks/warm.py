@@ -159,7 +159,7 @@ def watching(bench):
             mock.patch("ssdcache._run.epochs.OpenEpochs.add_batch", **nothing),
             mock.patch("ssdcache._run.counters.Counters.add_wait", **nothing),
             mock.patch("ssdcache._run.counters.Counters.add_reads", **nothing),
-            mock.patch("ssdcache._fetch.reader.thread_time_ns", **nothing),
+            mock.patch("ssdcache._read.reader.thread_time_ns", **nothing),
         )
         times = ([], [])
         for epoch in range(62):

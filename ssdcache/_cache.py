@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from ssdcache._base.location import AnyPath, location_of, show
 from ssdcache._base.settings import StrPath, resolve_settings
-from ssdcache._fetch.files import file_of, open_request, small_file
 from ssdcache._fetch.ref import Ref
 from ssdcache._prefetch.passes import announce
+from ssdcache._read.files import file_of, open_request, small_file
 from ssdcache._run.counters import Tally
 from ssdcache._run.state import Run
 from ssdcache._runtime import Handle, Runtime

@@ -10,15 +10,11 @@ import weakref
 from ssdcache._base import scratch, threads
 from ssdcache._base.prolog import prolog_check
 from ssdcache._base.settings import Settings
-from ssdcache._fetch.ask import Asker
-from ssdcache._fetch.downloads import Downloads
 from ssdcache._fetch.fetcher import FetchContext
-from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.local import LocalFiles
-from ssdcache._fetch.pool import Pool
-from ssdcache._fetch.reader import Reader
-from ssdcache._fetch.throttle import Throttle
+from ssdcache._fetch.staged import Staged
 from ssdcache._prefetch.client import HelperClient
+from ssdcache._read.local import LocalFiles
+from ssdcache._read.reader import Reader
 from ssdcache._recheck.passes import Passes
 from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._run.epochs import OpenEpochs
@@ -32,6 +28,12 @@ from ssdcache._source.source import Backends
 from ssdcache._store import layout
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
+from ssdcache._transfer.archives import SourceArchives
+from ssdcache._transfer.health import SourceHealth
+from ssdcache._transfer.pool import Pool
+from ssdcache._transfer.source import SourceAsker
+from ssdcache._transfer.throttle import Throttle
+from ssdcache._transfer.transfers import Transfers
 
 
 class Runtime:
@@ -45,16 +47,17 @@ class Runtime:
         self.notices, self.epochs = Notices(memory, is_trainer), OpenEpochs(memory)
         self.store = Store(settings, self.notices.warn, run.id)
         self.backends = Backends(settings.storage_options, settings.max_in_flight)
-        health = SourceHealth(self.backends)
-        asker = Asker(self.backends, health, self.counters, self.store)
-        downloads = Downloads(asker, Pool(Throttle(self.store)), self.backends.posix, health)
-        self.context = FetchContext(self.store, downloads, self.state, self.counters)
-        self.reader = Reader(self.context, self.backends, health, self.notices)
+        health, staged = SourceHealth(self.backends), Staged(self.store, self.backends)
+        self.archives = SourceArchives(self.backends, staged)
+        source = SourceAsker(self.backends, health, self.counters, self.archives)
+        transfers = Transfers(source, Pool(Throttle(self.store)), self.backends.posix, health)
+        self.context = FetchContext(self.store, transfers, self.state, self.counters)
+        self.reader = Reader(self.context, self.backends, staged, self.notices)
         self.local_files = LocalFiles(self.reader, self.store, self.state, self.counters)
         self.resolver = Resolver(self.reader, self.store, self.state, self.backends)
         self.helper = HelperClient(run, self.state, memory.descriptor, self.notices.warn)
         self._passes = Passes(
-            run.id, memory, self.context, self.reader, self.backends.posix, health, self.notices
+            run.id, memory, self.context, self.reader, self.backends.posix, self.notices
         )
         self.monitor: Monitor | None = None  #: only the trainer has one
 

@@ -14,7 +14,6 @@ import fsspec
 from ssdcache._base.location import is_url, location_of, parent, show, url_of
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._cli import output
-from ssdcache._fetch.members import MemberAsker
 from ssdcache._samples.shards import expanded, shard_locations
 from ssdcache._source.archives import indexes
 from ssdcache._source.archives.members import ArchiveError, Kind, Members
@@ -31,7 +30,7 @@ def run(sources: Sequence[str], folder: str | None, force: bool, as_json: bool) 
         runtime = runtime_of(cache)
         named = runtime.resolver.resolve(shard_locations(runtime.reader, expanded(sources)))
         tars = [location for location in dict.fromkeys(named) if not is_zip_name(location)]
-        asker = MemberAsker(runtime.backends, runtime.store)
+        asker = runtime.archives
         threads = min(_THREADS, runtime.run.settings.max_in_flight)
         counts, errors = Counter(zips=len(set(named)) - len(tars)), []
 

@@ -16,11 +16,11 @@ from ssdcache._base.settings import resolve_settings
 from ssdcache._base.tuning import tune_for_fetching
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._cli import output
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Kind
-from ssdcache._prefetch.filler import Filler, Progress
 from ssdcache._prefetch.warm import warm
+from ssdcache._prefetch.warmer import Warmer, WarmProgress
+from ssdcache._read.reader import Reader
 from ssdcache._samples.lister import Recipe, Share
 from ssdcache._samples.shards import Shards, expanded
 from ssdcache._samples.table import Format
@@ -47,7 +47,7 @@ class _Watcher:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: setattr(self, "stopped_by", 128 + number))
 
-    def carry_on(self, progress: Progress) -> bool:
+    def carry_on(self, progress: WarmProgress) -> bool:
         now, files = time.monotonic(), progress.counts["files"]
         if self._bar is not None:
             self._bar.total = files
@@ -151,12 +151,12 @@ def run(
                     runtime.store.index.grow_for(found := found + len(refs))
                 yield refs
 
-        def new_filler() -> Filler:
-            return Filler(runtime_of(cache).context, runtime_of(cache).reader, bwlimit)
+        def new_warmer() -> Warmer:
+            return Warmer(runtime_of(cache).context, runtime_of(cache).reader, bwlimit)
 
         progress = warm(
             map(find, recipes),
-            new_filler,
+            new_warmer,
             processes=processes,
             only_look_up=runtime_of(cache).reader.entry if dry_run else None,
             carry_on=watcher.carry_on,
@@ -167,7 +167,7 @@ def run(
 
 
 def _conclude(
-    progress: Progress, watcher: _Watcher, fetched: int, dry_run: bool, as_json: bool
+    progress: WarmProgress, watcher: _Watcher, fetched: int, dry_run: bool, as_json: bool
 ) -> int:
     counts, seconds = progress.counts, time.monotonic() - watcher.began
     remaining = counts["files"] - progress.done

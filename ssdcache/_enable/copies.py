@@ -64,7 +64,7 @@ def in_outage(current: state.State, path: str, code: int) -> int | None:
 
 def of_version(current: state.State, path: str, status: os.stat_result) -> BinaryIO | None:
     """Open through the cache the version that a descriptor has, if the source still has it."""
-    from ssdcache._fetch.files import file_of, open_request
+    from ssdcache._read.files import file_of, open_request
     from ssdcache._run.counters import Tally
     from ssdcache._source.base import version_of_status
 
@@ -120,7 +120,7 @@ def _is_in_an_archive(folder: str) -> bool:
 
 def _small(current: state.State, path: str, most: int) -> Contents | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
-    from ssdcache._fetch.files import ALWAYS_WHOLE, open_request
+    from ssdcache._read.files import ALWAYS_WHOLE, open_request
     from ssdcache._run.counters import Tally
     from ssdcache._store.entry import PACKED, SPARSE
 

@@ -1,1 +1,1 @@
-"""The one place where the source meets the store."""
+"""The one way from a miss to its bytes: what to ask for, claiming it, and committing the reply."""

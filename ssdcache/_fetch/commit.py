@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable, Sequence
 
 from ssdcache._base.location import holds_secret
-from ssdcache._fetch.request import Goal, Kind, Reply, Request
+from ssdcache._fetch.request import Goal, Kind, PartRequest, Request
 from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._store import layout, upgrade
 from ssdcache._store.appender import Address
@@ -18,24 +18,18 @@ from ssdcache._store.entry import (
     SPARSE,
     STANDALONE,
     Entry,
+    new_entry,
 )
+from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
+from ssdcache._transfer.asks import Reply
 
 Append = Callable[[Sequence[File]], list[Address | None]]
 
-
 _COUNTED = (Kind.FILE, Kind.PART)
+_NOWHERE = (0, 0)
 _new = tuple.__new__  # a third of the time that a named tuple's own constructor takes
-
-
-def _entry_at(reply: Reply, address: Address | None, kind: int, unread: bool) -> Entry:
-    _, _, asked, _, (_, version), data, checksum, _ = reply
-    assert data is not None
-    if not address:
-        return Entry(0, len(data), checksum, version, asked)
-    pack, offset = address
-    return _new(Entry, (pack, len(data), checksum, version, asked, offset, 0, 0, kind, 0, unread))
 
 
 class Committer:
@@ -43,90 +37,110 @@ class Committer:
         """`overflow` takes what has no room to be kept. Only prefetching has one."""
         self._store, self._counters, self._overflow = store, counters, overflow
 
-    def write(self, replies: Sequence[Reply]) -> list[Entry]:
-        """Store the replies' bytes, and return the entry for each: not stored if none fit."""
-        self._count(replies)
+    def write(self, requests: Sequence[Request], replies: list[Reply]) -> list[Entry]:
+        """Store the replies' bytes, and return the entry for each: not stored if none fit.
+
+        The reply for a part that has pieces is replaced by one with all of its bytes.
+        """
+        self._count(requests, replies)
         entries, unread = [NOTHING] * len(replies), self._overflow is not None
         numbers, files, local = [], [], Goal.LOCAL
-        for number, reply in enumerate(replies):
-            request, known, _, _, _, data, _, _ = reply
-            is_special = request.blocks or request.screened or request.goal is local
-            is_usual = data is not None and known is NOTHING and not is_special
-            if not is_usual and (entry := self._settle(reply)) is not None:
+        for number, (request, reply) in enumerate(zip(requests, replies)):
+            if reply.is_outdated:
+                request.outdated, request.known = request.known, NOTHING
+            is_part = type(request) is PartRequest
+            if is_part:
+                reply = replies[number] = _with_its_pieces(request, reply)
+            is_new = reply.data is not None and request.known is NOTHING
+            is_usual = is_new and not (is_part or request.screened or request.goal is local)
+            if not is_usual and (entry := self._settle(request, reply)) is not None:
                 entries[number] = entry
             else:
                 numbers.append(number)
-                files.append(_new(File, (request.key, request.name, data)))
+                files.append(_new(File, (request.key, request.name, reply.data)))
         for kind, append in ((PACKED, self._store.kept.append), (OVERFLOWED, self._overflow)):
             if not (files and append):
                 continue
             addresses = append(files)
             for number, address in zip(numbers, addresses):
-                entries[number] = _entry_at(replies[number], address, kind, unread)
+                reply = replies[number]
+                entries[number] = new_entry(
+                    address or _NOWHERE,
+                    kind if address else ABSENT,
+                    reply.size,
+                    reply.checksum,
+                    reply.version,
+                    reply.asked,
+                    unread and bool(address),
+                )
             left = [at for at, address in enumerate(addresses) if not address]
             numbers, files = [numbers[at] for at in left], [files[at] for at in left]
-            if any(replies[number].request.kind in _COUNTED for number in numbers):
+            if any(requests[number].kind in _COUNTED for number in numbers):
                 self._store.warn_full()
         return entries
 
-    def index(self, replies: Sequence[Reply], entries: list[Entry]) -> list[Entry]:
+    def index(
+        self, requests: Sequence[Request], replies: Sequence[Reply], entries: list[Entry]
+    ) -> list[Entry]:
         """Set the rows, inside `index.writing`, which ends the claims. Return them as stored."""
-        keys = [reply.request.key for reply in replies]
-        slots = [-1 if reply.error else reply.request.slot for reply in replies]
-        slots = self._store.index.put_at(keys, entries, slots)
+        slots = [-1 if reply.error else request.slot for request, reply in zip(requests, replies)]
+        slots = self._store.index.put_at([request.key for request in requests], entries, slots)
         return [
-            self._index_one(reply, entry) if slot < 0 else entry
-            for reply, entry, slot in zip(replies, entries, slots)
+            self._index_one(request, reply, entry) if slot < 0 else entry
+            for request, reply, entry, slot in zip(requests, replies, entries, slots)
         ]
 
-    def _index_one(self, reply: Reply, entry: Entry) -> Entry:
-        index, key, slot = self._store.index, reply.request.key, reply.request.slot
+    def _index_one(self, request: Request, reply: Reply, entry: Entry) -> Entry:
+        index, key, slot = self._store.index, request.key, request.slot
         if slot < 0 or reply.error:
             now, slot = index.reserve(key)
-            entry = self._merged(reply, entry, now)
+            entry = self._merged(request, reply, entry, now)
         return entry if index.put(key, entry, slot) else entry._replace(kind=ABSENT)
 
-    def _count(self, replies: Sequence[Reply]) -> None:
-        latencies, checks, size = [], 0, 0
-        for request, _, _, seconds, _, data, _, error in replies:
-            if not error and request.kind in _COUNTED:
-                latencies.append(seconds)
-                checks += data is None
-                size += len(data) if data else 0
-                for piece in request.pieces:
-                    size -= len(piece.data)
-        if latencies:
-            self._counters.add_fetches(latencies, size, checks)
+    def _count(self, requests: Sequence[Request], replies: Sequence[Reply]) -> None:
+        """Before the rows, or the count would lag behind a reader, and a kill would lose it."""
+        counted = [
+            reply
+            for request, reply in zip(requests, replies)
+            if not reply.error and request.kind in _COUNTED
+        ]
+        if counted:
+            sizes = [reply.size for reply in counted if reply.data is not None]
+            latencies = [reply.seconds for reply in counted]
+            self._counters.add_fetches(latencies, sum(sizes), len(counted) - len(sizes))
 
-    def _settle(self, reply: Reply) -> Entry | None:
+    def _settle(self, request: Request, reply: Reply) -> Entry | None:
         """Return a reply's entry, or None if its bytes have yet to go into a pack."""
-        request, known, asked, _, stat, data, checksum, error = reply
-        store = self._store
-        if error or request.kind is Kind.SIZE:
-            return Entry(length=stat.size)
+        store, known, data = self._store, request.known, reply.data
+        if reply.error or request.kind is Kind.SIZE:
+            return Entry(length=reply.size)
+        seen = Entry(length=reply.size, version=reply.version, checked=reply.asked)
         if request.kind is Kind.VERSION:
-            return Entry(0, stat.size, checksum, stat.version, asked)
-        is_same = data is None or (known.kind == PACKED and known.checksum == checksum)
+            return seen._replace(checksum=reply.checksum)
+        is_same = data is None or (known.kind == PACKED and known.checksum == reply.checksum)
         if is_same and known.is_stored:
-            if known.is_standalone and known.version != stat.version:
-                upgrade.move_parts(store, request.key, known, stat.version)
-            return known.confirmed(stat.version, asked)
+            if known.is_standalone and known.version != reply.version:
+                upgrade.move_parts(store, request.key, known, reply.version)
+            return known.confirmed(reply.version, reply.asked)
         if data is None:
-            return self._settle_large(request, Entry(0, stat.size, 0, stat.version, asked))
-        if request.screened and holds_secret(data):
+            return self._settle_large(request, seen)
+        if request.screened and holds_secret(bytes(data)):
             return NOTHING
-        if blocks := request.blocks:
-            whole, number = blocks.whole, request.start // PART_SIZE
-            if not whole.is_standalone:
-                is_part = blocks.size_at(request.start, request.start + len(data)) == PART_SIZE
-                return None if is_part else blocks.write(store, request.start, data)
-            if store.write_part(whole, request.name, number, data):
-                return Entry(whole.pack, len(data), checksum, offset=number, kind=PART)
-            return NOTHING
+        if isinstance(request, PartRequest):
+            return self._settle_part(request, data, reply.checksum)
         if request.goal is Goal.LOCAL:
-            entry = Entry(version=stat.version, checked=asked)
+            entry = seen._replace(length=0)
             return store.write_standalone(File(request.key, request.name, data), entry) or entry
         return None
+
+    def _settle_part(self, part: PartRequest, data: bytes, checksum: int) -> Entry | None:
+        blocks, number = part.blocks, part.start // PART_SIZE
+        if not blocks.whole.is_standalone:
+            is_whole_part = blocks.size_at(part.start, part.stop) == PART_SIZE
+            return None if is_whole_part else blocks.write(self._store, part.start, data)
+        if self._store.write_part(blocks.whole, part.name, number, data):
+            return Entry(blocks.whole.pack, len(data), checksum, offset=number, kind=PART)
+        return NOTHING
 
     def _settle_large(self, request: Request, entry: Entry) -> Entry:
         """Find a place for a file of which only the size and version are known."""
@@ -143,15 +157,23 @@ class Committer:
         (address,) = store.kept.append([File(request.key, request.name, b"")])
         return entry.stored_at(*address, SPARSE, False) if address else entry
 
-    def _merged(self, reply: Reply, entry: Entry, now: Entry) -> Entry:
+    def _merged(self, request: Request, reply: Reply, entry: Entry, now: Entry) -> Entry:
         """Reconcile a reply with what others have made of its row while it was on its way."""
         if reply.error:
             is_gone = reply.error.errno in (errno.ENOENT, errno.ENOTDIR)
-            is_outdated = reply.request.outdated.is_stored and reply.request.is_outdated(now)
+            is_outdated = request.outdated.is_stored and request.is_outdated(now)
             return NOTHING if is_gone or is_outdated else now.unclaimed()
-        is_confirmed = (entry.pack, entry.offset) == (reply.known.pack, reply.known.offset)
-        if not (now.is_stored and reply.known.is_stored and is_confirmed):
+        known = request.known
+        is_confirmed = (entry.pack, entry.offset) == (known.pack, known.offset)
+        if not (now.is_stored and known.is_stored and is_confirmed):
             self._counters.row[REPLACED] += now.is_kept
-        elif now.same_contents(reply.known):  # the copy that was checked, which may have moved
+        elif now.same_contents(known):  # the copy that was checked, which may have moved
             return now.confirmed(entry.version, entry.checked)
         return entry
+
+
+def _with_its_pieces(part: Request, reply: Reply) -> Reply:
+    if not (isinstance(part, PartRequest) and part.pieces and reply.data is not None):
+        return reply
+    data = part.completed(reply.data)
+    return reply._replace(data=data, size=len(data), checksum=checksum(data))

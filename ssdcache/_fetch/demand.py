@@ -5,23 +5,20 @@ from collections.abc import Generator, Iterable
 
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.stall import Stall
-from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
-from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.request import Goal, Reply, Request
+from ssdcache._fetch.request import Goal, Request
 from ssdcache._run.counters import UNCHECKED
 from ssdcache._source.source import is_silence
 from ssdcache._store.entry import OVERFLOWED, SPARSE, Entry
+from ssdcache._transfer.asks import Reply
 
 _DOUBT_AFTER = 1.0  # seconds without progress, before the source's health is in question
 
 
 class DemandFetcher(Fetcher):
-    def __init__(
-        self, context: FetchContext, health: SourceHealth, warn: Warn, memory: int = UNLIMITED
-    ) -> None:
+    def __init__(self, context: FetchContext, warn: Warn, memory: int = UNLIMITED) -> None:
         super().__init__(context, memory)
-        self._health, self._warn = health, warn
+        self._health, self._warn = context.transfers.health, warn
         self._stall = Stall(self._store.settings, self._describe)
         self._first_reads: dict[bytes, int] = {}  # with the slots of their rows
 
@@ -35,11 +32,12 @@ class DemandFetcher(Fetcher):
             self.close()
 
     def step(self, most: int = UNLIMITED) -> list[Request]:
-        began, is_waiting = time.monotonic_ns(), bool(self.under_way or self._awaited)
+        began, is_waiting = time.monotonic_ns(), bool(self.asked or self._awaited)
         if self._stall.seconds > _DOUBT_AFTER:
             self._serve_without_the_source()
-        unfinished = len(self)
+        unfinished, sent = len(self), self._channel.sent
         finished = super().step(most)
+        self._note_late(self._channel.sent - sent)
         if finished or len(self) < unfinished or not self:
             self._stall.progress()
         self._stall.check()
@@ -49,6 +47,10 @@ class DemandFetcher(Fetcher):
         if is_waiting:
             self._counters.this_thread.waited += time.monotonic_ns() - began
         return finished
+
+    def _note_late(self, count: int) -> None:
+        if count:
+            self._state.late += count
 
     def _load(self, request: Request, entry: Entry, slot: int) -> bool:
         if entry.is_standalone or entry.kind == SPARSE:  # its parts are checked one by one
@@ -69,32 +71,18 @@ class DemandFetcher(Fetcher):
         is_down = entry.is_stored and self._health.is_still_down(request.ref.location)
         return not (is_down and self._serve_unchecked(request, entry))
 
-    def _on_claimed(self, request: Request) -> None:
-        self._awaited.append(request)
-
-    def _on_asking(self, request: Request, is_claimed: bool) -> bool:
-        self._state.late += 1
-        return True
-
-    def _conclude(self, reply: Reply, entry: Entry) -> None:
-        request, error = reply.request, reply.error
+    def _conclude(self, request: Request, reply: Reply, entry: Entry) -> None:
+        error, known = reply.error, request.known
         is_down = error and is_silence(error) and self._health.is_still_down(request.ref.location)
-        if not (error and is_down and self._serve_unchecked(request, reply.known, error.strerror)):
-            super()._conclude(reply, entry)
+        if not (error and is_down and self._serve_unchecked(request, known, error.strerror)):
+            super()._conclude(request, reply, entry)
 
     def _finish(self, request: Request, entry: Entry) -> None:
         self._stall.progress()
         super()._finish(request, entry)
 
-    def _admit(self, lot: Lot, count: int) -> int:
-        self._state.late += (admitted := super()._admit(lot, count))
-        return admitted
-
     def _serve_without_the_source(self) -> None:
-        while self.lots:
-            lot = self.lots.popleft()
-            self.todo.extend(map(lot.request, range(lot.taken, len(lot.refs))))
-        for request in [*self.asked, *self._awaited, *self.todo]:
+        for request in [*self.asked.values(), *self._awaited, *self.todo]:
             entry = self._store.index.get(request.key)
             is_down = entry.is_stored and self._health.is_down(request.ref.location)
             if is_down and not request.done and self._serve_unchecked(request, entry):
@@ -122,10 +110,10 @@ class DemandFetcher(Fetcher):
 
     def _describe(self) -> str:
         others = f" (and {len(self) - 1} more)" if len(self) > 1 else ""
-        if begun := [request for request in self.asked if request.began]:
-            return f"the source to send {min(begun, key=lambda request: request.began)}{others}"
+        if begun := list(filter(began := self._channel.began, self.asked)):
+            return f"the source to send {self.asked[min(begun, key=began)]}{others}"
         if self._awaited:
             holder = self._store.index.get(self._awaited[0].key).claimant
             return f"process {holder} to fetch {self._awaited[0]} from the source{others}"
-        request = next(iter(self.asked or self.todo), None)
+        request = next(iter(self.asked.values() or self.todo), None)
         return f"a turn, under max_in_flight, to ask the source for {request}{others}"

@@ -7,18 +7,20 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import public_name
-from ssdcache._source.archives.members import Kind
+from ssdcache._source.archives.members import Kind, Member
 from ssdcache._source.base import Stat
-from ssdcache._source.source import Backends
+from ssdcache._source.source import Backends, mounted_key
 from ssdcache._store.entry import LARGEST_PACKED, ranges_key
 
 WHOLE = -1
+COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
+_MEMBER_FIELDS, _KIND = len(Member._fields), Member._fields.index("kind")
 _SLASH = ord("/")
 _STORED, _DEFLATED = int(Kind.STORED), int(Kind.DEFLATED)
 
 
 class Ref(NamedTuple):
-    """A whole file, or a range of one version of it."""
+    """A whole file, or the range of a member in one version of an archive."""
 
     location: bytes
     offset: int = 0
@@ -36,25 +38,35 @@ class Ref(NamedTuple):
         return self.length == WHOLE
 
     @property
+    def listed(self) -> Member:
+        """What the archive's table says of a member."""
+        assert self.member
+        _, row = self.member
+        return tuple.__new__(Member, row[:_MEMBER_FIELDS])
+
+    @property
     def path(self) -> bytes:
         """The location that the user knows it by."""
-        return self.member[0] if self.member else self.location
+        if not self.member:
+            return self.location
+        path, _ = self.member
+        return path
 
     @property
     def name(self) -> bytes:
         """What it is called in the cache folder."""
-        return public_name(self.member[0] if self.member else self.location)
+        return public_name(self.path)
 
     def key(self, backends: Backends) -> bytes:
         """Return what the index knows it by."""
-        key = backends.key(self.location)
-        return key if self.length == WHOLE else self.key_within(key)
+        return self.key_within(backends.key(self.location))
 
     def key_within(self, key: bytes) -> bytes:
         """Return its key, given that of its whole file."""
-        if self.length == WHOLE:
+        if not self.member:
             return key
-        kind = self.member[1][4] if self.member else None
+        _, row = self.member
+        kind = row[_KIND]
         had_its_crc_checked = kind == _DEFLATED or (
             kind == _STORED and self.length <= LARGEST_PACKED
         )
@@ -81,11 +93,10 @@ class MountedFiles(Sequence[Ref]):
 
 def keys_of(refs: Iterable[Ref], backends: Backends) -> list[bytes]:
     """Return each one's key, without a call for a whole file on a mount."""
-    digest = xxh3_128_digest
     if type(refs) is MountedFiles:
-        return list(map(digest, refs.locations))
+        return list(map(mounted_key, refs.locations))
     return [
-        digest(ref[0]) if ref[2] == WHOLE and ref[0][0] == _SLASH else ref.key(backends)
+        ref.key(backends) if ref.member or ref.location[0] != _SLASH else mounted_key(ref.location)
         for ref in refs
     ]
 

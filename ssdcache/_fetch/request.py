@@ -1,20 +1,28 @@
-"""One thing to get, and the source's reply to it.
-
-Listings and resolved folders are cached like files. So they too are fetched in parallel, once per
-node and run, and are there when the source is not.
-"""
+"""One thing to get, from the store if it can be, and else by an ask."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
-from typing import NamedTuple
 
 from ssdcache._base.location import show
 from ssdcache._fetch.ref import Ref
 from ssdcache._source.base import Stat, same_but_for_ctime
-from ssdcache._store.blocks import Blocks, Piece
-from ssdcache._store.entry import LARGEST_PACKED, NOTHING, SPARSE, Entry
+from ssdcache._store.blocks import Blocks, Piece, gaps
+from ssdcache._store.entry import LARGEST_PACKED, NOTHING, PART_SIZE, SPARSE, Entry
 from ssdcache._store.packs import Bytes
+from ssdcache._transfer.asks import (
+    NO_BYTES,
+    Ask,
+    Copy,
+    FileAsk,
+    FolderAsk,
+    ListingAsk,
+    MemberAsk,
+    Purpose,
+    RangeAsk,
+    VersionAsk,
+)
+
+_new = tuple.__new__  # a third of the time that a named tuple's own constructor takes
 
 
 class Kind(Enum):
@@ -38,46 +46,53 @@ class Goal(Enum):
     OPEN = "only its size and version are found"
 
 
-@dataclass(slots=True, eq=False)
 class Request:
-    ref: Ref
-    key: bytes
-    kind: Kind = Kind.FILE
-    goal: Goal = Goal.READ
-    since: int = 0  #: a check from before this time does not count, whatever the run allows
-    wanted_at: int = 0  #: when a reader asked for it to be prefetched
-    screened: bool = False  #: not to be stored if it holds credentials
-    whole_up_to: int = LARGEST_PACKED  #: a larger file counts as large
+    """For a file or a member. There is one for each miss, so making it sets only what it must."""
 
-    # Of a part, or of some pages of one.
-    file: "Request | None" = None  #: the request that finishes with it
-    blocks: Blocks | None = None
-    start: int = 0
-    is_in_member: bool = False  #: its file is a member of an archive
-    pieces: Sequence[Piece] = ()  #: what the store has of it already
+    kind = Kind.FILE
+    since = 0  #: a check from before this time does not count, whatever the run allows
+    screened = False  #: not to be stored if it holds credentials
+    whole_up_to = LARGEST_PACKED  #: a larger file counts as large
 
-    # While it is under way.
-    damaged: Entry = NOTHING  #: a copy whose bytes turned out to be gone
-    outdated: Entry = NOTHING  #: a copy that the source is known to have replaced
-    sparse: Entry = NOTHING  #: a copy in blocks, which stays if no standalone file has room
-    slot: int = -1  #: of its row, if that held nothing before our claim
-    began: float = 0.0
-    size: int = 0  #: the bytes that the source is sending for it, once that is known
-    crowd: int = 0  #: the most requests that its fetcher has awaited at once meanwhile
-    done: bool = False
+    # The copies that it has met.
+    known = NOTHING  #: the one that the cache had when it was asked for
+    damaged = NOTHING  #: one whose bytes turned out to be gone
+    outdated = NOTHING  #: one that the source is known to have replaced
+    sparse = NOTHING  #: one in blocks, which stays if no standalone file has room
+
+    # While it is asked for.
+    ticket = -1
+    slot = -1  #: of its row, if that held nothing before our claim
 
     # The outcome.
-    entry: Entry = NOTHING  #: not stored if it had no room, or any of its parts had none
+    done = False
+    entry = NOTHING  #: not stored if it had no room, or any of its parts had none
     data: bytes | Bytes | None = None
     error: OSError | None = None
-    missed: bool = False  #: the source was read for it, now or by prefetching
+    missed = False  #: the source was read for it, now or by prefetching
+
+    def __init__(self, ref: Ref, key: bytes, goal: Goal = Goal.READ) -> None:
+        self.ref, self.key, self.goal = ref, key, goal
 
     @property
     def name(self) -> bytes:
-        """What it is called in the cache folder. A listing ends in "/" and a folder in "/."."""
-        if self.blocks:
-            return self.blocks.name
-        return self.ref.name + b"." if self.kind is Kind.FOLDER else self.ref.name
+        """What it is called in the cache folder."""
+        return self.ref.name
+
+    @property
+    def copy(self) -> Copy | None:
+        if (known := self.known) is NOTHING:
+            return None
+        return _new(Copy, (known.version, known.checked, known.length, known.checksum))
+
+    def ask(self) -> Ask:
+        ref, largest, copy = self.ref, self.whole_up_to, self.copy
+        if ref.member:
+            archive = _new(Stat, (ref.size, ref.version))
+            return _new(
+                MemberAsk, (ref.location, archive, ref.path, ref.listed, largest, self.copy)
+            )
+        return _new(FileAsk, (ref.location, largest, copy))
 
     def can_use(self, entry: Entry) -> bool:
         """Tell whether an entry points at a copy that has not failed this request."""
@@ -102,12 +117,70 @@ class Request:
         return f"{self.kind.value} {show(self.ref.location)}"
 
 
-class Reply(NamedTuple):
-    request: Request
-    known: Entry  #: the cached copy, unless the source has shown it to be outdated
-    asked: int  #: no change to the file before this time was missed
-    seconds: float = 0.0
-    stat: Stat = Stat(0, 0)
-    data: bytes | None = None  #: or a view. None if the cached copy will do, or it comes in parts
-    checksum: int = 0
-    error: OSError | None = None
+class Inquiry(Request):
+    """For a listing, a resolved folder, a size or a version."""
+
+    #: Each rank begins a run of its own, and a listing from just before a run would not count in
+    #: it. So a rank also takes one that was made since this time, unless the folder has changed.
+    shared_since = 0
+
+    def __init__(self, location: bytes, key: bytes, kind: Kind) -> None:
+        super().__init__(Ref(location), key)
+        self.kind = kind
+
+    @property
+    def name(self) -> bytes:
+        """A listing's ends in "/" and a folder's in "/."."""
+        return self.ref.name + b"." if self.kind is Kind.FOLDER else self.ref.name
+
+    def ask(self) -> Ask:
+        location = self.ref.location
+        if self.kind is Kind.LISTING:
+            return ListingAsk(location, self.shared_since, self.copy)
+        if self.kind is Kind.FOLDER:
+            return FolderAsk(location, self.copy)
+        return FileAsk(location, NO_BYTES) if self.kind is Kind.SIZE else VersionAsk(location)
+
+
+class PartRequest(Request):
+    """For whole pages within one part of a file. It goes by its first block's key."""
+
+    kind = Kind.PART
+    pieces: Sequence[Piece] = ()  #: what the store has of it already
+
+    def __init__(self, of: Request, start: int, stop: int, is_awaited: bool = False) -> None:
+        """The request `of` the file has its outcome, or `is_awaited` until all its parts have."""
+        ref, blocks = of.ref, Blocks(of.key, of.name, of.entry)
+        size = of.entry.length if ref.is_whole else ref.size
+        span = Ref(ref.location, ref.offset + start, stop - start, of.entry.version, size)
+        super().__init__(span, blocks.key_at(start, blocks.size_at(start, stop)))
+        self.blocks, self.start, self.stop, self.screened = blocks, start, stop, of.screened
+        self.file = of if is_awaited else None
+        self._purpose = Purpose.ONE_READ
+        if ref.member:
+            self._purpose = Purpose.MEMBER
+        elif is_awaited:
+            self._purpose = Purpose.WHOLE_FILE
+        elif stop - start < PART_SIZE and size > LARGEST_PACKED:
+            self._purpose = Purpose.MANY_READS
+
+    @property
+    def name(self) -> bytes:
+        return self.blocks.name
+
+    def ask(self) -> Ask:
+        ref, shift = self.ref, self.ref.offset - self.start
+        spans = tuple((shift + start, stop - start) for start, stop in self.missing())
+        return RangeAsk(ref.location, Stat(ref.size, ref.version), spans, self._purpose)
+
+    def missing(self) -> list[tuple[int, int]]:
+        return gaps(self.pieces, self.start, self.stop)
+
+    def completed(self, fetched: bytes) -> bytes:
+        """Return its bytes, given those that its `pieces` lack, end to end."""
+        pieces = list(self.pieces)
+        for start, stop in self.missing():
+            pieces.append(Piece(start, fetched[: stop - start]))
+            fetched = fetched[stop - start :]
+        pieces.sort(key=lambda piece: piece.start)
+        return b"".join([piece.data for piece in pieces])  # type: ignore[misc,unused-ignore]

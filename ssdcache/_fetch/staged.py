@@ -4,14 +4,15 @@ A *unit* is what one checksum of the archive covers: a part, or all of a small o
 """
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
 
 from ssdcache._base.location import is_url
-from ssdcache._fetch.ref import Ref, table_key
+from ssdcache._fetch.ref import COMPLETED, Ref, member_ref, table_key
 from ssdcache._source.archives.extract import extract
-from ssdcache._source.archives.members import Kind, Member
-from ssdcache._source.base import same_but_for_ctime
+from ssdcache._source.archives.members import Kind, Members
+from ssdcache._source.base import Stat, same_but_for_ctime
 from ssdcache._source.source import Backends
 from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key
 from ssdcache._store.packs import Bytes
@@ -19,6 +20,7 @@ from ssdcache._store.store import Store
 from ssdcache._store.upgrade import drop_doubtful_parts
 
 _LOOK_AGAIN = 1.0  # seconds, after which an archive may have been staged or evicted
+_LOOKED_UP_AT_ONCE = 4096
 
 
 class Staged:
@@ -31,16 +33,14 @@ class Staged:
         """Tell whether the last byte of a member's range is in a cached copy of its archive."""
         if not ref.member or (whole := self._copy(ref.location, ref.version)) is NOTHING:
             return False
-        offset, length, _, _, kind = ref.member[1][:5]
-        return (
-            kind <= Kind.DEFLATED and self._unit(ref.location, whole, offset + length - 1).is_stored
-        )
+        last = (member := ref.listed).offset + member.length - 1
+        return member.kind <= Kind.DEFLATED and self._unit(ref.location, whole, last).is_stored
 
     def member(self, ref: Ref) -> Bytes | None:
         """Return a member's contents, or None if the source is to be asked."""
         if not (ref.member and self.holds(ref)):
             return None
-        member = Member._make(ref.member[1][:6])
+        member = ref.listed
         if (data := self.read(ref.location, ref.version, member.offset, member.length)) is None:
             return None
         try:
@@ -63,6 +63,18 @@ class Staged:
             pieces.append(piece)
         data = b"".join(pieces)
         return data if len(data) == length else None
+
+    def cached_rows(self, archive: bytes, stat: Stat, members: Members) -> Iterator[int]:
+        key = self._backends.key(archive)
+        for first in range(0, len(members), _LOOKED_UP_AT_ONCE):
+            rows = members.rows[first : first + _LOOKED_UP_AT_ONCE].tolist()
+            keys = [member_ref((archive, stat), b"", row).key_within(key) for row in rows]
+            entries, _ = self._store.index.find_all(keys)
+            yield from (row for row, entry in enumerate(entries, first) if entry.is_stored)
+
+    def forget_tables(self, archive: bytes) -> None:
+        variants = (b"", COMPLETED)
+        self._store.reclaimer.forget([table_key(self._backends, archive, one) for one in variants])
 
     def _copy(self, archive: bytes, version: int) -> Entry:
         if (now := time.monotonic()) > self._forget_at:

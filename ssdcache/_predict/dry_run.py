@@ -25,9 +25,9 @@ import numpy as np
 
 from ssdcache import _native
 from ssdcache._base import libc
-from ssdcache._fetch.files import ALWAYS_WHOLE
 from ssdcache._predict import column
 from ssdcache._predict.interception import Interceptor
+from ssdcache._read.files import ALWAYS_WHOLE
 from ssdcache._store.entry import LARGEST_PACKED
 
 _TRIALS = 3  # samples that run whole

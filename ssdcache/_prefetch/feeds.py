@@ -9,14 +9,12 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ssdcache._fetch.bulk import Lot
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
-from ssdcache._fetch.request import Goal, Kind, Request
+from ssdcache._fetch.request import Goal, Request
 from ssdcache._prefetch.passes import Announcement, Progress, State
+from ssdcache._read.reader import Reader
 from ssdcache._run.counters import BYTES_FETCHED, Counters
 from ssdcache._samples.resolver import Resolver
 from ssdcache._samples.samples import Samples
@@ -30,6 +28,7 @@ _FIRST_BYTES_AHEAD, _EARNED_SHARE, _MOST_BYTES_AHEAD = 96 << 20, 2, 4 << 30
 _FILES_AHEAD_PER_REPLY = 4  # their sizes are guesses until some are known
 _PAUSED_AFTER, _PAUSED_AFTER_GAPS = 8, 3  # ticks
 _WASTE_SHARE = 32  # of what the run fetches
+_AHEAD = Goal.AHEAD
 
 
 class Clock:
@@ -38,7 +37,7 @@ class Clock:
     now = 0
 
 
-class Surroundings(NamedTuple):
+class LaneContext(NamedTuple):
     """What the feeds of one lane work with."""
 
     resolver: Resolver
@@ -49,42 +48,37 @@ class Surroundings(NamedTuple):
     lanes: int
 
 
-@dataclass(slots=True, eq=False)
-class Wish(Request):
-    feed: "Feed | None" = None
-    step: int = 0
-    turn: int = 0  #: its place among all that the helper has taken
+class FeedBatch(NamedTuple):
+    """Some files of a feed that are wanted for one step, in order."""
 
-
-@dataclass(slots=True, eq=False, kw_only=True)
-class Wishes(Lot):
+    refs: list[Ref]
+    keys: list[bytes]
     feed: "Feed"
-    wanted_at: int
     step: int
-    turn: int = 0  #: of the first
+    wanted_at: int  #: when a reader asked for them to be prefetched
 
-    def request(self, number: int) -> Wish:
-        wish = Wish(self.refs[number], self.keys[number], Kind.FILE, self.goal, 0, self.wanted_at)
-        wish.feed, wish.step, wish.turn = self.feed, self.step, self.turn + number
-        return wish
 
-    def stored(self, size: int) -> None:
-        self.feed.note(size)
+class AheadRequest(Request):
+    def __init__(self, batch: FeedBatch, number: int, turn: int) -> None:
+        """`turn` is its place among all that the helper has taken."""
+        self.ref, self.key, self.goal = batch.refs[number], batch.keys[number], _AHEAD
+        self.feed, self.step, self.wanted_at = batch.feed, batch.step, batch.wanted_at
+        self.turn = turn
 
 
 class Feed(ABC):
     has_steps = False  #: we are told where its reader is
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
+    def __init__(self, lane_context: LaneContext) -> None:
+        self._lane = lane_context
         self._replies = self._sized = self._bytes = 0
         self._given_up = 0
-        self._fetched_before = surroundings.counters.total(BYTES_FETCHED)  # by the run
+        self._fetched_before = lane_context.counters.total(BYTES_FETCHED)  # by the run
         self._must_take_again = self._is_abandoned = False
-        self.heard_at = surroundings.clock.now
+        self.heard_at = lane_context.clock.now
 
     @abstractmethod
-    def take(self) -> list[Wishes] | None:
+    def take(self) -> list[FeedBatch] | None:
         """Return the next few files, or None if none should be fetched yet."""
 
     def is_paused(self) -> bool:
@@ -122,7 +116,7 @@ class Feed(ABC):
         given_up = self._given_up - excused
         if not unread and given_up <= 0:
             return False
-        fetched = self._surroundings.counters.total(BYTES_FETCHED)
+        fetched = self._lane.counters.total(BYTES_FETCHED)
         is_blocking = given_up * _WASTE_SHARE > fetched - self._fetched_before
         return is_blocking or unread * _WASTE_SHARE > fetched
 
@@ -136,13 +130,13 @@ class Feed(ABC):
     def mean_size(self) -> int:
         return self._bytes // max(1, self._sized)
 
-    def _wishes(self, refs: list[Ref], wanted_at: int, step: int = 0) -> Wishes:
-        keys = self._surroundings.reader.keys_of(refs)
-        return Wishes(refs, keys, Goal.AHEAD, feed=self, wanted_at=wanted_at, step=step)
+    def _batch(self, refs: list[Ref], wanted_at: int, step: int = 0) -> FeedBatch:
+        keys = self._lane.reader.keys_of(refs)
+        return FeedBatch(refs, keys, self, step, wanted_at)
 
     def _own(self, samples: Samples | None, wanted: Any, shift: int = 0) -> list[Ref]:
         """Return this lane's part of the files, but for members of archives that are cached."""
-        resolver, reader, _, _, lane, lanes = self._surroundings
+        resolver, reader, _, _, lane, lanes = self._lane
         some = wanted[(lane + shift) % lanes :: lanes]  # a sample's members share one read
         own = resolver.refs(some) if samples is None else samples.refs(some, resolver)
         return [ref for ref in own if not (ref.member and reader.staged.holds(ref))]
@@ -151,23 +145,23 @@ class Feed(ABC):
 class Prefetches(Feed):
     """Calls of `prefetch` outside a pass, on one dataset or with paths."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        super().__init__(surroundings)
-        self._queue: deque[Iterator[list[Wishes]]] = deque()
+    def __init__(self, lane_context: LaneContext) -> None:
+        super().__init__(lane_context)
+        self._queue: deque[Iterator[list[FeedBatch]]] = deque()
 
     def add(self, samples: Samples | None, news: Announcement) -> None:
         self._queue.append(self._pieces(samples, news))
 
-    def take(self) -> list[Wishes] | None:
+    def take(self) -> list[FeedBatch] | None:
         while self._queue:
-            if (wishes := next(self._queue[0], None)) is not None:
-                return wishes
+            if (batches := next(self._queue[0], None)) is not None:
+                return batches
             self._queue.popleft()
         return None
 
-    def _pieces(self, samples: Samples | None, news: Announcement) -> Iterator[list[Wishes]]:
+    def _pieces(self, samples: Samples | None, news: Announcement) -> Iterator[list[FeedBatch]]:
         for start in range(0, len(news.wanted), AT_ONCE):
-            yield [self._wishes(self._own(samples, news.wanted[start : start + AT_ONCE]), news.at)]
+            yield [self._batch(self._own(samples, news.wanted[start : start + AT_ONCE]), news.at)]
 
 
 class Coming(NamedTuple):
@@ -185,8 +179,8 @@ class Paced(Feed):
 
     has_steps = True
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        super().__init__(surroundings)
+    def __init__(self, lane_context: LaneContext) -> None:
+        super().__init__(lane_context)
         self.position = 0  #: the steps before this one are being read, or have been
         self._coming: list[Coming] = []  # a heap
         self._ahead: deque[Coming] = deque()  # taken, and not yet reached
@@ -194,10 +188,10 @@ class Paced(Feed):
         self._serials = itertools.count()
         self._gap = 0  # the ticks between its last two moves
 
-    def take(self) -> list[Wishes] | None:
+    def take(self) -> list[FeedBatch] | None:
         """Give a step at a time, so that readers who move together take turns."""
         self._find_more()
-        coming, wishes, now = self._coming, [], time.time_ns()
+        coming, batches, now = self._coming, [], time.time_ns()
         room, step = self._most_ahead() - self._files_ahead, coming[0].step if coming else 0
         while coming and coming[0].step == step and (room > 0 or step < self.position):
             one = heapq.heappop(coming)
@@ -212,11 +206,11 @@ class Paced(Feed):
                 room -= len(one.refs)
             # Any reading so far of a file that is this far ahead was for an earlier use.
             is_far = step > self.position + _EARLY_STEPS
-            wishes.append(self._wishes(one.refs, now if is_far else one.wanted_at, step))
-        return wishes or None
+            batches.append(self._batch(one.refs, now if is_far else one.wanted_at, step))
+        return batches or None
 
     def is_paused(self) -> bool:
-        quiet = self._surroundings.clock.now - self.heard_at
+        quiet = self._lane.clock.now - self.heard_at
         return quiet > _PAUSED_AFTER + _PAUSED_AFTER_GAPS * self._gap
 
     def is_spent(self) -> bool:
@@ -243,7 +237,7 @@ class Paced(Feed):
             start = end
 
     def _move(self, position: int) -> None:
-        clock, ahead = self._surroundings.clock, self._ahead
+        clock, ahead = self._lane.clock, self._ahead
         clock.now += 1
         self._gap, self.heard_at = clock.now - self.heard_at, clock.now
         if self._must_take_again:
@@ -257,7 +251,7 @@ class Paced(Feed):
 
     def _most_ahead(self) -> int:
         """Return how many files may be taken beyond the position."""
-        lanes, size = self._surroundings.lanes, self.mean_size
+        lanes, size = self._lane.lanes, self.mean_size
         earned = _FIRST_BYTES_AHEAD // lanes + self._reached * size // _EARNED_SHARE
         fitting = min(earned, _MOST_BYTES_AHEAD // lanes) // max(1, size)
         return min(max(1, fitting), _FILES_AHEAD_PER_REPLY * (1 + self._replies))
@@ -266,8 +260,8 @@ class Paced(Feed):
 class Announced(Paced):
     """One pass of a loader."""
 
-    def __init__(self, surroundings: Surroundings) -> None:
-        super().__init__(surroundings)
+    def __init__(self, lane_context: LaneContext) -> None:
+        super().__init__(lane_context)
         self._news: deque[tuple[Samples | None, Announcement]] = deque()
         self.is_finished = False
 
@@ -282,7 +276,7 @@ class Announced(Paced):
 
     def is_paused(self) -> bool:
         """What is left of a finished pass is the next epoch's, and that pass will announce it."""
-        is_succeeded = self.is_finished and self._surroundings.clock.now > self.heard_at
+        is_succeeded = self.is_finished and self._lane.clock.now > self.heard_at
         return is_succeeded or super().is_paused()
 
     def is_spent(self) -> bool:

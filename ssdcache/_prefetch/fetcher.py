@@ -3,84 +3,71 @@
 Nothing is asked for unless it could be put somewhere, even if the cache is full when it comes.
 """
 
-from collections.abc import Sequence
-
-from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
-from ssdcache._fetch.request import Request
-from ssdcache._prefetch.feeds import Wish, Wishes
+from ssdcache._fetch.request import PartRequest, Request
+from ssdcache._prefetch.feeds import AheadRequest, FeedBatch
 from ssdcache._prefetch.overflow import Overflow
-from ssdcache._store.entry import LARGEST_PACKED, NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
+from ssdcache._store.entry import NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
 
 
-def _wish_of(request: Request) -> Wish:
-    wish = request.file or request
-    assert isinstance(wish, Wish)
-    return wish
+def _file_of(request: Request) -> AheadRequest:
+    file = request.file if type(request) is PartRequest else request
+    assert type(file) is AheadRequest
+    return file
+
+
+def _order_of_use(request: Request) -> tuple[int, int]:
+    return _file_of(request).turn, request.start if type(request) is PartRequest else 0
 
 
 class AheadFetcher(Fetcher):
-    """Each of its requests is a `Wish`, and each lot is `Wishes`."""
+    """Each of its requests is an `AheadRequest`, or for a part of one."""
 
     def __init__(self, context: FetchContext, memory: int, overflow: Overflow) -> None:
         super().__init__(context, memory, overflow.append)
         self._overflow = overflow
         self._reserved: dict[Request, int] = {}  # the room that each may need
-        self._total_reserved = 0
-        self._size_in_bulk = 0  # the room that each file in bulk may need
+        self._total_reserved = self._turn = 0
         self._waiting: Request | None = None  # for room, at the head of `todo`
         self._has_split = False
+
+    def add(self, batch: FeedBatch) -> None:
+        """Queue some files. A fresh copy in a pack only has to come into the page cache."""
+        exists, holds = self._store.packs.exists, self._state.freshness().holds
+        entries, _ = self._store.index.find_all(batch.keys)
+        for number, (ref, entry) in enumerate(zip(batch.refs, entries)):
+            is_fresh = entry.kind == PACKED and holds(entry, ref.version, ref.location)
+            if is_fresh and exists(entry, b""):
+                batch.feed.note(entry.length)
+            else:
+                self.todo.append(AheadRequest(batch, number, self._turn + number))
+        self._turn += len(entries)
 
     def can_go_on(self) -> bool:
         """Make what room can be made, and tell whether the next request can be dealt with."""
         self._overflow.tidy(is_short=self._waiting is not None)
-        self._reserved = {one: size for one, size in self._reserved.items() if one in self.asked}
-        unreserved = self.under_way - len(self._reserved)  # they set out in bulk
-        self._total_reserved = sum(self._reserved.values()) + unreserved * self._size_in_bulk
+        self._reserved = {one: self._reserved[one] for one in self.asked.values()}
+        self._total_reserved = sum(self._reserved.values())
         if self.todo and (request := self.todo[0]) is self._waiting:
             entry = self._store.index.get(request.key)
             is_over = request.done or self._is_pointless(request, entry)
             if not (is_over or self._fits(self._size(request, entry))):
                 return False
         self._waiting = None
-        return bool(self.todo or self.lots)
+        return bool(self.todo)
 
     def step(self, most: int = UNLIMITED) -> list[Request]:
         finished = super().step(most)
         for request in finished:
-            request.data = None  # an overflow pack keeps the wish
-            if not request.entry.has_parts and (feed := _wish_of(request).feed):
-                feed.note(request.entry.length)
+            request.data = None  # the request lives on, while its file lies in an overflow pack
+            if request.entry.kind == PACKED or not request.entry.has_parts:
+                _file_of(request).feed.note(request.entry.length)
         if self._has_split:  # parts were put first, in the order in which their sizes came
             self._has_split = False
-            in_order = sorted(self.todo, key=lambda one: (_wish_of(one).turn, one.start))
+            in_order = sorted(self.todo, key=_order_of_use)
             self.todo.clear()
             self.todo.extend(in_order)
         return finished
-
-    def _admit(self, lot: Lot, count: int) -> int:
-        assert isinstance(lot, Wishes)
-        size, overflow = lot.feed.mean_size, self._overflow
-        if not 0 < size <= LARGEST_PACKED or overflow.is_failing or lot.feed.has_passed(lot.step):
-            return 0
-        free = max(0, overflow.share - overflow.used - self._total_reserved)
-        if count := super()._admit(lot, min(count, free // size)):
-            self._size_in_bulk = size
-            self._total_reserved += count * size
-        return count
-
-    def _sift(self, lot: Lot, numbers: Sequence[int]) -> Sequence[int]:
-        """A fresh copy in a pack only has to come into the page cache."""
-        exists, holds, others = self._store.packs.exists, self._state.freshness().holds, []
-        entries, _ = self._store.index.find_all([lot.keys[number] for number in numbers])
-        for number, entry in zip(numbers, entries):
-            ref = lot.refs[number]
-            is_fresh = entry.kind == PACKED and holds(entry, ref.version, ref.location)
-            if is_fresh and exists(entry, b""):
-                lot.stored(entry.length)
-            else:
-                others.append(number)
-        return others
 
     def _load(self, request: Request, entry: Entry, slot: int) -> bool:
         return self._store.packs.exists(entry, request.name)
@@ -98,32 +85,23 @@ class AheadFetcher(Fetcher):
         self._total_reserved += size
         return True
 
-    def _on_claimed(self, request: Request) -> None:
-        self._finish(request, NOTHING)
-
-    def _on_asking(self, request: Request, is_claimed: bool) -> bool:
-        if not is_claimed:  # nobody could find what it brought
-            self._finish(request, NOTHING)
-        return is_claimed
-
     def _finish(self, request: Request, entry: Entry) -> None:
-        wish = _wish_of(request)
-        if request is wish and entry.has_parts and wish.feed:  # its size is known long before
-            wish.feed.note(entry.length)
-            self._has_split = True
-        if entry.kind == OVERFLOWED:
-            self._overflow.hold(request.key, entry, wish)
+        if entry.kind != PACKED:
+            file = _file_of(request)
+            if request is file and entry.has_parts:  # its size is known long before
+                file.feed.note(entry.length)
+                self._has_split = True
+            if entry.kind == OVERFLOWED:
+                self._overflow.hold(request.key, entry, file)
         super()._finish(request, entry)
 
     def _is_pointless(self, request: Request, entry: Entry) -> bool:
-        wish, overflow, kept = _wish_of(request), self._overflow, self._store.kept
-        feed = wish.feed
-        assert feed
-        if feed.has_passed(wish.step):
+        file, overflow, kept = _file_of(request), self._overflow, self._store.kept
+        if (feed := file.feed).has_passed(file.step):
             return True
         if entry is not NOTHING:  # a reader who could not wait may have had it already
-            was_fetched = not entry.is_stored and entry.checked > request.wanted_at
-            if was_fetched or overflow.was_read_since(entry, request.wanted_at):
+            was_fetched = not entry.is_stored and entry.checked > file.wanted_at
+            if was_fetched or overflow.was_read_since(entry, file.wanted_at):
                 return True
         if not (size := self._size(request, entry)):
             return False
@@ -136,14 +114,13 @@ class AheadFetcher(Fetcher):
 
     def _size(self, request: Request, entry: Entry) -> int:
         """Guess how much room a request's reply will need."""
-        if request.blocks:
+        if type(request) is PartRequest:
             return 0 if request.blocks.whole.is_standalone else request.ref.length
-        if entry.is_stored and entry.kind != OVERFLOWED and request.can_use(entry):
+        if entry is not NOTHING and entry.kind != OVERFLOWED and request.can_use(entry):
             return 0  # it only has to be checked
-        feed = _wish_of(request).feed
-        size = max(request.ref.length, entry.length) or (feed.mean_size if feed else 0)
+        size = max(request.ref.length, entry.length) or _file_of(request).feed.mean_size
         if not size:
-            return min(self._downloads.typical_size, self._overflow.share)
+            return min(self._transfers.typical_size, self._overflow.share)
         return PART_SIZE if size > request.whole_up_to else size
 
     def _fits(self, size: int) -> bool:

@@ -7,13 +7,13 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
-from ssdcache._fetch.reader import Reader
 from ssdcache._prefetch.client import Message
-from ssdcache._prefetch.feeds import Announced, Clock, Feed, Prefetches, Surroundings
+from ssdcache._prefetch.feeds import Announced, Clock, Feed, LaneContext, Prefetches
 from ssdcache._prefetch.fetcher import AheadFetcher
 from ssdcache._prefetch.overflow import Overflow
 from ssdcache._prefetch.passes import Announcement, Progress, State
 from ssdcache._prefetch.window import Plan, Window
+from ssdcache._read.reader import Reader
 from ssdcache._samples.resolver import Resolver
 
 _MEMORY = 40 << 20
@@ -32,26 +32,28 @@ class Helper:
         lanes: int,
         nodes: int,
     ) -> None:
-        self._store, self._downloads, self._state, counters = context
-        self._surroundings = Surroundings(resolver, reader, counters, Clock(), lane, lanes)
+        self._store, self._transfers, self._state, counters = context
+        self._lane = LaneContext(resolver, reader, counters, Clock(), lane, lanes)
         self._nodes = nodes
         self._overflow = Overflow(self._store, self._state, lanes)
         self._fetcher = AheadFetcher(context, _MEMORY, self._overflow)
         self._feeds: dict[bytes | int, Feed] = {}  # by subject, or by pass
         self._unpickled = functools.lru_cache(_SUBJECTS_KEPT)(self._unpickle)
-        self._turn = 0
-        self._downloads.promise_not_to_fork()
+        self._transfers.promise_not_to_fork()
         self.inbox: SimpleQueue[Message | None] = SimpleQueue()
 
     def serve(self) -> None:
         fetcher = self._fetcher
         while not self._state.closed:
-            self._refill()
-            if (can_go_on := fetcher.can_go_on()) or fetcher.under_way:
+            has_taken = self._refill()
+            if (can_go_on := fetcher.can_go_on()) or fetcher.asked:
                 self._receive(0)
                 fetcher.step(UNLIMITED if can_go_on else 0)
+            elif has_taken:  # and the cache had all of it
+                self._store.refresh()
+                self._receive(0)
             else:
-                self._downloads.pool.adjust(settle=True)
+                self._transfers.rest()
                 self._store.refresh()
                 self._receive(_WAIT_FOR_ROOM if fetcher.todo else _WAIT_FOR_WORK)
         fetcher.close()
@@ -66,7 +68,7 @@ class Helper:
                     self._hear(*message)
 
     def _hear(self, subject: bytes, news: Any) -> None:
-        feeds, surroundings = self._feeds, self._surroundings
+        feeds, lane_context = self._feeds, self._lane
         if isinstance(news, Progress):
             if isinstance(feed := feeds.get(news.owner), Announced):
                 feed.follow(news)
@@ -76,7 +78,7 @@ class Helper:
             samples = self._unpickled(subject) if subject else None
             key = news.progress.owner if news.progress else subject
             if key not in feeds:
-                feeds[key] = (Announced if news.progress else Prefetches)(surroundings)
+                feeds[key] = (Announced if news.progress else Prefetches)(lane_context)
             if isinstance(feed := feeds[key], Announced | Prefetches):
                 feed.add(samples, news)
             if news.progress:
@@ -87,7 +89,7 @@ class Helper:
                 window.abandon()
                 window = None
             if not isinstance(window, Window):
-                window = feeds[subject] = Window(self._unpickled(subject), surroundings)
+                window = feeds[subject] = Window(self._unpickled(subject), lane_context)
             window.add(*news)
 
     def _unpickle(self, subject: bytes) -> Any:
@@ -96,27 +98,28 @@ class Helper:
         self._store.index.grow_for(len(samples.manifest) // self._nodes)
         return about
 
-    def _refill(self) -> None:
-        """Take from the feeds in turn."""
+    def _refill(self) -> bool:
+        """Take from the feeds in turn, and tell whether they gave any file."""
         idle: list[bytes | int] = []
-        queued, feeds = self._fetcher.queued, self._feeds
+        queued = before = len(self._fetcher.todo)
+        feeds = self._feeds
         while queued < _QUEUED and len(idle) < len(feeds):
             key = next(iter(feeds))
             feed = feeds[key] = feeds.pop(key)
             try:
-                wishes = feed.take()
+                batches = feed.take()
             except Exception:  # The reader will meet the same trouble, and can report it.
-                wishes = None
-            if wishes is None:
+                batches = None
+            if batches is None:
                 idle.append(key)
                 continue
             idle.clear()
-            for lot in wishes:
-                lot.turn, self._turn = self._turn, self._turn + len(lot.refs)
-                queued += len(lot.refs)
-            self._fetcher.lots.extend(lot for lot in wishes if lot.refs)
+            for batch in batches:
+                self._fetcher.add(batch)
+                queued += len(batch.refs)
         if len(idle) > _IDLE_FEEDS_KEPT:
             self._forget([key for key in idle if feeds[key].is_spent()])
+        return queued > before
 
     def _forget(self, spent: list[bytes | int]) -> None:
         for key in sorted(spent, key=lambda key: self._feeds[key].heard_at)[:-_IDLE_FEEDS_KEPT]:

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ssdcache._prefetch.feeds import Feed, Wish
+from ssdcache._prefetch.feeds import AheadRequest, Feed
 from ssdcache._run.state import RunState
 from ssdcache._store.appender import Address
 from ssdcache._store.entry import OVERFLOWED, Entry
@@ -30,8 +30,8 @@ _REMOVED_REMEMBERED = 4096  # packs
 class _Pack:
     size: int = 0
     seen_unread: int = 0  #: when it last was, in ns since 1970
-    #: The key and length of each file or part, with its wish, in their order of coming.
-    unread: dict[Feed, deque[tuple[bytes, int, Wish]]] = field(default_factory=dict)
+    #: The key and length of each file or part, with its request, in their order of coming.
+    unread: dict[Feed, deque[tuple[bytes, int, AheadRequest]]] = field(default_factory=dict)
 
 
 class Overflow:
@@ -64,10 +64,10 @@ class Overflow:
             self._store.reclaimer.sweep()
         return addresses
 
-    def hold(self, key: bytes, entry: Entry, wish: Wish) -> None:
+    def hold(self, key: bytes, entry: Entry, request: AheadRequest) -> None:
         """Keep a pack for a file in it that a reader is going to need."""
-        if (pack := self._packs.get(entry.pack)) and wish.feed:
-            pack.unread.setdefault(wish.feed, deque()).append((key, entry.length, wish))
+        if pack := self._packs.get(entry.pack):
+            pack.unread.setdefault(request.feed, deque()).append((key, entry.length, request))
 
     def was_read_since(self, entry: Entry, time_ns: int) -> bool:
         """Tell whether a copy lay in a pack that was read after that time, and has gone."""
@@ -99,10 +99,10 @@ class Overflow:
     def _strike_off(self, number: int, pack: _Pack, feed: Feed) -> None:
         files = pack.unread[feed]
         while files:
-            key, length, wish = files[0]
+            key, length, request = files[0]
             entry = self._store.index.get(key)
             if entry.unread and entry.pack == number:
-                if not feed.has_passed(wish.step):
+                if not feed.has_passed(request.step):
                     pack.seen_unread = time.time_ns()
                     return
                 self._state.unread += 0 if feed.is_abandoned else length

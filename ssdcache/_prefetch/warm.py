@@ -13,7 +13,7 @@ from typing import Any
 
 from ssdcache._base.processes import exit_with
 from ssdcache._fetch.ref import Ref
-from ssdcache._prefetch.filler import REPORT_EVERY, Filler, Progress
+from ssdcache._prefetch.warmer import REPORT_EVERY, Warmer, WarmProgress
 from ssdcache._store.entry import Entry
 
 _TIME_TO_STOP = 0.8  # seconds for the processes to put away what they have
@@ -22,15 +22,15 @@ _LISTER_ENDED = "the lister has ended"  # this may arrive after the last word of
 Found = Iterator[list[Ref]]  #: lists one source as it is read
 
 
-def _fill(new_filler: Callable[[], Filler], work: Any, news: Any, stop: Any, parent: int) -> None:
+def _fill(new_warmer: Callable[[], Warmer], work: Any, news: Any, stop: Any, parent: int) -> None:
     if os.getpid() != parent:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         exit_with(parent)
     try:
-        new_filler().run(work, news.put, stop)
+        new_warmer().run(work, news.put, stop)
     except OSError as error:
-        news.put(Progress(errors=[str(error)]))
+        news.put(WarmProgress(errors=[str(error)]))
         stop[0] = 1
     finally:
         news.put(None)
@@ -40,31 +40,31 @@ def _list(sources: Iterable[Found], put: Callable[[list[Ref]], None], news: Any)
     for found in sources:
         try:
             for refs in found:
-                news.put(Progress(Counter(files=len(refs))))
+                news.put(WarmProgress(Counter(files=len(refs))))
                 put(refs)
         except (OSError, ValueError, ImportError) as error:
-            news.put(Progress(errors=[str(error)], invalid=not isinstance(error, OSError)))
-    news.put(Progress(listed=True))
+            news.put(WarmProgress(errors=[str(error)], invalid=not isinstance(error, OSError)))
+    news.put(WarmProgress(listed=True))
 
 
 def warm(
     sources: Iterable[Found],
-    new_filler: Callable[[], Filler],
+    new_warmer: Callable[[], Warmer],
     *,
     processes: int,
     only_look_up: Callable[[Ref], Entry] | None,
-    carry_on: Callable[[Progress], bool],
-) -> Progress:
+    carry_on: Callable[[WarmProgress], bool],
+) -> WarmProgress:
     """Fetch until all is done or `carry_on`, which is called ten times a second, says to stop.
 
-    `new_filler` is called in each process. With `only_look_up`, nothing is fetched.
+    `new_warmer` is called in each process. With `only_look_up`, nothing is fetched.
     """
     context: Any = multiprocessing.get_context("fork")
     new_queue, new_worker = context.Queue, context.Process
     if processes == 1:
         new_queue, new_worker = queue.Queue, threading.Thread
     work, news, stop = new_queue(), new_queue(), mmap.mmap(-1, 1)
-    arguments = (new_filler, work, news, stop, os.getpid())
+    arguments = (new_warmer, work, news, stop, os.getpid())
     workers = [new_worker(target=_fill, args=arguments, daemon=True) for _ in range(processes)]
     for worker in workers:
         worker.start()
@@ -73,7 +73,7 @@ def warm(
         if only_look_up is None:
             return work.put(list(map(tuple, refs)))  # type: ignore[no-any-return]
         sizes = [entry.length for entry in map(only_look_up, refs) if entry.is_stored]
-        news.put(Progress(Counter(cached=len(sizes), bytes=sum(sizes))))
+        news.put(WarmProgress(Counter(cached=len(sizes), bytes=sum(sizes))))
 
     def list_all() -> None:
         try:
@@ -84,15 +84,15 @@ def warm(
                 work.put(None)
 
     threading.Thread(target=list_all, daemon=True).start()
-    total, running, is_listing, give_up = Progress(), len(workers), True, float("inf")
+    total, running, is_listing, give_up = WarmProgress(), len(workers), True, float("inf")
     while (running or (is_listing and not stop[0])) and time.monotonic() < give_up:
         try:
             some = news.get(timeout=REPORT_EVERY)
         except queue.Empty:
-            some = Progress()
+            some = WarmProgress()
         running -= some is None
         is_listing &= some != _LISTER_ENDED
-        if isinstance(some, Progress):
+        if isinstance(some, WarmProgress):
             total.add(some)
         if any(getattr(worker, "exitcode", None) for worker in workers) and not stop[0]:
             total.errors.append("A fetching process was killed.")

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from ssdcache._order.schedule import Schedule
-from ssdcache._prefetch.feeds import STRAGGLER_STEPS, Paced, Surroundings
+from ssdcache._prefetch.feeds import STRAGGLER_STEPS, LaneContext, Paced
 from ssdcache._prefetch.rest import Rest
 from ssdcache._samples.samples import Samples
 
@@ -34,8 +34,8 @@ class Window(Paced):
     from the trainer, so it rests until a reader needs either.
     """
 
-    def __init__(self, plan: Plan, surroundings: Surroundings) -> None:
-        super().__init__(surroundings)
+    def __init__(self, plan: Plan, lane_context: LaneContext) -> None:
+        super().__init__(lane_context)
         self.plan = plan
         self._reach = min(steps_ahead(plan.schedule.batch_size), 2 * len(plan.schedule))
         self._next, self._rest = 0, Rest(steps_before_rest(plan.schedule))
@@ -47,7 +47,7 @@ class Window(Paced):
         """Hear of a step that a reader has taken up, and fetches for itself."""
         self._move(step + 1)
         self._next = max(self._next, step + 1)
-        self._rest.add_step(self._surroundings.counters, read_the_disk)
+        self._rest.add_step(self._lane.counters, read_the_disk)
 
     def _find_more(self) -> None:
         samples, schedule = self.plan

@@ -15,8 +15,8 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._base.location import as_folder, is_url, parent
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.request import Kind, Request
+from ssdcache._read.reader import Reader
 from ssdcache._recheck import history
 from ssdcache._recheck.history import History
 from ssdcache._recheck.questions import UnsureError

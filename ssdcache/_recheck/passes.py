@@ -8,8 +8,7 @@ import time
 from ssdcache._base.processes import is_working
 from ssdcache._base.stall import profiled
 from ssdcache._fetch.fetcher import FetchContext
-from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.reader import Reader
+from ssdcache._read.reader import Reader
 from ssdcache._recheck.check import Check
 from ssdcache._recheck.questions import answers
 from ssdcache._recheck.watched import Watched
@@ -30,13 +29,12 @@ class Passes:
         context: FetchContext,
         reader: Reader,
         posix: Posix,
-        health: SourceHealth,
         notices: Notices,
     ) -> None:
         self._store, _, self._state, self._counters = context
         self._memory, self._reader, self._posix = memory, reader, posix
         self._watched = Watched(reader, self._store, self._state, run)
-        self._ask = functools.partial(answers, context, health, notices.warn)
+        self._ask = functools.partial(answers, context, notices.warn)
         self._slots = memory.regions["passes"].cast("q")  # the first word counts those taken
         self._epochs: dict[int, int] = {}  # by reader: the last that is known to be checked
         self._mutex = threading.Lock()

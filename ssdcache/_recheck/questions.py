@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._fetch.demand import DemandFetcher
 from ssdcache._fetch.fetcher import FetchContext
-from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.request import Kind, Reply, Request
+from ssdcache._fetch.request import Kind, Request
 from ssdcache._run.counters import UNCHECKED
 from ssdcache._source.source import is_silence, is_transient
 from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._transfer.asks import Reply
 
 
 class UnsureError(Exception):
@@ -18,14 +18,14 @@ class UnsureError(Exception):
 
 
 def answers(
-    context: FetchContext, health: SourceHealth, warn: Warn, requests: Iterable[Request]
+    context: FetchContext, warn: Warn, requests: Iterable[Request]
 ) -> dict[bytes, Entry | None]:
     """Return by location what the source has had since each request's `since`.
 
     That is None for what is gone or forbidden. What lies on a server that is down is left out.
     """
     found: dict[bytes, Entry | None] = {}
-    fetcher = _Questions(context, health, warn)
+    fetcher = _Questions(context, warn)
     fetcher.todo.extend(requests)
     try:
         while fetcher:
@@ -48,19 +48,19 @@ class _Questions(DemandFetcher):
             return False
         return True
 
-    def _on_asking(self, request: Request, is_claimed: bool) -> bool:
-        return True
+    def _note_late(self, count: int) -> None:
+        """No reader is waiting for a file."""
 
-    def _conclude(self, reply: Reply, entry: Entry) -> None:
-        request, error = reply.request, reply.error
+    def _conclude(self, request: Request, reply: Reply, entry: Entry) -> None:
+        error = reply.error
         if error and is_silence(error) and self._health.is_still_down(request.ref.location):
             self._go_without(request)
             self._finish(request, NOTHING)
         else:
-            super()._conclude(reply, entry)
+            super()._conclude(request, reply, entry)
 
     def _serve_without_the_source(self) -> None:
-        for request in [*self.asked, *self._awaited, *self.todo]:
+        for request in [*self.asked.values(), *self._awaited, *self.todo]:
             if not request.done and self._health.is_down(request.ref.location):
                 self._go_without(request)
                 self._give_up(request)

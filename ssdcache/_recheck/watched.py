@@ -12,14 +12,14 @@ from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_128_digest
 
 from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._base.location import is_url
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Kind
+from ssdcache._read.reader import Reader
 from ssdcache._run.state import RunState
+from ssdcache._source.source import mounted_key
 from ssdcache._store import layout
 from ssdcache._store.blocks import BLOCK_ENDING
 from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED
@@ -142,7 +142,7 @@ class Watched:
         for record in names.split(b"\0"):
             start, name = at, record[record.find(b" ", 33) + 1 :]
             at += len(record) + 1
-            if hexlify(key := xxh3_128_digest(name)) == record[:32]:
+            if hexlify(key := mounted_key(name)) == record[:32]:
                 sort = Sort.FILE
             else:
                 key, sort = self._identify(record[:32], name)

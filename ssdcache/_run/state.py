@@ -1,7 +1,7 @@
 """A run's state: since when a check counts, and whether the run is still going."""
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ssdcache._base.prolog import PrologCheck
 from ssdcache._base.settings import Settings
@@ -27,6 +27,10 @@ class Freshness(NamedTuple):
     until: int
     prolog: PrologCheck | None = None
 
+    def covers(self, checked: Any) -> Any:
+        """Tell whether a check at some time counts, or do so for each time in an array."""
+        return (self.since <= checked) & (checked <= self.until)
+
     def holds(
         self, entry: Entry, version: int = 0, file: bytes = b"", is_pinned: bool = False
     ) -> bool:
@@ -36,12 +40,12 @@ class Freshness(NamedTuple):
         """
         if is_pinned and version:
             return version == entry.version
-        if self.since <= entry.checked <= self.until or 0 < version == entry.version:
+        if self.covers(entry.checked) or 0 < version == entry.version:
             return True
         if version or not self.prolog:
             return False
         since, folders = self.prolog
-        return since <= entry.checked <= self.until and file.startswith(folders)
+        return self._replace(since=since).covers(entry.checked) and file.startswith(folders)
 
 
 class _Word:

@@ -10,16 +10,9 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from ssdcache._base.location import is_url, public_name, show
-from ssdcache._fetch.members import (
-    A_FOLDER,
-    COMPLETED,
-    NOT_THERE,
-    ArchiveChangedError,
-    TableRequest,
-)
-from ssdcache._fetch.reader import Reader
-from ssdcache._fetch.ref import Ref, member_ref, table_key
-from ssdcache._fetch.request import Kind
+from ssdcache._fetch.ref import COMPLETED, Ref, member_ref, table_key
+from ssdcache._fetch.request import Inquiry, Kind
+from ssdcache._read.reader import Reader
 from ssdcache._samples.archive_tree import MISSING, Tree
 from ssdcache._samples.manifest import Manifest, Version
 from ssdcache._source.archives import members
@@ -31,6 +24,8 @@ from ssdcache._source.base import BusyError, ChangedError, Listing, same_but_for
 from ssdcache._source.source import Backends
 from ssdcache._store import upkeep
 from ssdcache._store.store import Store
+from ssdcache._transfer.archives import A_FOLDER, NOT_THERE, ArchiveChangedError
+from ssdcache._transfer.asks import Ask, TableAsk
 
 log = logging.getLogger("ssdcache")
 
@@ -38,6 +33,26 @@ _MOST_SCAN_THREADS = 64
 _NEVER_FRESH = 1 << 63  # as a request's `since`
 _MOST_MEMBERS_HELD = 20_000_000  # in the tables that a process keeps for looking up paths
 _MOST_WARNINGS = 3  # at a time; a thousand shards often share one fault
+
+
+class TableRequest(Inquiry):
+    """For the table of an archive. The fields are those of a TableAsk."""
+
+    listed: Table | None = None
+    upgrades: int | None = None
+
+    def __init__(self, archive: bytes, key: bytes, indexes: Indexes, threads: int) -> None:
+        super().__init__(archive + b"/", key, Kind.LISTING)
+        self.indexes, self.threads, self.warnings = indexes, threads, list[str]()
+
+    def ask(self) -> Ask:
+        how = (self.indexes, self.threads, self.listed, self.upgrades, self.warnings.append)
+        return TableAsk(self.ref.location, *how, self.copy)
+
+    def upgrading(self, old: "Archive") -> "TableRequest":
+        again = TableRequest(self.ref.location[:-1], self.key, Indexes(), self.threads)
+        again.since, again.listed, again.upgrades = _NEVER_FRESH, old.table, old.checksum
+        return again
 
 
 class Archive:
@@ -238,13 +253,7 @@ class Archives:
         """Give each request its outcome. A cached table that is outdated is checked first."""
         deque(self._reader.fetcher().run(requests), 0)
         upgrades = {
-            one: TableRequest(
-                *(one.ref, one.key, one.kind),
-                since=_NEVER_FRESH,
-                threads=one.threads,
-                listed=old.table,
-                upgrades=old.checksum,
-            )
+            one: one.upgrading(old)
             for one in requests
             if (old := _archive_in(one)) and old.is_outdated
         }
@@ -267,7 +276,7 @@ class Archives:
     def _request(self, location: bytes, variant: bytes, where: Indexes, among: int) -> TableRequest:
         threads = max(1, min(self._store.settings.max_in_flight, _MOST_SCAN_THREADS) // among)
         key = table_key(self._backends, location, variant)
-        return TableRequest(Ref(location + b"/"), key, Kind.LISTING, indexes=where, threads=threads)
+        return TableRequest(location, key, where, threads)
 
     def _archive(self, request: TableRequest) -> Archive | None:
         if archive := _archive_in(request):

@@ -25,12 +25,12 @@ from ssdcache._base.location import (
     show,
     show_folder,
 )
-from ssdcache._fetch.files import file_of
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref, whole_files
 from ssdcache._fetch.request import Goal, Kind
 from ssdcache._order.homes import in_share, name_hashes
 from ssdcache._order.permutation import Indices
+from ssdcache._read.files import file_of
+from ssdcache._read.reader import Reader
 from ssdcache._samples import listfile, manifest, packed
 from ssdcache._samples.archive_tree import MISSING
 from ssdcache._samples.archives import Place

@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Sequence
 
 from ssdcache._base.location import as_folder, is_url, parent
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref, whole_files
 from ssdcache._fetch.request import Kind
+from ssdcache._read.reader import Reader
 from ssdcache._run.state import RunState
 from ssdcache._samples.archives import Archives
 from ssdcache._source.archives.paths import may_enter_archive

@@ -15,9 +15,9 @@ from braceexpand import braceexpand
 from numpy.typing import NDArray
 
 from ssdcache._base.location import AnyPath, as_folder, is_url, location_of, parent, show
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.request import Kind
 from ssdcache._order.permutation import Indices
+from ssdcache._read.reader import Reader
 from ssdcache._samples.archives import Archive
 from ssdcache._samples.manifest import Chunk, Packing
 from ssdcache._samples.packed import readable

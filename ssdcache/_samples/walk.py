@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from ssdcache._base.launcher import ranks_or_alone
 from ssdcache._base.location import as_folder, is_url, show
 from ssdcache._base.processes import started_at
-from ssdcache._fetch.listings import SharedListing
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.request import Kind, Request
+from ssdcache._read.reader import Reader
 from ssdcache._samples.trees import Rules, Subpath
 from ssdcache._source.base import Listing
 
@@ -53,8 +52,9 @@ def walk(
     """Yield each folder that the rules enter with its encoded listing, in no fixed order."""
 
     def listing_of(folder: bytes) -> Request:
-        own = reader.about(Kind.LISTING, folder)
-        return SharedListing(own.ref, own.key, own.kind, launched=launched) if launched else own
+        request = reader.about(Kind.LISTING, folder)
+        request.shared_since = launched
+        return request
 
     fetcher, top, may_relist = reader.fetcher(), listing_of(root), is_url(root)
     # For each open request: its folder, and where that and the folders above it really are.

@@ -42,6 +42,8 @@ _NO_REPLY = {
     "TransportError",
 }
 _BROKEN_REPLY = {"ClientPayloadError", "IncompleteReadError", "ResponseStreamingError"}
+_SLASH = ord("/")
+mounted_key = xxh3_128_digest  #: gives the key of a file on a mount, from its path
 _jitter = random.SystemRandom()  # leaves the script's own generator alone
 
 
@@ -89,6 +91,11 @@ class Backends:
         """Read one of many ranges of a file. They are of this version once `confirm` returns."""
         return self.backend(location).read_in_archive(location, stat, start, length)
 
+    def read_and_confirm(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
+        data = self.read_in_archive(location, stat, start, length)
+        self.confirm(location, stat)
+        return data
+
     def confirm(self, location: bytes, stat: Stat) -> None:
         if not is_url(location):  # a server names the version in each reply
             self.posix.confirm(location, stat)
@@ -97,13 +104,13 @@ class Backends:
         self.posix.archives.clear()
 
     def key(self, location: bytes) -> bytes:
-        if location[0] == 47:  # a slash: the same as below, for the hot path
-            return xxh3_128_digest(location)
+        if location[0] == _SLASH:
+            return mounted_key(location)
         return file_key(self.backend(location).endpoint, location)
 
 
 def file_key(endpoint: bytes, location: bytes) -> bytes:
-    return xxh3_128_digest(endpoint + b"\0" + location if is_url(location) else location)
+    return mounted_key(endpoint + b"\0" + location if is_url(location) else location)
 
 
 def is_transient(error: OSError) -> bool:

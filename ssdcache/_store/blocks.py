@@ -5,7 +5,7 @@ A range is stored as the fewest blocks that cover it. The largest block is a par
 smaller blocks also has a marker, which spares the search for them in all the others.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -33,6 +33,17 @@ class Piece(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + len(self.data)
+
+
+def gaps(pieces: Iterable[Piece], start: int, stop: int) -> list[tuple[int, int]]:
+    """Return the ranges that some pieces, in order, leave open. None goes beyond its part."""
+    found = []
+    for piece in (*pieces, Piece(stop, b"")):
+        while start < min(piece.start, stop):
+            found.append((start, min(piece.start, stop, start - start % PART_SIZE + PART_SIZE)))
+            start = found[-1][1]
+        start = max(start, piece.stop)
+    return found
 
 
 class Blocks(NamedTuple):

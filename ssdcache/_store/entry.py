@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -20,24 +21,38 @@ SPARSE = 5  #: in blocks, as far as they were read. `pack` only lists its name, 
 
 LARGEST_PACKED = 8 << 20  #: a larger file is fetched in parts
 PART_SIZE = 4 << 20
-ROW_SIZE = 80
-CHECKED_SIZE = 72  #: a row's CRC covers this much and follows it
-USED_AT = 69  #: 1 in every row that was ever written
-UNREAD_AT = 76
 
-_BODY = struct.Struct("<16sQQQQQIIIBB2x")
-_TAIL = struct.Struct("<IB3x")
-ROW = struct.Struct("<16xQQQQQIIIB3xIB3x")
-#: Rows as C finds them for a batch, each with its slot. One that is not there is all zeros.
-FOUND = np.dtype(
-    {
-        "names": "pack length checksum version checked claimant kind unread slot".split(),  # noqa: SIM905
-        "formats": ["<u8", "<i8", "<u8", "<u8", "<i8", "<u4", "u1", "u1", "<i8"],
-        "offsets": [16, 24, 32, 40, 48, 60, 68, UNREAD_AT, ROW_SIZE],
-        "itemsize": 96,
-    }
-)
-Rows = NDArray[np.void]  #: of FOUND
+#: A row's fields in their order, each with its code in `struct`. The CRC covers those before it.
+_LAYOUT = {
+    **{"key": "16s", "pack": "Q", "length": "Q", "checksum": "Q", "version": "Q", "checked": "Q"},
+    **{"offset": "I", "claimant": "I", "claimed": "I", "kind": "B", "used": "B", "gap": "2x"},
+    **{"crc": "I", "unread": "B", "end": "3x"},
+}
+_SIZES = [struct.calcsize(code) for code in _LAYOUT.values()]
+OFFSETS = dict(zip(_LAYOUT, accumulate(_SIZES, initial=0)))
+ROW_SIZE, CHECKED_SIZE, UNREAD_AT = sum(_SIZES), OFFSETS["crc"], OFFSETS["unread"]
+USED_AT = OFFSETS["used"]  #: 1 in every row that was ever written
+
+
+def _struct(start: int, stop: int, skipped: tuple[str, ...] = ()) -> struct.Struct:
+    codes = [
+        f"{size}x" if name in skipped else code
+        for (name, code), size in zip(_LAYOUT.items(), _SIZES)
+        if start <= OFFSETS[name] < stop
+    ]
+    return struct.Struct("<" + "".join(codes))
+
+
+def row_dtype(size: int = ROW_SIZE, **more: tuple[str, int]) -> np.dtype[np.void]:
+    """Return the type of an array of rows, with `more` fields by their formats and offsets."""
+    signed = ("length", "checked")
+    fields = {
+        name: ("<i8" if name in signed else "<" + code, OFFSETS[name])
+        for name, code in _LAYOUT.items()
+        if name in Entry._fields
+    } | more
+    formats, offsets = map(list, zip(*fields.values()))
+    return np.dtype({"names": [*fields], "formats": formats, "offsets": offsets, "itemsize": size})
 
 
 class Entry(NamedTuple):
@@ -94,13 +109,13 @@ class Entry(NamedTuple):
         return self._replace(claimant=0, claimed=0)
 
     def stored_at(self, pack: int, offset: int, kind: int, unread: bool) -> "Entry":
-        _, length, checksum, version, checked, _, _, _, _, _, _ = self
-        return Entry(pack, length, checksum, version, checked, offset, 0, 0, kind, 0, unread)
+        contents = self.length, self.checksum, self.version, self.checked
+        return new_entry((pack, offset), kind, *contents, unread)
 
     def confirmed(self, version: int, checked: int) -> "Entry":
         """Return this copy, unclaimed, as the source has just vouched for it."""
-        pack, length, checksum, _, _, offset, _, _, kind, _, _ = self
-        return Entry(pack, length, checksum, version, checked, offset, 0, 0, kind)
+        address = self.pack, self.offset
+        return new_entry(address, self.kind, self.length, self.checksum, version, checked, False)
 
     def file_name(self, source_name: bytes = b"") -> str:
         if self.kind in (STANDALONE, PART):
@@ -109,6 +124,26 @@ class Entry(NamedTuple):
 
 
 NOTHING = Entry()
+ROW = _struct(0, ROW_SIZE, ("key", "used"))  #: it gives the fields of an Entry
+_BODY, _TAIL = _struct(0, CHECKED_SIZE), _struct(CHECKED_SIZE, ROW_SIZE)
+#: Rows as C finds them for a batch, each with its slot. One that is not there is all zeros.
+FOUND = row_dtype(96, slot=("<i8", ROW_SIZE))
+Rows = NDArray[np.void]  #: of FOUND
+
+
+def new_entry(
+    address: tuple[int, int],
+    kind: int,
+    length: int,
+    checksum: int,
+    version: int,
+    checked: int,
+    unread: bool,
+) -> Entry:
+    """Return an unclaimed entry at a pack and offset, in a third of the time that Entry() takes."""
+    pack, offset = address
+    fields = (pack, length, checksum, version, checked, offset, 0, 0, kind, 0, unread)
+    return tuple.__new__(Entry, fields)
 
 
 def ranges_key(key: bytes, location: bytes) -> bytes:

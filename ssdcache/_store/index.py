@@ -37,6 +37,7 @@ from ssdcache._store.entry import (
     Entry,
     Rows,
     encode,
+    row_dtype,
 )
 from ssdcache._store.folder import CacheFolder
 from ssdcache._store.locks import Locks
@@ -57,14 +58,7 @@ _CRC = Entry._fields.index("crc")
 _BUCKET_LOCKS = 1 << 32  # where they start in the lock file
 _HASH = struct.Struct(">I").unpack_from
 _new = tuple.__new__
-_FIELDS = np.dtype(
-    {
-        "names": ["hash", "pack", "length", "checked", "claimed", "kind"],
-        "formats": [">u4", "<u8", "<u8", "<u8", "<u4", "u1"],
-        "offsets": [0, 16, 24, 48, 64, 68],
-        "itemsize": ROW_SIZE,
-    }
-)
+_FIELDS = row_dtype(hash=(">u4", 0))
 
 _Pread = Callable[[int, int, int], bytes]
 
@@ -153,10 +147,7 @@ class Index:
     def rows(self, keys: list[bytes]) -> Rows:
         """Like `find_all`, as an array. With the C extension, no object is made for each."""
         if not _native.IS_USED:
-            found = (
-                (*one[:5], one.claimant, one.kind, one.unread, slot)
-                for one, slot in map(self.find, keys)
-            )
+            found = ((*one, slot) for one, slot in map(self.find, keys))
             return np.fromiter(found, FOUND, len(keys))
         table = self._table
         return np.frombuffer(_native.loops.find_items(table.for_c, keys), FOUND)
@@ -310,7 +301,7 @@ class Index:
                 self._folder.damaged("its index holds junk")
             rows = pages[:, : _ROWS * ROW_SIZE].view(f"V{ROW_SIZE}")
             fields = rows.view(_FIELDS)
-            yield rows[(fields["pack"] | fields["checked"] | fields["claimed"]) != 0]
+            yield rows[(fields["pack"] != 0) | (fields["checked"] != 0) | (fields["claimed"] != 0)]
 
 
 def _open(path: str) -> int:

@@ -20,14 +20,14 @@ from ssdcache._base.notices import Notice
 from ssdcache._base.processes import exit_with
 from ssdcache._cache import runtime_of
 from ssdcache._dataset import Dataset, Indexed, samples_of
-from ssdcache._fetch import reader as core
-from ssdcache._fetch.hits import Allocate, Joined
 from ssdcache._fetch.ref import MountedFiles
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
 from ssdcache._prefetch.feeds import STRAGGLER_STEPS
 from ssdcache._prefetch.rest import Rest
 from ssdcache._prefetch.window import Plan, steps_before_rest
+from ssdcache._read import reader as core
+from ssdcache._read.hits import Allocate, Joined
 from ssdcache._run.counters import Tally
 from ssdcache._store.packs import Load, Packs
 from ssdcache.dali._contents import Contents

@@ -16,9 +16,9 @@ from ssdcache._base.launcher import spare_cores
 from ssdcache._base.location import is_url
 from ssdcache._cache import runtime_of
 from ssdcache._dataset import samples_of
-from ssdcache._fetch import reader as core
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Kind
+from ssdcache._read import reader as core
 from ssdcache.dali._drop_ins import DropIn
 from ssdcache.dali._source import Reader
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdcache._fetch.hits import Allocate, Joined
 from ssdcache._order.permutation import Indices
+from ssdcache._read.hits import Allocate, Joined
 from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Load, Packs
 from ssdcache.dali._tensors import Texts, named_batch, named_tensors, owned

@@ -46,9 +46,9 @@ def test_a_rerun_fetches_only_what_is_missing_changed_or_damaged(root, mount, ca
 def test_warm_is_complete_though_its_processes_end_before_the_listing_is_reported(root):
     code = """
         import runpy, time
-        from ssdcache._prefetch.filler import Progress
+        from ssdcache._prefetch.warmer import WarmProgress
 
-        Progress.__getstate__ = lambda self: time.sleep(self.listed) or vars(self)
+        WarmProgress.__getstate__ = lambda self: time.sleep(self.listed) or vars(self)
         runpy.run_module("ssdcache", run_name="__main__")
     """
     facts = run(code, "warm", "--json", "--processes", 2, numbered(root, 20))

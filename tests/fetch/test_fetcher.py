@@ -9,8 +9,8 @@ import pytest
 from ssdcache import Cache
 from ssdcache._cache import runtime_of
 from ssdcache._fetch.ref import Ref
-from ssdcache._fetch.request import Goal
-from ssdcache._prefetch.feeds import Clock, Prefetches, Surroundings, Wish
+from ssdcache._fetch.request import Goal, PartRequest
+from ssdcache._prefetch.feeds import Clock, FeedBatch, LaneContext, Prefetches
 from ssdcache._prefetch.fetcher import AheadFetcher
 from ssdcache._prefetch.overflow import Overflow
 from ssdcache._source.base import ChangedError
@@ -35,11 +35,11 @@ def ref(source, name):
     return Ref(bytes(source.path / name))
 
 
-def ahead(runtime, requests):
+def ahead(runtime, refs):
     fetcher = AheadFetcher(runtime.context, 64 << 20, Overflow(runtime.store, runtime.state, 1))
-    around = Surroundings(runtime.resolver, runtime.reader, runtime.counters, Clock(), 0, 1)
+    around = LaneContext(runtime.resolver, runtime.reader, runtime.counters, Clock(), 0, 1)
     feed, finished = Prefetches(around), []
-    fetcher.todo.extend(Wish(one.ref, one.key, goal=one.goal, feed=feed) for one in requests)
+    fetcher.add(FeedBatch(refs, runtime.reader.keys_of(refs), feed, 0, 0))
     while fetcher.can_go_on() or fetcher:
         finished += fetcher.step()
     return finished
@@ -61,7 +61,7 @@ def test_each_request_gets_its_bytes_or_its_error_once(source, runtime):
 
 def test_what_was_fetched_ahead_is_not_loaded_and_is_a_miss_once(source, runtime):
     refs = [ref(source, name) for name in ("small", "large")]
-    finished = ahead(runtime, [runtime.reader.request(one, Goal.KEEP) for one in refs])
+    finished = ahead(runtime, refs)
     assert [request.entry.is_kept for request in finished] == [True, True]
     assert finished[1].data is None and source.counters()["bytes"] == 10 + len(LARGE)
     runtime.reader.read(refs[:1]), runtime.reader.read(refs[:1])
@@ -72,7 +72,7 @@ def test_what_was_fetched_ahead_is_not_loaded_and_is_a_miss_once(source, runtime
 def test_a_live_claim_is_awaited_on_demand_and_left_alone_ahead(source, runtime):
     request = runtime.reader.request(ref(source, "small"))
     claim(runtime, request, os.getppid())
-    ahead(runtime, [runtime.reader.request(request.ref, Goal.KEEP)])
+    ahead(runtime, [request.ref])
     (fetcher := runtime.reader.fetcher()).todo.append(request)
     assert not [done for _ in range(20) for done in fetcher.step()]
     assert not source.counters()["opens"]
@@ -90,14 +90,14 @@ def test_giving_up_ends_the_claims(source, runtime):
     assert not runtime.store.index.get(request.key).claimant
 
 
-@pytest.mark.parametrize("length", [0, 100, 2 * PART_SIZE + 1])
+@pytest.mark.parametrize("length", [4096, PART_SIZE])
 def test_a_range_is_fetched_and_cached_alone_and_keeps_its_version(root, source, runtime, length):
     runtime.reader.fetch([whole := runtime.reader.request(ref(source, "large"), Goal.OPEN)])
-    span = Ref(whole.ref.location, 4096, length, whole.entry.version, len(LARGE))
     source.counters()
     for _ in range(2):
-        assert bytes(*runtime.reader.read([span])) == LARGE[4096:][:length]
-    assert source.counters()["bytes"] <= length + 4096 * bool(length)
+        runtime.reader.fetch([part := PartRequest(whole, PART_SIZE, PART_SIZE + length)])
+        assert bytes(part.data) == LARGE[PART_SIZE:][:length]
+    assert source.counters()["bytes"] == length
     write(root, {"large": LARGE[::-1]})
     with pytest.raises(ChangedError):
-        runtime.reader.read([span._replace(offset=0, length=100)])
+        runtime.reader.fetch([PartRequest(whole, 0, 4096)])

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from ssdcache import Cache, Dataset
-from ssdcache._fetch import health
+from ssdcache._transfer import health
 from tests.support.archives import zip_bytes
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import finish, result, start
@@ -41,8 +41,8 @@ def test_a_narrow_link_gives_the_new_files(root, mount, warned):
 
 def test_jobs_that_crowd_a_server_get_the_new_files(root, mount, tmp_path):
     code = """
-        import sys, ssdcache, ssdcache._fetch.health
-        ssdcache._fetch.health.SILENCE = 3
+        import sys, ssdcache, ssdcache._transfer.health
+        ssdcache._transfer.health.SILENCE = 3
         data = ssdcache.Dataset(sys.argv[1], cache=ssdcache.Cache(sys.argv[2]))
         print(sum(len(sample) == 9 for sample, _ in data.__getitems__(range(100))))
     """

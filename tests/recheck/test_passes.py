@@ -12,8 +12,8 @@ import ssdcache
 import ssdcache.torch
 from ssdcache import Cache, Dataset
 from ssdcache._cache import runtime_of
-from ssdcache._fetch import health
 from ssdcache._recheck import check
+from ssdcache._transfer import health
 from tests.support.archives import tar_bytes
 from tests.support.files import LARGE, TICK, contents_of, rewrite_keeping_times, write
 from tests.support.processes import finish, start

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 
 from ssdcache import Cache, Dataset
-from ssdcache._fetch.members import MemberAsker
 from ssdcache._source.archives import indexes
 from ssdcache._source.archives.extract import StaleIndexError
 from ssdcache._source.archives.members import REVISION, Members
 from ssdcache._source.archives.paths import index_beside
 from ssdcache._source.archives.table import Table
+from ssdcache._transfer.archives import SourceArchives
 from tests.support.archives import Ranges
 from tests.support.files import REPOSITORY
 from tests.support.servers import serving_files
@@ -52,7 +52,7 @@ def cached(root):
 
     def fill(name, top=root):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(MemberAsker, "members", lambda *_: table_of(root, name))
+            patch.setattr(SourceArchives, "members", lambda *_: table_of(root, name))
             patch.setattr(Table, "is_outdated", lambda _: False)
             assert everything(f"{top}/{name}")
         return f"{top}/{name}"

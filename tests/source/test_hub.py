@@ -23,7 +23,7 @@ def hub(request, monkeypatch):
     def log(method, path, environ):
         server.resolved += [path] * ("/resolve/" in path)
 
-    monkeypatch.setattr("ssdcache._fetch.patience._USUAL", 600)  # no request is made twice
+    monkeypatch.setattr("ssdcache._transfer.patience._USUAL", 600)  # no request is made twice
     with hub_server(monkeypatch, request.param == "hub") as server:
         server.resolved, server.before = [], log
         yield server

@@ -1,6 +1,6 @@
 """Files that are fetched and read many at a time, and those among them that are not usual.
 
-Every test holds on the Python path too, where each file gets a request.
+Every test holds on the Python path too.
 """
 
 import contextlib
@@ -12,11 +12,10 @@ import time
 import numpy as np
 import pytest
 
-from ssdcache import Cache, Dataset, _native
+from ssdcache import Cache, Dataset
 from ssdcache._cache import runtime_of
-from ssdcache._fetch.bulk import Lot
-from ssdcache._fetch.hits import Joined
 from ssdcache._fetch.ref import whole_files
+from ssdcache._read.hits import Joined
 from ssdcache._run.counters import Tally
 from ssdcache._store.packs import Packs
 from ssdcache._store.writer import parse_names, read_names, write_all
@@ -40,7 +39,7 @@ def some_files(root, count, size=1000):
 
 
 def fetcher_of(runtime, refs):
-    (fetcher := runtime.reader.fetcher()).lots.append(Lot(refs, runtime.reader.keys_of(refs)))
+    (fetcher := runtime.reader.fetcher()).todo.extend(map(runtime.reader.request, refs))
     return fetcher
 
 
@@ -57,7 +56,7 @@ def read_joined(runtime, refs):
     return list(map(bytes, found))
 
 
-def test_only_unusual_files_get_requests(root, mount, runtime):
+def test_unusual_files_among_many_get_their_own_outcomes(root, mount, runtime):
     files = some_files(root, 300) | {"empty": b"", "large": contents_of(1, 9 << 20)}
     source = mount(write(root, files))
     runtime.store.index.grow_for(1000)
@@ -66,8 +65,7 @@ def test_only_unusual_files_get_requests(root, mount, runtime):
     outcomes = {os.path.basename(one.ref.location).decode(): one for one in requests}
     assert outcomes["gone"].error.errno == errno.ENOENT
     assert bytes(outcomes["large"].data) == files["large"]
-    assert {"gone", "large", "0007"} <= set(outcomes)
-    assert len(outcomes) < 100 or not _native.IS_USED  # a busy machine may make some slow
+    assert len(requests) == len(names)
     assert not claimants(runtime, refs)
     assert read_joined(runtime, refs_in(source, files)) == list(files.values())
     size = sum(map(len, files.values()))

@@ -9,11 +9,10 @@ from itertools import repeat
 from typing import Any
 
 from ssdcache._base.location import show
-from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Request
+from ssdcache._read.reader import Reader
 from ssdcache._run.counters import BYTES_FETCHED
 from ssdcache._store.entry import LARGEST_PACKED
 
@@ -26,7 +25,7 @@ _LONGEST_BURST = 0.5  # seconds of unused bandwidth that may be made up for
 
 
 @dataclass
-class Progress:
+class WarmProgress:
     """Counts of `files` listed, then of those `fetched`, `cached`, `failed` and `did_not_fit`."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -38,44 +37,35 @@ class Progress:
     def done(self) -> int:
         return sum(self.counts[name] for name in ("fetched", "cached", "failed", "did_not_fit"))
 
-    def add(self, other: "Progress") -> None:
+    def add(self, other: "WarmProgress") -> None:
         self.counts.update(other.counts)
         self.errors = (self.errors + other.errors)[:_ERRORS_KEPT]
         self.listed |= other.listed
         self.invalid |= other.invalid
 
 
-@dataclass(slots=True, eq=False, kw_only=True)
-class _Files(Lot):
-    sizes: list[int]  #: of those that were stored in bulk, until they are counted
-
-    def stored(self, size: int) -> None:
-        self.sizes.append(size)
-
-
-class Filler:
+class Warmer:
     def __init__(self, context: FetchContext, reader: Reader, bytes_per_second: int | None) -> None:
-        self._store, self._downloads, _, self._counters = context
+        self._store, self._transfers, _, self._counters = context
         self._reader, self._rate = reader, bytes_per_second
         self._fetcher = reader.fetcher(_MEMORY)
         self._paid_until, self._paid_for = time.monotonic(), 0
-        self._news = Progress()
+        self._news = WarmProgress()
         self._refused: list[Request] = []  # fetched but not kept, perhaps for a passing reason
         self._retried: set[bytes] = set()
         self._is_full = False
-        self._sizes: list[int] = []
-        self._downloads.promise_not_to_fork()
+        self._transfers.promise_not_to_fork()
 
-    def run(self, work: Any, report: Callable[[Progress], None], stop: Any) -> None:
+    def run(self, work: Any, report: Callable[[WarmProgress], None], stop: Any) -> None:
         """Take lists from the queue `work` until it gives None, or `stop[0]` is set.
 
         They hold Refs as plain tuples, which are several times quicker to pickle.
         """
         fetcher, more, report_at = self._fetcher, True, 0.0
         while (more or fetcher or self._refused) and not stop[0]:
-            if self._refused and not fetcher.under_way:
+            if self._refused and not fetcher.asked:
                 self._reconsider()
-            while more and fetcher.queued < _QUEUED:
+            while more and len(fetcher.todo) < _QUEUED:
                 try:
                     refs = work.get(not fetcher, _POLL)
                 except queue.Empty:
@@ -84,12 +74,10 @@ class Filler:
                 self._add(list(map(tuple.__new__, repeat(Ref), refs or ())))
             for request in fetcher.step(self._allowed()) if fetcher else ():
                 self._note(request)
-            self._news.counts.update(fetched=len(self._sizes), bytes=sum(self._sizes))
-            self._sizes.clear()
             if time.monotonic() > report_at:
                 report_at = time.monotonic() + REPORT_EVERY
                 report(self._news)
-                self._news = Progress()
+                self._news = WarmProgress()
         fetcher.close()
         self._store.close()
         report(self._news)
@@ -99,16 +87,15 @@ class Filler:
             stored = [ref for ref in refs if self._reader.entry(ref).is_stored]
             self._news.counts["did_not_fit"] += len(refs) - len(stored)
             refs = stored
-        if refs:
-            keys = self._reader.keys_of(refs)
-            self._fetcher.lots.append(_Files(refs, keys, Goal.KEEP, sizes=self._sizes))
+        keys = self._reader.keys_of(refs)
+        self._fetcher.todo.extend(map(Request, refs, keys, repeat(Goal.KEEP)))
 
     def _reconsider(self) -> None:
         """Find out whether the cache is really full, once the store is willing to look again."""
         if pause := self._store.space.refused_for():
             return time.sleep(min(pause, _POLL))
         has_room_for = self._store.kept.has_room_for
-        self._is_full = not has_room_for(self._downloads.typical_size)
+        self._is_full = not has_room_for(self._transfers.typical_size)
         for request in self._refused:
             if self._is_full or not has_room_for(request.entry.length):
                 self._news.counts["did_not_fit"] += 1
@@ -126,7 +113,7 @@ class Filler:
         self._paid_until = max(self._paid_until, now - _LONGEST_BURST)
         self._paid_until += (fetched - self._paid_for) / self._rate
         self._paid_for, credit = fetched, (now - self._paid_until) * self._rate
-        return int(credit // self._fetcher.next_size()) + 1 - self._fetcher.under_way
+        return int(credit // self._fetcher.next_size()) + 1 - len(self._fetcher.asked)
 
     def _note(self, request: Request) -> None:
         request.data, counts = None, self._news.counts

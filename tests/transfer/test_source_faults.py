@@ -8,8 +8,8 @@ import time
 import pytest
 
 from ssdcache import Cache, Dataset
-from ssdcache._fetch.limit import _FIRST_LIMIT
-from ssdcache._fetch.throttle import Throttle
+from ssdcache._transfer.limit import _FIRST_LIMIT
+from ssdcache._transfer.throttle import Throttle
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import READER, finish, result, start, wait_until
 
@@ -107,8 +107,8 @@ def test_a_suspended_job_does_not_take_the_pause_for_the_sources_silence(root, m
     source.set(latency_us=300_000)
     source.counters()
     code = """
-        import sys, ssdcache, ssdcache._fetch.health
-        ssdcache._fetch.health.SILENCE = 2
+        import sys, ssdcache, ssdcache._transfer.health
+        ssdcache._transfer.health.SILENCE = 2
         print(ssdcache.Cache().read(sys.argv[1]).decode())
     """
     job = start(code, source.path / "a", env={"SSDCACHE_STALL_TIMEOUT": "3.5"})

@@ -1,16 +1,12 @@
 """Asking the source for an archive's members, and for their table, in the threads of the pool."""
 
 import contextlib
-import dataclasses
 import errno
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from ssdcache._base.location import show
-from ssdcache._fetch.ref import Ref, member_ref, table_key
-from ssdcache._fetch.request import Request
-from ssdcache._fetch.staged import Staged
 from ssdcache._source.archives import tar, upgrade
 from ssdcache._source.archives.extract import Data, StaleIndexError, check_headers, extract, refusal
 from ssdcache._source.archives.indexes import Origin
@@ -19,7 +15,6 @@ from ssdcache._source.archives.members import (
     ArchiveError,
     File,
     Kind,
-    Member,
     Members,
 )
 from ssdcache._source.archives.paths import place_of
@@ -32,16 +27,13 @@ from ssdcache._source.archives.table import (
 )
 from ssdcache._source.base import ChangedError, Stat, Wanted, same_but_for_ctime
 from ssdcache._source.source import Backends, retrying
-from ssdcache._store.entry import NOTHING, Entry
-from ssdcache._store.store import Store
+from ssdcache._transfer.asks import Ask, Attempt, Copy, MemberAsk, TableAsk
 
 T = TypeVar("T")
 
 NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that names no file
-COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _ATTEMPTS_IN_A_SCAN = 4
 _LONGEST_RUN = 512 << 10  # of members that one read brings; more would cost parallelism
-_LOOKED_UP_AT_ONCE = 4096
 _WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
 _TAR, _DEFLATED = int(Kind.TAR), int(Kind.DEFLATED)
 
@@ -52,117 +44,116 @@ class ArchiveChangedError(ChangedError):
         super().__init__(*(arguments or (errno.ESTALE, text)))
 
 
-@dataclasses.dataclass(slots=True, eq=False)
-class TableRequest(Request):
-    """For the listing of an archive, whose location is the archive's with a slash added.
+class CachedArchives(Protocol):
+    """What this node has of archives already."""
 
-    Its data is an encoded Table, or empty if the location is a folder.
-    """
+    def read(self, archive: bytes, version: int, start: int, length: int) -> bytes | None:
+        """Return a range of an archive, if there is a sound copy of it in that version."""
 
-    indexes: Indexes = Indexes()  # noqa: RUF009
-    threads: int = 1
-    listed: Table | None = None  #: an incomplete table, which is to be completed
-    #: The checksum of an outdated table, if `listed` is that one and is to be brought up to date.
-    upgrades: int | None = None
-    warnings: list[str] = dataclasses.field(default_factory=list)
+    def cached_rows(self, archive: bytes, stat: Stat, members: Members) -> Iterator[int]:
+        """Yield the numbers of the members that have copies."""
+
+    def forget_tables(self, archive: bytes) -> None: ...
 
 
 def neighbours(
-    requests: Sequence[tuple[Request, Entry]],
-) -> tuple[list[list[Request]], list[tuple[Request, Entry]]]:
+    asks: Sequence[tuple[Ask, Attempt]],
+) -> tuple[list[list[tuple[MemberAsk, Attempt]]], list[tuple[Ask, Attempt]]]:
     """Group the small members that follow each other in an archive, as a sample's do.
 
-    Return the groups, and the other requests with their cached copies.
+    Return the groups, and the other asks.
     """
-    runs: list[list[Request]] = []
-    others, archive, first, end = [], (b"", 0), 0, 0
-    for asking in requests:
-        request, known = asking
-        location, _, size, version, _, member = request.ref
-        is_small = size <= _LONGEST_RUN and size <= request.whole_up_to
-        if not (member and is_small and known is NOTHING and member[1][4] <= _DEFLATED):
-            others.append(asking)
+    runs: list[list[tuple[MemberAsk, Attempt]]] = []
+    others, archive, first, end = [], None, 0, 0
+    for ask, attempt in asks:
+        if not (isinstance(ask, MemberAsk) and _may_share_a_read(ask)):
+            others.append((ask, attempt))
             continue
-        offset, length = member[1][:2]
-        is_next = (location, version) == archive and 0 <= offset - end <= _WIDEST_GAP
+        offset, length = ask.member.offset, ask.member.length
+        is_next = (ask.location, ask.archive) == archive and 0 <= offset - end <= _WIDEST_GAP
         if is_next and offset + length - first <= _LONGEST_RUN:
-            runs[-1].append(request)
+            runs[-1].append((ask, attempt))
         else:
-            runs.append([request])
-            archive, first = (location, version), offset
+            runs.append([(ask, attempt)])
+            archive, first = (ask.location, ask.archive), offset
         end = offset + length
     return runs, others
 
 
-class MemberAsker:
-    def __init__(self, backends: Backends, store: Store) -> None:
-        self._backends, self._store, self._staged = backends, store, Staged(store, backends)
+def _may_share_a_read(ask: MemberAsk) -> bool:
+    size = ask.member.size
+    return (
+        size <= _LONGEST_RUN
+        and size <= ask.largest
+        and ask.member.kind <= _DEFLATED
+        and not ask.copy
+    )
 
-    def member(self, ref: Ref, wanted: Wanted) -> tuple[Stat, bytes | None]:
+
+class SourceArchives:
+    def __init__(self, backends: Backends, cached: CachedArchives) -> None:
+        self._backends, self._cached = backends, cached
+
+    def member(self, ask: MemberAsk, wanted: Wanted) -> tuple[Stat, bytes | None]:
         """Return a member's bytes, unless they are not wanted or will come in parts."""
-        assert ref.member
-        member, stat = Member._make(ref.member[1][:6]), Stat(ref.length, ref.version)
-        name, file = ref.member[0][len(ref.location) + 1 :], Stat(ref.size, ref.version)
+        location, file, member = ask.location, ask.archive, ask.member
+        name, stat = ask.path[len(location) + 1 :], Stat(member.size, file.version)
         if member.kind >= NOT_THERE:
             code = errno.ENOENT if member.kind == NOT_THERE else errno.EISDIR
             raise OSError(code, "The archive has no such file")
         if error := refusal(name, member.kind):
             raise error
         try:
-            # Parts can only be cut from a member whose Ref is exactly the range of its data.
+            # Parts can only be cut from a member whose data lies in the archive as it is.
             is_large = member.kind == Kind.STORED and member.size > LARGEST_WHOLE
             if wanted(stat) or not (member.kind == Kind.TAR or is_large):
-                data = self.read(ref.location, file, member.offset, member.length)
+                data = self.read(location, file, member.offset, member.length)
                 return stat, bytes(extract(member, name, data))
             if member.kind == Kind.TAR:
-                headers = self.read(ref.location, file, member.offset, member.length - member.size)
+                headers = self.read(location, file, member.offset, member.length - member.size)
                 check_headers(member, name, headers)
             return stat, None
         except StaleIndexError:  # so that the remedy, a new index or none, takes effect
-            keys = [table_key(self._backends, ref.location, one) for one in (b"", COMPLETED)]
-            self._store.reclaimer.forget(keys)
+            self._cached.forget_tables(location)
             raise
 
-    def run(self, refs: Sequence[Ref]) -> list[Data]:
+    def together(self, asks: Sequence[MemberAsk]) -> list[Data]:
         """Return the contents of neighbouring members, from one read."""
-        members = [Member._make(ref.member[1][:6]) for ref in refs if ref.member]
+        members, location, file = [ask.member for ask in asks], asks[0].location, asks[0].archive
         start, end = members[0].offset, members[-1].offset + members[-1].length
-        location, _, _, version, size, _ = refs[0]
         # In a zip, each member's CRC already proves that it is of this version.
         confirm = any(member.kind == _TAR for member in members)
-        data = memoryview(self.read(location, Stat(size, version), start, end - start, confirm))
+        data = memoryview(self.read(location, file, start, end - start, confirm))
         return [extract(one, b"", data[one.offset - start :][: one.length]) for one in members]
 
     def table(
-        self, request: TableRequest, wanted: Wanted, known: Entry
+        self, ask: TableAsk, copy_of: Callable[[Stat], Copy | None]
     ) -> tuple[Stat, bytes | None]:
-        """Return an archive's encoded table, unless the copy that is `known` will do."""
-        archive = request.ref.location[:-1]
+        """Return an archive's encoded table, unless the asker has a `copy_of` that version."""
+        archive = ask.location[:-1]
         try:
             stat = self.version(archive)
         except IsADirectoryError:
             return Stat(0, 0), b""
         except FileNotFoundError as error:
-            if request.upgrades is None:
+            if ask.upgrades is None:
                 raise
             # An immutable source may be gone, and ENOENT would make the cache drop its table.
             raise OSError(errno.ENODATA, error.strerror) from None
-        wanted(stat)
-        is_current = known.is_stored and not request.outdated.is_stored
-        if is_current and known.checksum != request.upgrades:
+        if (copy := copy_of(stat)) and copy.checksum != ask.upgrades:
             return stat, None
         # A table from before versions held the ctime keeps its own, which is in its members' keys.
-        own = request.listed.stat if request.listed else Stat(0, 0)
-        may_be_listed = is_current or request.upgrades is None
-        if not (request.listed and may_be_listed and same_but_for_ctime(own.version, stat.version)):
-            how = (request.indexes, request.threads, request.warnings.append)
+        own = ask.listed.stat if ask.listed else Stat(0, 0)
+        may_be_listed = copy or ask.upgrades is None
+        if not (ask.listed and may_be_listed and same_but_for_ctime(own.version, stat.version)):
+            how = (ask.indexes, ask.threads, ask.warn)
             return stat, Table(stat, self.members(archive, stat, *how)).encode()
-        listed = request.listed.members
-        with self._file(archive, stat, request.threads) as file:
-            if request.upgrades is None:
+        listed = ask.listed.members
+        with self._file(archive, stat, ask.threads) as file:
+            if ask.upgrades is None:
                 members = tar.scan(file, listed)
             elif upgrade.is_of_a_zip(listed):  # a hit would not show that a name is damaged
-                members = scan(file, functools.partial(self._cached_rows, archive, own))
+                members = scan(file, functools.partial(self._cached.cached_rows, archive, own))
             else:
                 members = upgrade.upgraded_tar(listed, file) or scan(file)
         return stat, Table(own, members).encode()
@@ -193,14 +184,6 @@ class MemberAsker:
         finally:  # an archive that is being written looks damaged
             self._backends.confirm(archive, stat)
 
-    def _cached_rows(self, archive: bytes, stat: Stat, members: Members) -> Iterator[int]:
-        key = self._backends.key(archive)
-        for first in range(0, len(members), _LOOKED_UP_AT_ONCE):
-            rows = members.rows[first : first + _LOOKED_UP_AT_ONCE].tolist()
-            keys = [member_ref((archive, stat), b"", row).key_within(key) for row in rows]
-            entries, _ = self._store.index.find_all(keys)
-            yield from (row for row, entry in enumerate(entries, first) if entry.is_stored)
-
     def _index(self, location: bytes) -> bytes:
         backend = self._backends.backend(location)
         _, data = _persist(
@@ -214,15 +197,13 @@ class MemberAsker:
         self, archive: bytes, stat: Stat, start: int, length: int, confirm: bool = True
     ) -> bytes:
         """Return a range of an archive, from the cache's copy of it if there is one."""
-        if (data := self._staged.read(archive, stat.version, start, length)) is not None:
+        if (data := self._cached.read(archive, stat.version, start, length)) is not None:
             return data
+        read = self._backends.read_and_confirm if confirm else self._backends.read_in_archive
         try:
-            data = self._backends.read_in_archive(archive, stat, start, length)
-            if confirm:
-                self._backends.confirm(archive, stat)
+            return read(archive, stat, start, length)
         except ChangedError:
             raise ArchiveChangedError from None
-        return data
 
 
 def _persist(location: bytes, request: Callable[[], T]) -> T:

@@ -15,8 +15,8 @@ from typing import Any
 
 from ssdcache import _native
 from ssdcache._base import limits, threads
-from ssdcache._fetch.limit import Limit, Sample
-from ssdcache._fetch.throttle import Throttle
+from ssdcache._transfer.limit import Limit, Sample
+from ssdcache._transfer.throttle import Throttle
 
 _MOST_THREADS = 128  # in Python; more lose time over the GIL
 _IDLE_SECONDS = 2.0

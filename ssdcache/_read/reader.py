@@ -10,14 +10,12 @@ from xxhash import xxh3_128_digest
 from ssdcache import _native
 from ssdcache._base.processes import is_working
 from ssdcache._base.stall import profiled
-from ssdcache._fetch.bulk import Lot
 from ssdcache._fetch.demand import DemandFetcher
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
-from ssdcache._fetch.health import SourceHealth
-from ssdcache._fetch.hits import Allocate, Batch, Joined, read_hits, read_joined
 from ssdcache._fetch.ref import Ref, keys_of
-from ssdcache._fetch.request import Goal, Kind, Request
+from ssdcache._fetch.request import Goal, Inquiry, Kind, Request
 from ssdcache._fetch.staged import Staged
+from ssdcache._read.hits import Allocate, Batch, Joined, read_hits, read_joined
 from ssdcache._run.counters import SOURCE_WAIT, SSD_WAIT, Tally
 from ssdcache._run.notices import Notices
 from ssdcache._source.source import Backends
@@ -25,19 +23,19 @@ from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Load, Packs
 
 _LEAST_WAIT = 50_000  # ns; anything shorter is the clocks' noise
-_MANY = 16  # misses of a batch, which are cheaper to await or fetch in bulk and then read as hits
+_MANY = 16  # misses of a batch, which are cheaper to await and then read as hits
 # All in seconds.
 _AWAIT_FOR, _SHORTEST_POLL, _LOOK_AT_CLAIMANT_AFTER = 0.25, 0.002, 0.04
 
 
 class Reader:
     def __init__(
-        self, context: FetchContext, backends: Backends, health: SourceHealth, notices: Notices
+        self, context: FetchContext, backends: Backends, staged: Staged, notices: Notices
     ) -> None:
-        self._context, self._backends, self._health = context, backends, health
+        self._context, self._backends = context, backends
         self._store, _, self._state, self._counters = context
         self._notices, self.store = notices, self._store
-        self.staged = Staged(self._store, backends)
+        self.staged = staged
 
     def read(
         self, refs: Sequence[Ref], load: Load = Packs.copies, tally: Tally | None = None
@@ -72,7 +70,7 @@ class Reader:
         return data
 
     def request(self, ref: Ref, goal: Goal = Goal.READ) -> Request:
-        return Request(ref, ref.key(self._backends), Kind.FILE, goal)
+        return Request(ref, ref.key(self._backends), goal)
 
     def sends_ranges(self, ref: Ref) -> bool:
         return self._backends.sends_ranges(ref.location)
@@ -83,17 +81,17 @@ class Reader:
     def keys_of(self, refs: Iterable[Ref]) -> list[bytes]:
         return keys_of(refs, self._backends)
 
-    def about(self, kind: Kind, location: bytes) -> Request:
+    def about(self, kind: Kind, location: bytes) -> Inquiry:
         """Return a request for a listing, a resolved folder, a size or a version."""
         key = xxh3_128_digest(kind.name.encode() + self._backends.key(location))
-        return Request(Ref(location), key, kind)
+        return Inquiry(location, key, kind)
 
     def entry(self, ref: Ref) -> Entry:
         """Return what the index has for a ref, however old."""
         return self._store.index.get(ref.key(self._backends))
 
     def fetcher(self, memory: int = UNLIMITED) -> DemandFetcher:
-        return DemandFetcher(self._context, self._health, self._notices.warn, memory)
+        return DemandFetcher(self._context, self._notices.warn, memory)
 
     def fetched(
         self, requests: Iterable[Request], fetcher: DemandFetcher | None = None
@@ -185,25 +183,21 @@ class Reader:
         self._fetch_into(batch, sorted(batch.claimed + batch.unclaimed))
 
     def _bring(self, batch: Batch) -> None:
-        """Try to have a batch's misses in the store, or else found."""
-        self._fetch_into(batch, batch.unclaimed, in_bulk=len(batch.unclaimed) >= _MANY)
+        """Fetch the misses that nobody has claimed, and give the others a moment to come."""
+        self._fetch_into(batch, batch.unclaimed)
         self._await_briefly([batch.keys[number] for number in batch.claimed])
 
-    def _fetch_into(self, batch: Batch, numbers: list[int], in_bulk: bool = False) -> None:
-        """Find some of a batch, or `in_bulk` leave them in the store."""
+    def _fetch_into(self, batch: Batch, numbers: list[int]) -> None:
         if not numbers:
             return
-        refs = {batch.keys[number]: batch.refs[number] for number in numbers}
-        lot, fetcher = Lot(list(refs.values()), list(refs)), self.fetcher()
-        if in_bulk:
-            fetcher.lots.append(lot)
-        wanted = () if in_bulk else map(lot.request, range(len(refs)))
-        requests = {request.key: request for request in self.fetched(wanted, fetcher)}
+        refs, keys = batch.refs, batch.keys
+        requests = {keys[number]: Request(refs[number], keys[number]) for number in numbers}
+        self.fetch(requests.values())
         for number in numbers:
-            if request := requests.get(batch.keys[number]):
-                assert request.data is not None
-                batch.found[number] = np.frombuffer(request.data, np.uint8)
-            if not request or request.missed:
+            request = requests[keys[number]]
+            assert request.data is not None
+            batch.found[number] = np.frombuffer(request.data, np.uint8)
+            if request.missed:
                 batch.missed.add(number)
 
     def _await_briefly(self, keys: list[bytes]) -> None:

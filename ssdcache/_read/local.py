@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ssdcache._base.location import is_url, show
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Request
+from ssdcache._read.reader import Reader
 from ssdcache._run.counters import REPLACED, Counters, Tally
 from ssdcache._run.state import RunState
 from ssdcache._store.store import Store

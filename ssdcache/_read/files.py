@@ -9,12 +9,11 @@ from typing import Any, BinaryIO
 
 from ssdcache._base.location import show
 from ssdcache._fetch.member_crc import MemberCrc
-from ssdcache._fetch.parts import blocks_of, gaps, range_request
-from ssdcache._fetch.reader import Reader
 from ssdcache._fetch.ref import Ref
-from ssdcache._fetch.request import Goal, Request
+from ssdcache._fetch.request import Goal, PartRequest, Request
+from ssdcache._read.reader import Reader
 from ssdcache._run.counters import Tally
-from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Piece
+from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Blocks, Piece, gaps
 from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, SPARSE
 from ssdcache._store.packs import Bytes
 
@@ -81,7 +80,8 @@ class LargeFile(io.RawIOBase):
 
     def __init__(self, opened: Request, reader: Callable[[], Reader]) -> None:
         self._opened, self._reader, self._size = opened, reader, opened.entry.length
-        self._blocks, self._crc = blocks_of(opened), MemberCrc.of(opened, reader().store)
+        self._blocks = Blocks(opened.key, opened.name, opened.entry)
+        self._crc = MemberCrc.of(opened, reader().store)
         self.name = show(opened.ref.location)
         self.needed_until = 0  #: where the caller's read ends, if it comes through a buffer
         self._position = 0
@@ -164,7 +164,7 @@ class LargeFile(io.RawIOBase):
             requests = {}
             for first, last in missing:
                 first, last = first - first % unit, min(last + -last % unit, self._size)
-                requests[first] = range_request(opened, first, last)
+                requests[first] = PartRequest(opened, first, last)
             with reader.timed(Tally()):
                 reader.fetch(requests.values())
             if not (opened.missed or opened.screened):  # the second is a list, which is not counted

@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from ssdcache._fetch.limit import Limit
+from ssdcache._transfer.limit import Limit
 
 CEILING, TRIPS = 256, 3
 

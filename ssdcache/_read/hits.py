@@ -49,13 +49,12 @@ def read_hits(
 ) -> None:
     """Load those of a batch that are fresh, sound and in a pack, and sort out the others."""
     refs, keys, found = batch.refs, batch.keys, batch.found
-    since, until, _ = freshness = state.freshness()
+    freshness, are_unpinned = state.freshness(), type(refs) is MountedFiles
     entries, slots = store.index.find_all([keys[number] for number in numbers], os.pread)
-    are_unpinned = type(refs) is MountedFiles
     ready = [
         PACKED <= entry.kind <= OVERFLOWED
         and (
-            (since <= entry.checked <= until and (are_unpinned or not refs[number].size))  # no call
+            (are_unpinned and freshness.covers(entry.checked))  # which needs no Ref
             or freshness.holds(entry, (ref := refs[number]).version, ref.location, ref.size > 0)
         )
         for number, entry in zip(numbers, entries)
@@ -77,7 +76,9 @@ def read_hits(
 def read_joined(store: Store, state: RunState, batch: Batch, allocate: Allocate) -> Joined | None:
     """Like `read_hits` for a whole batch, in C, but load nothing unless all of it is ready."""
     rows, freshness = store.index.rows(batch.keys), state.freshness()
-    are_ready, has_unread, size, kinds = _native.loops.survey(rows, *freshness[:2])
+    are_ready, has_unread, size, kinds = _native.loops.survey(
+        rows, freshness.since, freshness.until
+    )
     batch.claimed, batch.unclaimed = [], []
     if not are_ready and len(waiting := np.flatnonzero(~_are_ready(freshness, batch.refs, rows))):
         is_claimed = rows["claimant"][waiting] != 0
@@ -93,14 +94,15 @@ def read_joined(store: Store, state: RunState, batch: Batch, allocate: Allocate)
 
 
 def _are_ready(freshness: Freshness, refs: Sequence[Ref], rows: Rows) -> NDArray[np.bool_]:
-    since, until, _ = freshness
     kinds, times = rows["kind"], rows["checked"]
     are_packed = (kinds >= PACKED) & (kinds <= OVERFLOWED)
-    ready: NDArray[np.bool_] = are_packed & (since <= times) & (times <= until)
+    ready: NDArray[np.bool_] = are_packed & freshness.covers(times)
     if len(older := np.flatnonzero(are_packed & ~ready)):
         found = zip(older.tolist(), rows["version"][older].tolist(), times[older].tolist())
         ready[older] = [
-            freshness.holds(Entry(0, 0, 0, version, checked), refs[at].version, refs[at].location)
+            freshness.holds(
+                Entry(version=version, checked=checked), refs[at].version, refs[at].location
+            )
             for at, version, checked in found
         ]
     return ready
