@@ -21,6 +21,7 @@ IS_OWED = 6  #: the job has read enough of some part for that to be cached befor
 ALL_READ = 11  #: the bytes read through the hook, but for mapped ones that were cached
 LENT = 12  #: the descriptors that are on their way to the filler
 FETCHED = 13  #: the bytes that the filler has read from the source
+CHARGED = 14  #: the bytes of reads that were counted as the source's, which pay for FETCHED
 ALL_MISSED = 15  #: of ALL_READ, those that readers took from the source themselves
 LATER_EPOCHS = 16  #: it changes when a loader begins an epoch that is not its first
 _SIZE = 4096 + (8 << 15)  # the hook's tallies of parts follow

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Callable
 
 from ssdcache._base.units import size
-from ssdcache._enable.board import READ_BYTES, WAITED
+from ssdcache._enable.board import CHARGED, FETCHED, READ_BYTES, WAITED
 
 _MOST_REASONS, _MOST_FILES = 4, 3
 
@@ -29,8 +29,12 @@ class Unserved(enum.Enum):
 def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
     """`facts` gives the contents of the job's files whose names start in some way."""
     counts = [json.loads(data) for data in facts("counts-")]
-    counts += [array("q", data)[READ_BYTES : WAITED + 1] for data in facts("board-")]
+    boards = [array("q", data) for data in facts("board-")]
+    counts += [board[READ_BYTES : WAITED + 1] for board in boards]
     read, missed, waited = (sum(one[column] for one in counts) for column in range(3))
+    # The filler's parts arrive in any order, so a reader may have had one before it was counted.
+    uncharged = sum(max(0, board[FETCHED] - board[CHARGED]) for board in boards)
+    missed = max(missed, min(read, missed + uncharged))
     reasons = [*_unserved(b"".join(facts("unserved"))), *map(os.fsdecode, facts("why-"))]
     reasons = reasons[:_MOST_REASONS]
     if read := max(read, missed):

@@ -37,7 +37,8 @@ static int overlay(Mapping *mapping, int local, int64_t from, int64_t to) {
     int flags = MAP_FIXED | MAP_PRIVATE | MAP_NORESERVE;
     char *at = mapping->at + (start - mapping->offset);
     if (mmap(at, stop - start, mapping->protection, flags, local, start) != at) return 0;
-    for (; from < to; from++) mapping->stretches[from] = (Stretch){0, 1}, mapping->moved++;
+    for (Stretch *stretch = &mapping->stretches[from]; from < to; from++, stretch++, mapping->moved++)
+        *stretch = (Stretch){.pages_before = stretch->pages, .is_moved = 1};
     return 1;
 }
 
@@ -272,7 +273,8 @@ void watch_again(void) {
     for (int place = 0; place < mapping_count; place++) {
         Mapping *mapping = mappings[place];
         mapping->made_at = now();
-        for (int64_t part = 0; part < mapping->count; part++) mapping->stretches[part].pages = 0;
+        for (int64_t part = 0; part < mapping->count; part++)
+            mapping->stretches[part].pages = mapping->stretches[part].pages_before = 0;
         if (!is_watched && mapping->anchor) move_back(mapping);
     }
     move_back_marked();

@@ -6,6 +6,7 @@ enum { MOST_MAPPINGS = 8192, MOST_REGIONS = 32768 };
 
 typedef struct {
     uint16_t pages; /* that the job was last seen to have touched */
+    uint16_t pages_before; /* likewise, when it was moved */
     uint8_t is_moved;
 } Stretch;
 

@@ -71,8 +71,11 @@ int64_t scan(const Setup *in, Mapping *mapping, int64_t from, int64_t count, int
         int64_t pages = (stop - start + page - 1) / page, touched = 0;
         Stretch *stretch = &mapping->stretches[place];
         off_t at = ((uintptr_t)mapping->at + (start - mapping->offset)) / page * sizeof *entries;
-        if (stretch->pages == pages || pread(pagemap, entries, pages * sizeof *entries, at) <= 0) continue;
+        /* A reader that goes on in a moved part gets pages behind it mapped too, which it has had. */
+        int64_t most = pages - stretch->pages_before ?: pages;
+        if (stretch->pages == most || pread(pagemap, entries, pages * sizeof *entries, at) <= 0) continue;
         for (int64_t entry = 0; entry < pages; entry++) touched += entries[entry] >> 63;
+        touched = LEAST(touched, most);
         int64_t more = LEAST(touched * page, stop - start) - stretch->pages * page;
         if (more <= 0) continue;
         stretch->pages = touched;
