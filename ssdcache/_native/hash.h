@@ -1,10 +1,10 @@
-/* XXH3. These are the xxhash package's own functions, found when the module is loaded. */
+/* XXH3 with seed 0, which gives the values of the xxhash package. */
 #include <stddef.h>
 #include <stdint.h>
 
-extern uint64_t (*xxh3)(const void *bytes, size_t size);
+uint64_t xxh3(const void *bytes, size_t size);
 
 typedef struct {
     uint64_t low, high;
 } Hash128;
-extern Hash128 (*xxh3_128)(const void *bytes, size_t size);
+Hash128 xxh3_128(const void *bytes, size_t size);

@@ -11,12 +11,6 @@ from tests.support.processes import CLI, READER, cli, finish, result, spawn, sta
 
 BUILD = "from setuptools.build_meta import build_sdist; build_sdist('dist')"
 PIP = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"]
-# The extension looks for the hash in the library that xxhash was loaded from.
-HIDING = """
-import xxhash._xxhash, ssdcache._cli
-xxhash._xxhash.__file__ = "libm.so.6"
-ssdcache._cli.main()
-"""
 
 
 def read_loop(out):
@@ -38,11 +32,6 @@ def test_an_install_reads_and_doctor_names_its_loop(tmp_path, root, compiler, lo
     stats = result(start(READER, numbered(root, 200), 0, 2, env=env))
     assert (stats["misses"], stats["hits"]) == (200, 200)
     assert loop in read_loop(finish(spawn([*CLI, "doctor", root], env, cwd=target))[0])
-
-
-def test_doctor_names_an_xxhash_that_hides_its_functions(root):
-    out, _ = finish(start(HIDING, "doctor", numbered(root, 5)))
-    assert read_loop(out).endswith("this build of xxhash hides its C functions")
 
 
 def test_the_switch_takes_the_words_of_every_other(root):
