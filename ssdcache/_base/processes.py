@@ -1,10 +1,18 @@
 """What became of another process."""
 
 import os
+import signal
 import threading
 import time
 
 import psutil
+
+#: Terminals and schedulers send these to a whole job. What they mean is for the trainer to decide,
+#: so the processes that serve it block them, and end when it does.
+JOB_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG),
+)
 
 _ENDED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
 

@@ -81,7 +81,8 @@ def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list
     from nvidia.dali.pipeline import Pipeline
 
     from ssdcache.dali import readers
-    from ssdcache.dali._internals import TESTED, has_known_internals
+    from ssdcache.dali._internals import has_known_internals
+    from ssdcache.dali._versions import tested
 
     pipeline, name = Pipeline.current(), kind.__name__.removesuffix("Reader")
     if pipeline is None or hasattr(pipeline, "_ssdcache_stays_native") or not current.cache:
@@ -93,7 +94,7 @@ def _swapped(kind: Any, arguments: dict[str, Any], current: state.State) -> list
     elif getattr(pipeline, "_debug_on", False):
         reason = "its pipeline is in debug mode"
     elif not has_known_internals(pipeline):
-        reason = f"the internals of DALI {__version__} differ from those of {TESTED}"
+        reason = f"the internals of DALI {__version__} differ from those of {tested('and')}"
     elif pipeline._checkpoint and b'"ssdcache"' not in pipeline._checkpoint:
         reason = "its pipeline resumes from a checkpoint that was saved without ssdcache"
     else:

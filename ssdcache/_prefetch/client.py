@@ -21,7 +21,7 @@ from typing import Any
 
 from ssdcache._base.launcher import ranks_or_alone, spare_cores
 from ssdcache._base.notices import Notice, Warn
-from ssdcache._base.processes import is_alive
+from ssdcache._base.processes import JOB_SIGNALS, is_alive
 from ssdcache._prefetch.process import Briefing, hand_over, starting
 from ssdcache._run.state import Run, RunState
 
@@ -30,7 +30,6 @@ _MOST_LANES, _CORES_FOR_A_LANE = 4, 4
 # Seconds between attempts to reach the helper. They double, unless it had run for a good while.
 _FIRST_PAUSE, _PAUSE_TO_WARN_OF, _LONGEST_PAUSE, _GOOD_WHILE = 0.01, 1.0, 30.0, 10.0
 _TIME_TO_END = 2.0  # before the helper of a run that has ended is killed
-_SENT_TO_JOBS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 # A pickled Samples or Plan, or b""; then an Announcement, a Progress or a step of the plan.
@@ -100,7 +99,7 @@ class HelperClient:
     def _deliver(self) -> None:
         # The helper inherits this: signals are for the trainer, whose end is the helper's. Its own
         # session would make it another job to the throttle, and to the kernel's scheduler.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _SENT_TO_JOBS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
         pause = _FIRST_PAUSE
         while not self._closed:
             began = time.monotonic()

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-TESTED = "1.53 and 2.4"
+from ssdcache.dali import _versions
 
 # Where each method lives, and its first parameters after `self`. Any others must be optional.
 _METHODS = {
@@ -44,8 +44,8 @@ def require_known_internals(pipeline: Any) -> None:
     if differences := list(_differences(pipeline)):
         raise RuntimeError(
             f"ssdcache's readers cannot run on DALI {__version__}, whose internals differ from "
-            f"those of {TESTED}: {'; '.join(differences)}. Install one of those versions, upgrade "
-            "ssdcache, or give ssdcache.dali.Source to fn.external_source, "
+            f"those of {_versions.tested('and')}: {'; '.join(differences)}. Install one of those "
+            "versions, upgrade ssdcache, or give ssdcache.dali.Source to fn.external_source, "
             "which needs no internals."
         )
 

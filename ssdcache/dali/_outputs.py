@@ -8,17 +8,17 @@ We feed DALI memory that is reused a few steps later, but the user may keep an o
 import re
 from typing import Any
 
-_COPIES_FED_OUTPUTS = "2.4."
+from ssdcache.dali import _versions
+
 _DECODER = re.compile("decoders__(Image|Audio|Video)|(Image|Audio)Decoder")
 
 
 def exposed_operators(pipeline: Any) -> set[str]:
     """Return the names of the operators whose own memory may be that of an output."""
-    from nvidia.dali import __version__
     from nvidia.dali.data_node import DataNode
 
     exposed: set[str] = set()
-    nodes = [] if __version__.startswith(_COPIES_FED_OUTPUTS) else list(pipeline._graph_outputs)
+    nodes = [] if _versions.installed().copies_fed_outputs else list(pipeline._graph_outputs)
     while nodes:
         node = nodes.pop()
         if isinstance(node, DataNode) and node.device == "cpu" and node.source.name not in exposed:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ssdcache._cache import handle_of
 from ssdcache._dataset import samples_of
-from ssdcache.dali import _staffing, _workers
+from ssdcache.dali import _staffing, _versions, _workers
 from ssdcache.dali._drop_ins import DropIn, DropIns
 from ssdcache.dali._internals import require_known_internals
 from ssdcache.dali._outputs import exposed_operators
@@ -222,8 +222,8 @@ def _refuse_empty_source_info(operators: list[Any]) -> None:
     if any("key: source_info" in repr(op.spec) for op in asking) and not can_set_source_info():
         raise RuntimeError(
             "This build of DALI gives ssdcache no way to set source_info, so fn.get_property would "
-            "return empty text. Use DALI 1.53 or 2.4, or take each batch's names from "
-            "ssdcache.dali.batch_names(pipeline)."
+            f"return empty text. Use DALI {_versions.tested('or')}, or take each batch's names "
+            "from ssdcache.dali.batch_names(pipeline)."
         )
 
 

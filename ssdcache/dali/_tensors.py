@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from ssdcache import _native
 from ssdcache._order.permutation import Indices
+from ssdcache.dali import _versions
 
 Texts = NDArray[np.uint8]  #: one for each sample, each ended by a NUL
 
@@ -27,7 +28,6 @@ _NAME_TENSOR = f"_ZN4dali6TensorINS_10CPUBackendEE13SetSourceInfoE{_STRING}"
 _NAME_SAMPLE = f"_ZN4dali10TensorListINS_10CPUBackendEE13SetSourceInfoEi{_STRING}"
 # A list of shapes is a vector of all their sides, and then two ints: how many, and how long.
 _RESIZE = "_ZN4dali10TensorListINS_10CPUBackendEE6ResizeERKNS_15TensorListShapeILin1EEE"
-_KNOWN_SHAPES = ("1.53.", "2.4.")  # a name says nothing of this class's members
 _CPP_POINTER_AT = object.__basicsize__  # pybind11 keeps it right after Python's header
 
 
@@ -137,11 +137,10 @@ def _setter() -> Any:
 
 @functools.cache
 def _batch_functions() -> tuple[Any, Any] | None:
-    from nvidia.dali import __version__
 
     resize = _function(_RESIZE, ctypes.c_void_p)
     setter = _function(_NAME_SAMPLE, ctypes.c_int, ctypes.c_void_p)
-    if not (__version__.startswith(_KNOWN_SHAPES) and _setter() and resize and setter):
+    if not (_versions.installed().has_known_layout and _setter() and resize and setter):
         return None
     joined, names = np.frombuffer(b"abc", np.uint8), np.frombuffer(b"x\0y\0", np.uint8)
     trial = _batch(resize, setter, joined, np.array([1, 2]), names)

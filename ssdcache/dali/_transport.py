@@ -20,6 +20,7 @@ from ssdcache._order.permutation import Indices
 from ssdcache._read.hits import Allocate, Joined
 from ssdcache._store.entry import Entry
 from ssdcache._store.packs import Bytes, Load, Packs
+from ssdcache.dali import _versions
 from ssdcache.dali._tensors import Texts, named_batch, named_tensors, owned
 
 #: Gives an output that needs no file, from a batch's indices, as a list that owns its memory.
@@ -32,7 +33,6 @@ Read = Callable[[Load, Allocate | None], Joined | list[NDArray[Any]]]
 
 NOTHING: Bytes = np.empty(0, np.uint8)
 
-_KNOWN_LAYOUT = ("1.53.", "2.4.")  # with other versions of DALI, a batch is copied twice more
 # What follows the batch must fit as well, or DALI would move the chunk before it copies.
 _SPARE, _SPARE_PER_PIECE = 64 << 10, 528
 _ALIGNMENT = 64
@@ -45,9 +45,8 @@ _chunk: Any = None
 @functools.cache
 def _follow_tasks() -> None:
     """From the worker's next task on, keep `_chunk` at the current task's chunk."""
-    from nvidia.dali import __version__
 
-    if __version__.startswith(_KNOWN_LAYOUT):
+    if _versions.installed().has_known_layout:  # else a batch is copied twice more
         from nvidia.dali._multiproc.worker import WorkerContext
 
         get_task = WorkerContext.get_task

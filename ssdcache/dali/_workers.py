@@ -12,13 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ssdcache._base.processes import exit_with
-
-# Terminals and schedulers send these to a whole job. What they mean is for the trainer to decide.
-_TRAINERS_SIGNALS = {
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT),
-    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG),
-}
+from ssdcache._base.processes import JOB_SIGNALS, exit_with
 
 _forking_for = 0
 
@@ -43,7 +37,7 @@ def tied_to_trainer(start_method: str) -> Iterator[None]:
         return observer(context, processes, task_queues, results)
 
     # A mask is inherited, also by a spawned worker, so it holds from the first instruction.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TRAINERS_SIGNALS)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     _forking_for, pool.Observer = os.getpid() if start_method == "fork" else 0, observe
     try:
         yield

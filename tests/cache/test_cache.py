@@ -118,7 +118,7 @@ def test_with_cores_to_spare_lanes_share_the_work_and_a_dead_one_is_replaced(
     assert cache.stats()["misses"] == 1000 and not helpers()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGQUIT])
 def test_a_signal_to_the_job_reaches_the_trainer_but_not_its_helper(root, number):
     code = """
         import os, signal, sys, time, ssdcache

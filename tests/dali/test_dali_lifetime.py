@@ -6,7 +6,7 @@ import psutil
 import pytest
 from nvidia.dali import Pipeline, fn
 
-from ssdcache.dali import _outputs, readers
+from ssdcache.dali import _outputs, _versions, readers
 from ssdcache.dali._source import Reader
 from tests.support.files import images, numbered
 from tests.support.kept_outputs import check_kept_outputs
@@ -136,7 +136,7 @@ def test_a_pipeline_that_nothing_else_holds_still_answers(root):
 @pytest.mark.parametrize("copier", ["DALI", "ssdcache"])
 def test_undecoded_outputs_can_be_kept(root, monkeypatch, copier):
     if copier == "ssdcache":  # as on the DALI of scripts/smoke-conda, which runs this check too
-        monkeypatch.setattr(_outputs, "_COPIES_FED_OUTPUTS", "no version")
+        monkeypatch.setattr(_versions, "installed", lambda: _versions.TESTED["1.53"])
     check_kept_outputs(root)
 
 
@@ -145,7 +145,7 @@ def test_only_what_may_leave_the_pipeline_is_copied(root, monkeypatch):
         read.extend(readers.file(file_root=images(root, 4))[0] for _ in range(3))
         return fn.decoders.image(fn.reshape(read[0], shape=[-1])), read[1], read[2][:]
 
-    monkeypatch.setattr(_outputs, "_COPIES_FED_OUTPUTS", "no version")
+    monkeypatch.setattr(_versions, "installed", lambda: _versions.TESTED["1.53"])
     read = []
     (pipe := built(graph)).build()
     exposed = _outputs.exposed_operators(pipe)

@@ -5,10 +5,11 @@ import re
 
 import click
 import pytest
-from nvidia.dali import fn
+from nvidia.dali import __version__, fn
 
 import ssdcache
 from ssdcache._cli import main
+from ssdcache.dali import _versions
 from tests.support.files import REPOSITORY
 from tests.support.pages import PAGES
 
@@ -91,3 +92,8 @@ def test_each_command_and_option_is_explained():
 def test_the_readme_links_to_every_page():
     links = re.findall(r"\]\(([^#)]*)", (REPOSITORY / "README.md").read_text())
     assert set(PAGES[1:]) <= {REPOSITORY / link for link in links}
+
+
+def test_the_docs_name_the_tested_versions_of_dali():
+    assert f"tested on DALI {_versions.tested('and')}." in text("migrating")
+    assert __version__.startswith(tuple(f"{version}." for version in _versions.TESTED))
