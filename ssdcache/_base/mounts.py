@@ -50,7 +50,7 @@ class Mount(NamedTuple):
 _UNKNOWN = Mount("unknown", "", {})
 
 
-class Table(NamedTuple):
+class MountTable(NamedTuple):
     mounts: dict[int, Mount]  #: by st_dev
     has_nfs: bool
     kinds: dict[str, str]  #: by mount point; a later mount covers an earlier one
@@ -63,31 +63,32 @@ def mount_of(status: os.stat_result) -> Mount:
     return known[device]
 
 
-def table() -> Table:
+def table() -> MountTable:
     return _table_during(int(time.monotonic()))
 
 
 @functools.lru_cache(maxsize=1)
-def _table_during(second: int) -> Table:
+def _table_during(second: int) -> MountTable:
     """Read the table anew each second, since an automounter gives old numbers to new mounts."""
     return _read_table()
 
 
-def _read_table() -> Table:
+def _read_table() -> MountTable:
     mounts: dict[int, Mount] = {}
     kinds: dict[str, str] = {}
     with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
         for line in lines:
             mine, _, shared = line.rstrip("\n").partition(" - ")
-            fields, (kind, device, more) = mine.split(" "), shared.split(" ", 2)
-            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), fields[4])] = kind
-            number = os.makedev(*map(int, fields[2].split(":")))
-            options = dict(one.partition("=")[::2] for one in f"{fields[5]},{more}".split(","))
+            _, _, numbers, _, point, own, *_ = mine.split(" ")
+            kind, device, more = shared.split(" ", 2)
+            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point)] = kind
+            number = os.makedev(*map(int, numbers.split(":")))
+            options = dict(one.partition("=")[::2] for one in f"{own},{more}".split(","))
             # Of several mounts of one device, a file may be on any.
             mounts[number] = Mount(
                 kind, device, {**mounts.get(number, _UNKNOWN).options, **options}
             )
-    return Table(mounts, any(mount.is_nfs for mount in mounts.values()), kinds)
+    return MountTable(mounts, any(mount.is_nfs for mount in mounts.values()), kinds)
 
 
 def file_system(path: str) -> str:

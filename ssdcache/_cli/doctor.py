@@ -12,7 +12,7 @@ import statistics
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ssdcache import _native
 from ssdcache._base import units
@@ -74,17 +74,18 @@ def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
             break
     # Each level gets other files while they last, since a second read may come from memory.
     supply = itertools.cycle(random.Random().sample(files, min(len(files), 50_000)))
-    levels = [_probe(runtime.backends, supply, threads) for threads in _LEVELS]
-    sizes = [size for reads, _, _ in levels for _, size, _ in reads]
+    levels = [_measure(runtime.backends, supply, threads) for threads in _LEVELS]
+    sizes = [read.file_size for level in levels for read in level.reads]
     rates = [
         {
             "in_flight": threads,
             "files_per_s": round(len(reads) / seconds, 1),
-            "bytes_per_s": round(sum(read[2] for read in reads) / seconds),
+            "bytes_per_s": round(sum(read.bytes_read for read in reads) / seconds),
             "cpu_share": round(busy / seconds, 2),
         }
         for threads, (reads, seconds, busy) in zip(_LEVELS, levels)
     ]
+    latency = statistics.median(read.seconds for read in levels[0].reads)
     client = limits.of_client(next(supply).location)
     bound, verdict = limits.bound(rates, client.limits)
     return {
@@ -92,7 +93,7 @@ def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
         "files": len(files),
         "listing_complete": complete,
         "mean_file_bytes": round(statistics.mean(sizes)),
-        "file_latency_ms": round(1000 * statistics.median(r[0] for r in levels[0][0]), 3),
+        "file_latency_ms": round(1000 * latency, 3),
         "rates": rates,
         "file_system": client.file_system,
         "client_limits": [limit._asdict() for limit in client.limits],
@@ -101,19 +102,30 @@ def _source(runtime: Runtime, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _probe(
-    backends: Backends, files: Iterator[Ref], threads: int
-) -> tuple[list[tuple[float, int, int]], float, float]:
-    """Return each read's seconds, file size and bytes read, then the wall and CPU seconds."""
-    reads: list[tuple[float, int, int]] = []
+class _TimedRead(NamedTuple):
+    seconds: float
+    file_size: int
+    bytes_read: int
+
+
+class _Level(NamedTuple):
+    """The reads at one number of requests in flight."""
+
+    reads: list[_TimedRead]
+    seconds: float
+    cpu_seconds: float
+
+
+def _measure(backends: Backends, files: Iterator[Ref], threads: int) -> _Level:
+    reads: list[_TimedRead] = []
     errors: list[OSError] = []
 
     def read(ref: Ref) -> tuple[int, int]:
         backend = backends.backend(location := ref.location)
         if ref.member:
-            (offset, length), stat = ref.member[1][:2], Stat(ref.size, ref.version)
-            length = min(length or 1, PART_SIZE)
-            backend.read_in_archive(location, stat, offset, length)
+            member, stat = ref.listed, Stat(ref.size, ref.version)
+            length = min(member.length or 1, PART_SIZE)
+            backend.read_in_archive(location, stat, member.offset, length)
             backends.confirm(location, stat)
             return ref.length, length
         stat, data = backend.read(location, lambda stat: stat.size <= LARGEST_PACKED, False)
@@ -125,7 +137,7 @@ def _probe(
             ref = next(files)
             try:
                 sizes = retrying(ref.path, lambda: read(ref), lambda *_: False)  # noqa: B023
-                reads.append((time.monotonic() - start, *sizes))
+                reads.append(_TimedRead(time.monotonic() - start, *sizes))
             except OSError as error:
                 errors.append(error)
 
@@ -138,7 +150,7 @@ def _probe(
         worker.join(max(0, began + patience - time.monotonic()))
     if errors or not reads:
         raise errors[0] if errors else TimeoutError("The source lists its files, but sends none.")
-    return list(reads), time.monotonic() - began, time.process_time() - busy
+    return _Level(list(reads), time.monotonic() - began, time.process_time() - busy)
 
 
 def _ssd(store: Store) -> dict[str, Any]:
@@ -202,7 +214,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         speed = f"{rate['files_per_s']:>9,.0f} files/s {size(rate['bytes_per_s']):>9}/s"
         yield f"  {rate['in_flight']:>3} in flight: {speed}"
     for limit in source["client_limits"]:
-        yield f"  The {source['file_system']} client allows {limits.Limit(**limit)}."
+        yield f"  The {source['file_system']} client allows {limits.ClientLimit(**limit)}."
     yield from (f"  {note}" for note in source["notes"])
     yield f"SSD: {ssd['directory']} ({ssd['file_system']}), room for {size(ssd['room_bytes'])}"
     if ssd["write_bytes_per_s"]:

@@ -13,7 +13,7 @@ _STILL_RISING = 1.3  # times the rate of the level before, which had half as man
 _BUSY_CORE = 0.7  # Python's threads share one
 
 
-class Limit(NamedTuple):
+class ClientLimit(NamedTuple):
     name: str  #: of the setting
     requests: int  #: that the client lets be in flight
     what: str
@@ -24,7 +24,7 @@ class Limit(NamedTuple):
 
 class Client(NamedTuple):
     file_system: str
-    limits: list[Limit]
+    limits: list[ClientLimit]
     notes: list[str]
 
 
@@ -43,7 +43,7 @@ def of_mount(mount: Mount, sysfs: Path) -> Client:
             with contextlib.suppress(OSError, ValueError):
                 values.append(int(path.read_text()))
         if values:
-            limits.append(Limit(pattern.rpartition("/")[2], min(values), what))
+            limits.append(ClientLimit(pattern.rpartition("/")[2], min(values), what))
 
     if mount.kind == "lustre":
         name = mount.device.partition(":/")[2].partition("/")[0]
@@ -52,7 +52,7 @@ def of_mount(mount: Mount, sysfs: Path) -> Client:
         add(f"{metadata}/max_rpcs_in_flight", "requests for each metadata target")
         add(f"{storage}/max_rpcs_in_flight", "reads for each storage target")
     elif mount.is_nfs and version == "4.0":
-        limits.append(Limit("vers=4.0", 1, "open at a time for each user"))
+        limits.append(ClientLimit("vers=4.0", 1, "open at a time for each user"))
     elif mount.kind == "nfs4":
         add("module/nfs/parameters/max_session_slots", "requests at once")
     elif mount.is_nfs:
@@ -65,7 +65,7 @@ def of_mount(mount: Mount, sysfs: Path) -> Client:
     return Client(mount.kind, limits, notes)
 
 
-def bound(rates: Sequence[Mapping[str, float]], limits: Sequence[Limit]) -> tuple[str, str]:
+def bound(rates: Sequence[Mapping[str, float]], limits: Sequence[ClientLimit]) -> tuple[str, str]:
     """Return what bounds the rate, in a word and in a sentence, from rising concurrency."""
     *lower, top = rates
     if top["files_per_s"] >= _STILL_RISING * max(rate["files_per_s"] for rate in lower):

@@ -13,7 +13,7 @@ import click
 
 from ssdcache._base import parse
 from ssdcache._cli.output import printable
-from ssdcache._enable.job import Job, Plan, is_running
+from ssdcache._enable.job import Job, JobPlan, is_running
 
 _CANNOT_EXECUTE, _NOT_FOUND = 126, 127  # as in a shell
 _OPEN_MPI = ("orterun", "prterun", "prte")
@@ -35,7 +35,7 @@ def run(
     if max_size is not None:
         parse.size_or_share(max_size, "--max-size")
         settings["SSDCACHE_MAX_SIZE"] = max_size
-    plan = Plan.new(roots, placement)
+    plan = JobPlan.new(roots, placement)
     if not (program := shutil.which(command[0])):
         exists = "/" in command[0] and os.path.exists(command[0])
         cause = "is not executable" if exists else "was not found"

@@ -53,9 +53,10 @@ def _totals(store: Store) -> dict[str, Any]:
     jobs = []
     for record in store.runs.records():
         if record["live"]:
-            then, now = record["timeline"][-5:][0], record["timeline"][-1]
-            seconds = max(time.time() - record["started"] - then[0], 1e-3)
-            hits, misses, source, ssd = (b - a for a, b in zip(then[1:], now[1:]))
+            latest = record["timeline"][-5:]
+            (since, *then), (_, *now) = latest[0], latest[-1]
+            seconds = max(time.time() - record["started"] - since, 1e-3)
+            hits, misses, source, ssd = (b - a for a, b in zip(then, now))
             job = {name: record[name] for name in ("run", "pid", "rank", "started", "datasets")}
             recent = {
                 "rate": (hits + misses) / seconds,

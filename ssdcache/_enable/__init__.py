@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ssdcache import _native
 from ssdcache._enable import dali, files, loaders, patches, state
 from ssdcache._enable.board import Place
-from ssdcache._enable.job import VARIABLE, Job, Plan
+from ssdcache._enable.job import VARIABLE, Job, JobPlan
 
 if TYPE_CHECKING:
     from ssdcache._base.location import AnyPath
@@ -31,7 +31,7 @@ def enable(
     """
     import multiprocessing
 
-    plan, process = Plan.new(roots, placement), multiprocessing.current_process()
+    plan, process = JobPlan.new(roots, placement), multiprocessing.current_process()
     if getattr(process, "_inheriting", False) and state.current:
         cache = None  # a spawned worker is repeating its parent's call, and shares its cache
     if cache:
@@ -51,7 +51,7 @@ def start_from_environment() -> None:
 
 
 def _start(text: str) -> None:
-    plan = Plan.parse(text)
+    plan = JobPlan.parse(text)
     if not (state.current and state.current.plan == plan):
         state.current = None
         Enabled(plan, None)
@@ -60,7 +60,7 @@ def _start(text: str) -> None:
 
 
 class _Inherited:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: JobPlan) -> None:
         self._plan = plan
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,13 +69,13 @@ class _Inherited:
 
 def _inherit(text: str) -> _Inherited:
     _start(text)
-    return _Inherited(Plan.parse(text))
+    return _Inherited(JobPlan.parse(text))
 
 
 class Enabled:
     """What `enable` returns. Leaving it puts back what was there before."""
 
-    def __init__(self, plan: Plan, cache: "Cache | None") -> None:
+    def __init__(self, plan: JobPlan, cache: "Cache | None") -> None:
         self._outer = outer = state.current
         self._replaced: list[tuple[Any, str, Any]] = []
         if outer:

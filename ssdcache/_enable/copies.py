@@ -27,7 +27,7 @@ _ANSWERS = {
 _numbers = itertools.count()
 
 
-class Contents(NamedTuple):
+class SmallFile(NamedTuple):
     path: bytes  #: with its folder's links resolved
     data: Any
     version: int
@@ -57,7 +57,7 @@ def in_outage(current: state.State, path: str, code: int) -> int | None:
                 if request.data is None:
                     return os.open(runtime.local_files.paths([ref])[0], os.O_RDONLY)
                 reader.count([request])
-                contents = Contents(ref.location, request.data, request.entry.version)
+                contents = SmallFile(ref.location, request.data, request.entry.version)
                 return _descriptor(current, contents)
     return None
 
@@ -118,7 +118,7 @@ def _is_in_an_archive(folder: str) -> bool:
     return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
-def _small(current: state.State, path: str, most: int) -> Contents | None:
+def _small(current: state.State, path: str, most: int) -> SmallFile | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
     from ssdcache._read.files import ALWAYS_WHOLE, open_request
     from ssdcache._run.counters import Tally
@@ -134,7 +134,7 @@ def _small(current: state.State, path: str, most: int) -> Contents | None:
             return None
     elif (data := reader.read_if_hit(ref)) is not None:
         if reader.entry(ref).same_contents(entry):
-            return Contents(ref.location, data, entry.version)
+            return SmallFile(ref.location, data, entry.version)
         reader.uncount(len(data))  # it has only just come, so its version is yet to be learned
     request = open_request(reader, ref)
     request.whole_up_to = min(request.whole_up_to, most)
@@ -143,16 +143,16 @@ def _small(current: state.State, path: str, most: int) -> Contents | None:
     if request.data is None:
         return None
     reader.count([request])
-    return Contents(ref.location, request.data, request.entry.version)
+    return SmallFile(ref.location, request.data, request.entry.version)
 
 
-def _descriptor(current: state.State, contents: Contents | None) -> int | None:
+def _descriptor(current: state.State, contents: SmallFile | None) -> int | None:
     if not contents or current.may_be_written(contents.version):
         return None
     return descriptor_of(contents, current.hook.adopt_copy)
 
 
-def descriptor_of(contents: Contents, adopt: Callable[[int, bytes, int, int], None]) -> int:
+def descriptor_of(contents: SmallFile, adopt: Callable[[int, bytes, int, int], None]) -> int:
     from ssdcache._base import libc
 
     with io.BufferedWriter(io.FileIO(libc.anonymous_file(_TITLE), "w")) as memory:

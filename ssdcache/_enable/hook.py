@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ssdcache._enable import notes, patches
 from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, LISTENER, Board, Place, booted
-from ssdcache._enable.job import Job, Plan
+from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
 from ssdcache._enable.shared import digest
 from ssdcache._native import loops
@@ -57,7 +57,7 @@ class Hook:
     count = staticmethod(loops.hook_count)
     stop = staticmethod(loops.hook_stop)
 
-    def __init__(self, plan: Plan, job: Job, roots: Roots) -> None:
+    def __init__(self, plan: JobPlan, job: Job, roots: Roots) -> None:
         self._plan, self._job, self._roots = plan, job, roots
         self._board: Board | None = None
 

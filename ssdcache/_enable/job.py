@@ -38,7 +38,7 @@ def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 
 
-class Plan(NamedTuple):
+class JobPlan(NamedTuple):
     roots: list[str]
     placement: str
     name: str  #: the same for all ranks of a job
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
     place: list[Any] | None = None  #: the `Place` of a cache that was given to `enable` there
 
     @classmethod
-    def new(cls, roots: Iterable[Any], placement: str | None) -> "Plan":
+    def new(cls, roots: Iterable[Any], placement: str | None) -> "JobPlan":
         if placement not in (None, "native", "nearby"):
             raise ValueError(f"placement is {placement!r}; use 'nearby', or leave it out.")
         folders = list(map(_root, roots))
@@ -56,13 +56,13 @@ class Plan(NamedTuple):
         return cls(folders, placement or "native", _job_name(folders), time.time_ns())
 
     @classmethod
-    def parse(cls, text: str) -> "Plan":
+    def parse(cls, text: str) -> "JobPlan":
         return cls(*json.loads(text))
 
     def text(self) -> str:
         return json.dumps(self)
 
-    def widened(self, other: "Plan") -> "Plan":
+    def widened(self, other: "JobPlan") -> "JobPlan":
         placement = "nearby" if "nearby" in (self.placement, other.placement) else "native"
         roots = [*dict.fromkeys(self.roots + other.roots)]
         return self._replace(roots=roots, placement=placement, place=other.place or self.place)
@@ -99,7 +99,7 @@ def _job_name(roots: list[str]) -> str:
 class Job:
     """The node's folder. Without one, reads are still right, but go to the source."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: JobPlan) -> None:
         self._plan, self._node = plan, node_name()
         self._home = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
         self._prefix = f"ssdcache-job-{os.geteuid()}-"
@@ -107,7 +107,7 @@ class Job:
         self.is_usable = False
         self.lock: int | None = None  #: a member's descriptor of the folder
 
-    def enter(self, *, as_python: bool = True) -> Plan:
+    def enter(self, *, as_python: bool = True) -> JobPlan:
         """Return the plan for descendants. Those on this node need not be waited for."""
         plan = self._plan
         is_member = plan.node != self._node

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 _open, _fstat = os.open, os.fstat
 
 
-class _Copy(NamedTuple):
+class _OpenCopy(NamedTuple):
     path: bytes
     size: int
     version: int
     inode: int
 
 
-_copies: dict[int, _Copy] = {}  # by descriptor, which may have been closed since
+_copies: dict[int, _OpenCopy] = {}  # by descriptor, which may have been closed since
 
 
 def install() -> None:
@@ -45,7 +45,7 @@ def _locking(real: Any) -> Any:
     return lock
 
 
-def _copy_at(descriptor: int) -> _Copy | None:
+def _copy_at(descriptor: int) -> _OpenCopy | None:
     with contextlib.suppress(OSError, KeyError):
         if (copy := _copies[descriptor]).inode == _fstat(descriptor).st_ino:
             return copy
@@ -87,7 +87,7 @@ class NoHook:
         return -1
 
     def adopt_copy(self, descriptor: int, path: bytes, size: int, version: int) -> None:
-        _copies[descriptor] = _Copy(path, size, version, _fstat(descriptor).st_ino)
+        _copies[descriptor] = _OpenCopy(path, size, version, _fstat(descriptor).st_ino)
 
     def copy_of(self, descriptor: int) -> tuple[bytes, int] | None:
         copy = _copy_at(descriptor)

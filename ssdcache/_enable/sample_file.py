@@ -21,7 +21,7 @@ def open_if_cached(path: str, name: Any, mode: str, *text: Any) -> Any:
     """Return what `open` would, or None. `text` is the encoding, errors and newline."""
     if not (found := loops.hook_read(encoded := os.fsencode(path))):
         return None
-    file = io.BufferedReader(_Raw(name, copies.Contents(encoded, *found)))
+    file = io.BufferedReader(_Raw(name, copies.SmallFile(encoded, *found)))
     if "b" in mode:
         return file
     wrapper = io.TextIOWrapper(file, *text)
@@ -41,9 +41,9 @@ class _Raw(io.RawIOBase):
 
     mode, closefd = "rb", True
 
-    def __init__(self, name: Any, contents: copies.Contents) -> None:
+    def __init__(self, name: Any, contents: copies.SmallFile) -> None:
         self.name, self.thread = name, threading.get_ident()
-        self._contents: copies.Contents | None = contents  # until it has a descriptor
+        self._contents: copies.SmallFile | None = contents  # until it has a descriptor
         self._file: Any = io.BytesIO(contents.data)
         self._mutex = threading.RLock()
         _open_files.add(self)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ssdcache import _native
 from ssdcache._enable.board import CLOCK_TICK, Place
 from ssdcache._enable.epochs import Epochs
-from ssdcache._enable.job import Job, Plan
+from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
 
 if TYPE_CHECKING:
@@ -122,7 +122,9 @@ def will_change(file: Any, is_in_place: bool) -> None:
 
 
 class State:
-    def __init__(self, plan: Plan, job: Job, cache: "Cache | None", outer: "State | None") -> None:
+    def __init__(
+        self, plan: JobPlan, job: Job, cache: "Cache | None", outer: "State | None"
+    ) -> None:
         self.plan, self.job, self.roots = plan, job, Roots(plan.roots)
         self.roots.exclude(job.folder)
         self.is_finished = False

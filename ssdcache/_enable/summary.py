@@ -55,13 +55,13 @@ def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
 
 
 def _unserved(records: bytes) -> list[str]:
-    files: dict[bytes, tuple[int, Unserved]] = {}
+    lengths: dict[bytes, int] = {}
+    why: dict[bytes, Unserved] = {}
     for record in records.split(b"\0")[:-1]:
         length, reason, path = record.split(b" ", 2)
-        files.setdefault(path, (int(length), list(Unserved)[int(reason)]))
-    largest = sorted(files.items(), key=lambda one: -one[1][0])[:_MOST_FILES]
-    named = [
-        f"{os.fsdecode(path)} ({size(length)}: {why.value})" for path, (length, why) in largest
-    ]
-    more = " and smaller files" * (len(files) > len(largest))
-    return [f"Not served: {', '.join(named)}{more}."] if files else []
+        if path not in lengths:
+            lengths[path], why[path] = int(length), list(Unserved)[int(reason)]
+    largest = sorted(lengths, key=lengths.__getitem__, reverse=True)[:_MOST_FILES]
+    named = [f"{os.fsdecode(path)} ({size(lengths[path])}: {why[path].value})" for path in largest]
+    more = " and smaller files" * (len(lengths) > len(largest))
+    return [f"Not served: {', '.join(named)}{more}."] if lengths else []

@@ -153,7 +153,7 @@ class _Mapping:
 
     @property
     def is_device(self) -> bool:
-        path = self.file[1]
+        _, path = self.file
         return path.startswith(b"/dev/") and not path.startswith((b"/dev/shm/", b"/dev/zero"))
 
 

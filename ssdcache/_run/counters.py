@@ -38,7 +38,7 @@ class Tally:
     ssd_wait: int = 0
 
 
-class _Thread(threading.local):
+class _ThreadWaits(threading.local):
     waited = 0  #: the nanoseconds for which it has had requests to wait for
 
 
@@ -50,7 +50,7 @@ class Counters:
         start = _ROW * memory.take_number(_SHARED_ROW)  # it adds to what an ended process left
         self.row = words[start : start + _ROW]
         self._histogram = self._rows[start // _ROW, _HISTOGRAM:]
-        self.this_thread = _Thread()
+        self.this_thread = _ThreadWaits()
 
     def add_reads(self, reads: int, misses: int, size: int, missed_size: int) -> None:
         row = self.row

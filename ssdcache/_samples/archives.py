@@ -83,7 +83,7 @@ class Archive:
         return member._replace(kind=A_FOLDER) if member.kind == members.Kind.FOLDER else member
 
 
-class Place(NamedTuple):
+class ArchivePath(NamedTuple):
     archive: Archive
     path: bytes
 
@@ -105,18 +105,18 @@ class Archives:
         self._current: set[Version] = set()
         self._by_manifest: dict[int, list[Version]] = {}
 
-    def locate(self, locations: Sequence[bytes]) -> list[Place | None]:
+    def locate(self, locations: Sequence[bytes]) -> list[ArchivePath | None]:
         """Return where in an archive each location leads, if it does."""
         if self._members_held > _MOST_MEMBERS_HELD:
             self._by_spelling, self._members_held = {}, 0
-        known, places = self._by_spelling, list[Place | None]([None] * len(locations))
+        known, places = self._by_spelling, list[ArchivePath | None]([None] * len(locations))
         todo = dict(enumerate(map(splits, locations)))
         while ways := {number: way for number, one in todo.items() if (way := next(one, None))}:
             new = {name: locations[n] for n, (name, _) in ways.items() if name not in known}
             found = self._try(new)
             for number, (name, path) in ways.items():
                 if archive := found.get(name) or known.get(name):
-                    places[number] = Place(archive, path)
+                    places[number] = ArchivePath(archive, path)
             todo = {number: todo[number] for number in ways if not places[number]}
         return places
 
@@ -125,7 +125,7 @@ class Archives:
         self._by_spelling = {name: None for name, one in self._by_spelling.items() if not one}
         self._members_held = 0
 
-    def members(self, places: Sequence[Place]) -> list[Member]:
+    def members(self, places: Sequence[ArchivePath]) -> list[Member]:
         by_archive: dict[Archive, list[int]] = {}
         for number, place in enumerate(places):
             by_archive.setdefault(place.archive, []).append(number)
@@ -135,7 +135,7 @@ class Archives:
             found.update(zip(numbers, map(archive.member, paths, archive.tree.find(paths))))
         return [found[number] for number in range(len(places))]
 
-    def refs(self, places: Sequence[Place]) -> list[Ref]:
+    def refs(self, places: Sequence[ArchivePath]) -> list[Ref]:
         return [
             member_ref(archive.version, archive.version.location + b"/" + path, member)
             for (archive, path), member in zip(places, self.members(places))

@@ -33,7 +33,7 @@ from ssdcache._read.files import file_of
 from ssdcache._read.reader import Reader
 from ssdcache._samples import listfile, manifest, packed
 from ssdcache._samples.archive_tree import MISSING
-from ssdcache._samples.archives import Place
+from ssdcache._samples.archives import ArchivePath
 from ssdcache._samples.manifest import MOST_SAMPLES, Chunk, Manifest, Packing
 from ssdcache._samples.odd_keys import OddKeys, without_idle_steps
 from ssdcache._samples.resolver import Resolver
@@ -84,7 +84,7 @@ class Lister:
         self._recipe, self._reader, self._resolver = recipe, reader, resolver
         self._store, self._backends, self._on_listed = store, backends, on_listed
         self._listed = resolver.follow_run()
-        self._place: Place | None = None  # of the root, if it is in an archive
+        self._place: ArchivePath | None = None  # of the root, if it is in an archive
         self._keys = OddKeys(backends)
         self.root = as_folder(recipe.root)
         if not (recipe.shards or self._enter_archive()):
@@ -160,7 +160,7 @@ class Lister:
             digest.digest(), lambda: manifest.build(chunks, classes, is_listed=True)
         )
 
-    def _from_archive(self, place: Place) -> Samples:
+    def _from_archive(self, place: ArchivePath) -> Samples:
         archive, top = place
 
         def build() -> Manifest:

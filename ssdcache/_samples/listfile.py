@@ -13,7 +13,7 @@ from ssdcache._samples.table import (
     HAS_SUFFIX,
     SUFFIX,
     Format,
-    Table,
+    TableParser,
     is_comment,
     is_heading,
 )
@@ -52,7 +52,7 @@ class ListFile:
         blocks = self._blocks()
         first = next(blocks, (1, ""))
         blocks = itertools.chain([first], blocks)
-        table = Table(self._form, self._fail)
+        table = TableParser(self._form, self._fail)
         top = first[1].split("\n", _LINES_TO_JUDGE_BY)[:-1]
         if header := table.header(top):
             found = self._in_runs(table.samples(blocks, *header))
@@ -141,7 +141,8 @@ class ListFile:
             names = [name for name, _ in pairs]
             # The usual case, without a loop in Python.
             if pairs and len(pairs) == block.count("\n") and "\t" not in "".join(names):
-                self._checked([(number, pairs[0][0], pairs[0][1])])
+                name, label = pairs[0]
+                self._checked([(number, name, label)])
                 yield Rows(names, [int(label) for _, label in pairs])
             else:
                 lines = enumerate(block.split("\n"), number)
@@ -182,11 +183,12 @@ class ListFile:
                     self._fail(number, f"the label {label} does not fit in 32 bits.")
                 label = int(float(label))
             self._first = self._first or (number, label)
-            if type(label) is not type(self._first[1]):
+            first_line, first_label = self._first
+            if type(label) is not type(first_label):
                 self._fail(
                     number,
-                    f"it has {_described(label)}, but line {self._first[0]} has "
-                    f"{_described(self._first[1])}. Every line needs the same kind of label.",
+                    f"it has {_described(label)}, but line {first_line} has "
+                    f"{_described(first_label)}. Every line needs the same kind of label.",
                 )
             labels.append(-1 if label is None else label)
         return Rows([name for _, name, _ in rows], labels)  # type: ignore[arg-type]

@@ -48,18 +48,19 @@ class Samples(NamedTuple):
         manifest, names = self.manifest, self.manifest.names(indices)
         if not (archives := archives or manifest.archives):
             return whole_files(map(self.location, names))
-        rows = manifest.members.take(manifest.member_rows(indices)).tolist()
+        members = manifest.members.take(manifest.member_rows(indices))
+        rows, numbers = members.tolist(), members["archive"].tolist()
         if manifest.firsts is None:
             return [
-                Ref(path) if row[6] == NO_ARCHIVE else member_ref(archives[row[6]], path, row)
-                for path, row in zip(map(self.location, names), rows)
+                Ref(path) if number == NO_ARCHIVE else member_ref(archives[number], path, row)
+                for path, row, number in zip(map(self.location, names), rows, numbers)
             ]
         counts, extensions, refs = manifest.member_counts(indices).tolist(), manifest.extensions, []
-        for key, row in zip((key for key, n in zip(names, counts) for _ in range(n)), rows):
-            archive = archives[row[6]]
-            refs.append(
-                member_ref(archive, b"%s/%s.%s" % (archive[0], key, extensions[row[7]]), row)
-            )
+        keys = (key for key, count in zip(names, counts) for _ in range(count))
+        for key, row, number, extension in zip(keys, rows, numbers, members["extension"].tolist()):
+            archive = archives[number]
+            path = b"%s/%s.%s" % (archive.location, key, extensions[extension])
+            refs.append(member_ref(archive, path, row))
         return refs
 
     def location(self, name: bytes) -> bytes:

@@ -53,7 +53,7 @@ class Format:
     ignore_labels: bool = False  #: a table needs no label column
 
 
-class Table:
+class TableParser:
     def __init__(self, form: Format, fail: Callable[[int, str], NoReturn]) -> None:
         self._form, self._fail = form, fail
 

@@ -14,10 +14,10 @@ def _run(action: str, *arguments: str) -> None:
 
         main(["evict", "--all"])
     else:
-        from ssdcache._slurm.hooks import Job
+        from ssdcache._slurm.hooks import SlurmJob
 
         try:
-            {"prolog": Job.prolog, "epilog": Job.epilog}[action](Job(os.environ))
+            {"prolog": SlurmJob.prolog, "epilog": SlurmJob.epilog}[action](SlurmJob(os.environ))
         except Exception as error:  # The hook sends whatever we print to syslog.
             print(f"{type(error).__name__}: {error}", file=sys.stderr)
 

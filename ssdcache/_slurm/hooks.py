@@ -32,7 +32,7 @@ def _carrying_on(consequence: str) -> Iterator[None]:
         print(f"{consequence}: {error}", file=sys.stderr)
 
 
-class Job:
+class SlurmJob:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self.id = str(int(environment["SLURM_JOB_ID"]))

@@ -40,19 +40,19 @@ _ARRAYS: dict[str, tuple[str, tuple[int, ...]]] = {
 }
 
 
-class _Runs(NamedTuple):
+class _Extents(NamedTuple):
     """The arrays that say which elements of another belong to each image."""
 
     starts: str
     counts: str
 
 
-_OBJECTS, _MASKS = _Runs("offsets", "counts"), _Runs("masks_offset", "mask_count")
+_OBJECTS, _MASKS = _Extents("offsets", "counts"), _Extents("masks_offset", "mask_count")
 _RUNS = {
     "boxes": _OBJECTS,
     "labels": _OBJECTS,
-    "polygon_data": _Runs("polygon_offset", "polygons_count"),
-    "vertices": _Runs("vertices_offset", "vertices_count"),
+    "polygon_data": _Extents("polygon_offset", "polygons_count"),
+    "vertices": _Extents("vertices_offset", "vertices_count"),
     "masks_rles_idx": _MASKS,
     _RLES: _MASKS,
 }
@@ -137,7 +137,8 @@ class Annotations:
                 Path(scratch, f"{name}.dat").write_bytes(_LENGTH.pack(length) + data)
             with (twin := Pipeline(len(indices), threads, None, prefetch_queue_depth=1)):
                 asked = {"preprocessed_annotations": scratch, "pixelwise_masks": True}
-                twin.set_outputs(fn.readers.coco(**_NO_IMAGES, **asked)[3])
+                _images, _boxes, _labels, masks = fn.readers.coco(**_NO_IMAGES, **asked)
+                twin.set_outputs(masks)
             return twin.run()[0]
 
 
@@ -188,7 +189,8 @@ def _rles(data: bytes) -> NDArray[np.object_]:
     """Return each run-length mask as the bytes that hold it."""
     masks, start = [], _LENGTH.size
     while start < len(data):
-        end = start + _RLE_HEADER.size + 4 * _RLE_HEADER.unpack_from(data, start)[2]
+        _height, _width, runs = _RLE_HEADER.unpack_from(data, start)
+        end = start + _RLE_HEADER.size + 4 * runs
         masks.append(data[start:end])
         start = end
     return np.array(masks, object)

@@ -20,7 +20,7 @@ from ssdcache.dali._native import (
     seed_placeholder,
     seeds_drawn,
 )
-from ssdcache.dali._source import Batch, Reader, root_of
+from ssdcache.dali._source import BatchIndices, EndlessSource, root_of
 from ssdcache.dali._transport import Annotation
 
 log = logging.getLogger("ssdcache")
@@ -33,7 +33,7 @@ FINGERPRINT = "list of files (its fingerprint)"
 class DropIn:
     """One call of a drop-in. Only its `reader` goes to the workers."""
 
-    reader: Reader
+    reader: EndlessSource
     name: str | None
     parallel: bool | None  #: as the user gave it
     placement: str | None  #: as the user gave it
@@ -163,10 +163,10 @@ class DropIns:
         owner, order = weakref.proxy(self), weakref.proxy(drop_in.native)
         group = drop_in.nodes[0].source._group
 
-        def callback_args(_: None, epoch_idx: int, lead: int = 0) -> tuple[Batch]:
+        def callback_args(_: None, epoch_idx: int, lead: int = 0) -> tuple[BatchIndices]:
             position = owner.epoch_start + group.current_iter + lead
             epoch, step = divmod(position, steps)
-            return (Batch(epoch, step, order.batch(position), is_planned=False),)
+            return (BatchIndices(epoch, step, order.batch(position), is_planned=False),)
 
         group.callback_args = callback_args
 
@@ -229,7 +229,7 @@ class DropIns:
         return json.dumps({"format": _CHECKPOINT_FORMAT, "readers": readers}).encode().hex()
 
 
-def identity(reader: Reader) -> dict[str, Any]:
+def identity(reader: EndlessSource) -> dict[str, Any]:
     return {
         FINGERPRINT: reader.data.fingerprint,
         **identity_of(reader.schedule),

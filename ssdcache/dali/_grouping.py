@@ -61,15 +61,16 @@ class ByScan:
 
 def _runs(files: list[tuple[bytes, int]]) -> Iterator[_Sample]:
     """The first file begins a sample even if it is skipped, and a tar without one has one too."""
-    sample: _Sample = (_split(files[0][0])[0] if files else b"", [])
+    current, _ = _split(next((name for name, _ in files), b""))
+    members: list[tuple[bytes, int]] = []
     for name, row in files:
         key, extension = _split(name)
         if key:
-            if key != sample[0]:
-                yield sample
-                sample = key, []
-            sample[1].append((extension, row))
-    yield sample
+            if key != current:
+                yield current, members
+                current, members = key, []
+            members.append((extension, row))
+    yield current, members
 
 
 def _split(name: bytes) -> tuple[bytes, bytes]:

@@ -13,7 +13,7 @@ from ssdcache.dali._contents import Contents
 from ssdcache.dali._drop_ins import FINGERPRINT, DropIn, DropIns, identity
 from ssdcache.dali._native import Define, file_indices
 from ssdcache.dali._pipeline import current_pipeline
-from ssdcache.dali._source import Reader
+from ssdcache.dali._source import EndlessSource
 from ssdcache.dali._transport import Annotation
 
 _PLACEMENTS = ("nearby", "fixed", "none", "native")
@@ -138,7 +138,7 @@ class Options:
         )
         if saved:
             resume_as_saved(schedule, saved["identity"])
-        reader = Reader(data, schedule, start_epoch, self._pad, contents)
+        reader = EndlessSource(data, schedule, start_epoch, self._pad, contents)
         if saved:
             require_same(saved["identity"], identity(reader))
         drop_in = DropIn(

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ssdcache._cache import handle_of
 from ssdcache._dataset import samples_of
-from ssdcache.dali import _staffing, _versions, _workers
+from ssdcache.dali import _parallel, _versions, _workers
 from ssdcache.dali._drop_ins import DropIn, DropIns
 from ssdcache.dali._internals import require_known_internals
 from ssdcache.dali._outputs import exposed_operators
-from ssdcache.dali._source import Reader
+from ssdcache.dali._source import EndlessSource
 from ssdcache.dali._tensors import can_set_source_info
 from ssdcache.dali._transport import feed
 
@@ -139,7 +139,7 @@ class _Overrides(_Base):  # type: ignore[misc]
         drop_ins = {id(one.reader): one for one in self._ssdcache.added}
         ours = [group for group in groups if id(group.callback) in drop_ins]
         others_need_workers = any(group.parallel for group in groups.difference(ours))
-        parallel = _staffing.choose(
+        parallel = _parallel.choose(
             self, [drop_ins[id(one.callback)] for one in ours], others_need_workers
         )
         exposed = exposed_operators(self)
@@ -236,7 +236,7 @@ def _drop_in(pipeline: Any, name: str | None) -> DropIn:
     return found[0]
 
 
-def reader(pipeline: Any, name: str | None = None) -> Reader:
+def reader(pipeline: Any, name: str | None = None) -> EndlessSource:
     """Return the `Source`, with its `data` and `schedule`, behind a reader in a pipeline."""
     return _drop_in(pipeline, name).reader
 

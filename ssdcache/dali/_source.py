@@ -31,12 +31,12 @@ from ssdcache._read.hits import Allocate, Joined
 from ssdcache._run.counters import Tally
 from ssdcache._store.packs import Load, Packs
 from ssdcache.dali._contents import Contents
-from ssdcache.dali._transport import Block, Lender, with_gaps
+from ssdcache.dali._transport import Block, InPlaceBatches, with_gaps
 
 _USUAL_LEAD = 8  # batches; few pipelines ask for more before the script has taken one
 
 
-class Batch(NamedTuple):
+class BatchIndices(NamedTuple):
     epoch: int
     step: int
     indices: Indices
@@ -83,14 +83,14 @@ class Source:
         """Return the names of the files in one batch."""
         return list(map(samples_of(self.data).name, self._indices(epoch, step)))
 
-    def _batch(self, epoch: int, step: int) -> Batch:
-        return Batch(epoch, step, self._indices(epoch, step))
+    def _batch(self, epoch: int, step: int) -> BatchIndices:
+        return BatchIndices(epoch, step, self._indices(epoch, step))
 
     def _indices(self, epoch: int, step: int) -> Indices:
         return self.schedule.batch(epoch, step)
 
     @contextlib.contextmanager
-    def _reading(self, batch: Batch) -> Iterator[tuple[core.Reader, Tally]]:
+    def _reading(self, batch: BatchIndices) -> Iterator[tuple[core.Reader, Tally]]:
         """Around the reading of a batch, keep the helper and the epoch's figures informed."""
         epoch, step, _, is_planned = batch
         began, tally = time.monotonic_ns(), Tally()
@@ -136,7 +136,7 @@ def _is_dali_worker() -> bool:
     return str(getattr(target, "__module__", "")).startswith("nvidia.dali")
 
 
-class Reader(Source):
+class EndlessSource(Source):
     """Stands in for a native reader: it never ends, and every batch is full."""
 
     def __init__(
@@ -144,14 +144,16 @@ class Reader(Source):
     ) -> None:
         super().__init__(cast(Dataset, data), schedule)  # only a plain source needs labels
         self.start_epoch, self.pad, self.contents = start_epoch, pad, contents
-        self.is_native = False  #: DALI chooses the samples, and each call is given its `Batch`
+        self.is_native = (
+            False  #: DALI chooses the samples, and each call is given its `BatchIndices`
+        )
         self.place(in_workers=False, queued=2)
         self._checked_memory = False
 
     def place(self, in_workers: bool, queued: int, lends_views: bool = False) -> None:
         """Say where it will be called, and how many of its batches DALI holds at once."""
         self.is_parallel, self._queued = in_workers, queued
-        self._lender = Lender(queued, self.contents.is_plain, lends_views)
+        self._in_place = InPlaceBatches(queued, self.contents.is_plain, lends_views)
 
     def __call__(self, info: Any) -> Any:
         """Return what `_transport.feed` turns into the outputs."""
@@ -182,9 +184,11 @@ class Reader(Source):
                 self._checked_memory = True
                 self._check_shared_memory(packed[0].nbytes)
             return *packed, np.frombuffer(names, np.uint8), batch.indices
-        return *self._lender.read(read), np.frombuffer(names, np.uint8), batch.indices
+        return *self._in_place.read(read), np.frombuffer(names, np.uint8), batch.indices
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_lender" in state:  # pickled by 0.1.0
+            state["_in_place"] = state.pop("_lender")
         vars(self).update(state)
         if _is_dali_worker():
             self._called_in = os.getpid()
@@ -218,3 +222,6 @@ class Reader(Source):
                 "(docker run --shm-size), or pass parallel=False to the reader.",
                 urgent=True,
             )
+
+
+Reader = EndlessSource  # as the pickles of 0.1.0 name it

@@ -136,7 +136,7 @@ class Block:
         return piece
 
 
-class Lender:
+class InPlaceBatches:
     """The trainer's own batches. DALI reads them in place, some steps after they are fed."""
 
     def __init__(self, queued: int, is_plain: bool, lends_views: bool) -> None:
@@ -155,8 +155,11 @@ class Lender:
         packed = block.end_to_end(arrays) if is_copied else None
         self._lent.append((memory, None if packed else arrays))
         if self._is_plain:
-            size = len(packed[0]) if packed else sum(map(len, arrays))
-            is_small = size < _WORTH_COPYING * len(packed[1] if packed else arrays)
+            if packed:
+                size, pieces = map(len, packed)
+            else:
+                size, pieces = sum(map(len, arrays)), len(arrays)
+            is_small = size < _WORTH_COPYING * pieces
             self._size = size + size // 4 if is_small or not self._lends_views else 0
         return packed or (arrays, None)
 
@@ -221,3 +224,6 @@ def _from_arrays(arrays: list[NDArray[Any]], kind: Any, names: Texts) -> list[An
 def _as(kind: Any, array: NDArray[Any]) -> NDArray[Any]:
     array = array if kind is None else array.view(kind)
     return array if array.flags.aligned else array.copy()
+
+
+Lender = InPlaceBatches  # as the pickles of 0.1.0 name it

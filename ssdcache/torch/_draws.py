@@ -119,11 +119,11 @@ class Draws:
 def scheduled(batches: Any, epoch: int, step: int) -> Iterator[list[int]]:
     """Yield what a BatchSampler over our sampler gives from any step on, with no replay."""
     indices = (batch.tolist() for batch in batches_of(batches.sampler, epoch, step))
-    rest: Any = _Rest(batches, itertools.chain.from_iterable(indices))
+    rest: Any = _WithOtherIndices(batches, itertools.chain.from_iterable(indices))
     return BatchSampler.__iter__(rest)
 
 
-class _Rest:
+class _WithOtherIndices:
     """A BatchSampler with other indices. It follows the real one's changes of batch size."""
 
     def __init__(self, batches: Any, indices: Iterator[int]) -> None:

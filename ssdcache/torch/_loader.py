@@ -62,7 +62,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         position, check = order.begin(), None if self._was_checked else self._check_for_a_cache
         log, batches = EpochLog(), self._torchs_pass(position)
         order.note_epoch(position)
-        return _Pass(order, position, log, batches, self.persistent_workers, check)
+        return _LoaderIterator(order, position, log, batches, self.persistent_workers, check)
 
     def _torchs_pass(self, at: Position) -> Iterator[Any]:
         """torch draws a seed for the workers. Where the unbroken run drew none, we give it one.
@@ -105,7 +105,7 @@ class DataLoader(torch.utils.data.DataLoader[T]):
         return self._order
 
 
-class _Pass:
+class _LoaderIterator:
     def __init__(
         self,
         order: Order,
@@ -118,7 +118,7 @@ class _Pass:
         self._order, self._position, self._log, self._batches = order, position, log, batches
         self._is_persistent, self._check_for_a_cache = is_persistent, check_for_a_cache
 
-    def __iter__(self) -> "_Pass":
+    def __iter__(self) -> "_LoaderIterator":
         return self
 
     def __len__(self) -> int:

@@ -42,4 +42,4 @@ def test_the_bound_follows_from_where_the_rate_stops_rising(speeds, cpu_share, s
         {"in_flight": threads, "files_per_s": speed, "cpu_share": cpu_share}
         for threads, speed in zip((1, 4, 16, 64, 128), speeds)
     ]
-    assert limits.bound(rates, [limits.Limit("slots", slots, "requests")])[0] == expected
+    assert limits.bound(rates, [limits.ClientLimit("slots", slots, "requests")])[0] == expected

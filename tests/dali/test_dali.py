@@ -232,8 +232,8 @@ def test_eight_pipelines_start_one_process(root, monkeypatch):
 
 
 def test_large_batches_get_workers_while_the_process_has_cores_for_them(root, monkeypatch):
-    monkeypatch.setattr("ssdcache.dali._staffing.spare_cores", lambda: 12)
-    monkeypatch.setattr("ssdcache.dali._staffing._started", weakref.WeakKeyDictionary())
+    monkeypatch.setattr("ssdcache.dali._parallel.spare_cores", lambda: 12)
+    monkeypatch.setattr("ssdcache.dali._parallel._started", weakref.WeakKeyDictionary())
     numbered(root, 4, size=3 << 20)
 
     def workers(batch):

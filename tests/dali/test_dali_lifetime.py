@@ -7,7 +7,7 @@ import pytest
 from nvidia.dali import Pipeline, fn
 
 from ssdcache.dali import _outputs, _versions, readers
-from ssdcache.dali._source import Reader
+from ssdcache.dali._source import EndlessSource
 from tests.support.files import images, numbered
 from tests.support.kept_outputs import check_kept_outputs
 from tests.support.pipelines import built, steps
@@ -91,7 +91,10 @@ def test_a_worker_that_is_killed_in_its_sleep_is_an_error_and_not_a_hang(root, w
 @pytest.fixture
 def interrupted(root, monkeypatch):
     """Return a pair's pipeline in which Ctrl-C comes after one reader has given its batch."""
-    previous, call = signal.signal(signal.SIGINT, signal.default_int_handler), Reader.__call__
+    previous, call = (
+        signal.signal(signal.SIGINT, signal.default_int_handler),
+        EndlessSource.__call__,
+    )
 
     def make(times):
         def graph():
@@ -105,7 +108,7 @@ def interrupted(root, monkeypatch):
 
         numbered(root, 80, classes=80)
         calls, pipe = [], built(graph)
-        monkeypatch.setattr(Reader, "__call__", interrupting)
+        monkeypatch.setattr(EndlessSource, "__call__", interrupting)
         with pytest.raises(KeyboardInterrupt):
             steps(pipe, 9)
         return pipe

@@ -64,6 +64,19 @@ def test_pickles_load(cache, cache_dir):
     assert len(pickle.loads(old["source"]._plan).schedule) == 3
 
 
+def test_a_drop_ins_source_loads_under_the_names_that_0_1_0_gave_its_classes(cache):
+    with (pipe := Pipeline(1, 1, None)):
+        pipe.set_outputs(*ssdcache.dali.readers.file(file_root=ROOT, cache=cache))
+    pipe.build()
+    saved = pickle.dumps(ssdcache.dali.reader(pipe), 0)  # as text
+    names = {"EndlessSource": "Reader", "InPlaceBatches": "Lender", "_in_place": "_lender"}
+    for new, old in names.items():
+        assert f"{new}\n".encode() in saved
+        saved = saved.replace(f"{new}\n".encode(), f"{old}\n".encode())
+    *_, indices = pickle.loads(saved)(SimpleNamespace(epoch_idx=0, iteration=1))
+    assert indices.tolist() == [1]
+
+
 def test_a_dali_checkpoint_resumes(cache):
     saved = (STORED / "dali-v1.checkpoint").read_bytes()
     with (pipe := Pipeline(1, 1, None, enable_checkpointing=True, checkpoint=saved)):

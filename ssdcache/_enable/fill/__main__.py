@@ -11,7 +11,7 @@ import time
 from ssdcache._base.notices import Notice
 from ssdcache._base.settings import resolve_settings
 from ssdcache._enable.board import IS_OWED, LISTENER, Board, Place
-from ssdcache._enable.job import Job, Plan
+from ssdcache._enable.job import Job, JobPlan
 
 _TICK = 0.05  # seconds
 _HEAD_START = 0.6  # seconds for the job's first reads, before our imports take a core from them
@@ -19,7 +19,7 @@ _HEAD_START = 0.6  # seconds for the job's first reads, before our imports take 
 
 def main() -> None:
     os.closerange(LISTENER + 1, os.sysconf("SC_OPEN_MAX"))  # the script's
-    plan, place = Plan.parse(sys.argv[1]), Place(*json.loads(sys.argv[2]))
+    plan, place = JobPlan.parse(sys.argv[1]), Place(*json.loads(sys.argv[2]))
     job = Job(plan)
     board = Board(job.folder, place)
     words, deadline = board.words(), time.monotonic() + _HEAD_START
@@ -29,7 +29,7 @@ def main() -> None:
         _serve(plan, place, job, board, words)
 
 
-def _serve(plan: Plan, place: Place, job: Job, board: Board, words: "memoryview[int]") -> None:
+def _serve(plan: JobPlan, place: Place, job: Job, board: Board, words: "memoryview[int]") -> None:
     from ssdcache._enable.fill.keeper import Keeper
     from ssdcache._enable.fill.record import Record
     from ssdcache._enable.fill.server import Server

@@ -1,7 +1,7 @@
 """What `status` and `report` show of a job that has opened no cache, as one without a loader."""
 
 from ssdcache._enable.board import READ_BYTES, SOURCE_BYTES, WAITED
-from ssdcache._enable.job import Job, Plan
+from ssdcache._enable.job import Job, JobPlan
 from ssdcache._run.counters import BYTES_FETCHED, BYTES_READ, SOURCE_WAIT, Counters
 from ssdcache._run.epochs import OpenEpochs
 from ssdcache._run.memory import RunMemory
@@ -13,7 +13,7 @@ _COUNTERS = {BYTES_READ: READ_BYTES, BYTES_FETCHED: SOURCE_BYTES, SOURCE_WAIT: W
 
 
 class Record:
-    def __init__(self, job: Job, plan: Plan, store: Store, words: "memoryview[int]") -> None:
+    def __init__(self, job: Job, plan: JobPlan, store: Store, words: "memoryview[int]") -> None:
         self._job, self._plan, self._store, self._words = job, plan, store, words
         self._counters = Counters(memory := RunMemory.create(0))
         self._watched = self._counters, Notices(memory, False), OpenEpochs(memory)

@@ -24,12 +24,12 @@ _SHORT_LOOK_SECONDS, _SHORT_LOOK_SHARE = 5.0, 16
 _MOST_GUESSED_FILES = 1 << 16
 
 
-class Kind(enum.Enum):
+class TaskKind(enum.Enum):
     OWED, GUESS, CHECK, REPAIR = range(4)
 
 
 class Task(NamedTuple):
-    kind: Kind
+    kind: TaskKind
     file: OpenFile
     number: int = 0
 
@@ -38,7 +38,7 @@ class Task(NamedTuple):
         return self.file.size if self.file.belongs_in_a_pack else PART_SIZE
 
 
-class Schedule:
+class TaskQueue:
     def __init__(self, words: "memoryview[int]") -> None:
         self._words, self._changed = words, threading.Condition()
         self._owed: deque[Task] = deque()
@@ -46,14 +46,14 @@ class Schedule:
         self._missed: OrderedDict[OpenFile, None] = OrderedDict()  # the latest last
         self._missed_size = self._guessed = 0
         self._epoch, self._unsaved = 0, 0.0  # what was guessed, less what was saved, as it began
-        self._running = dict.fromkeys(Kind, 0)
+        self._running = dict.fromkeys(TaskKind, 0)
         self._began, self._is_stopped = time.monotonic(), False
         self.paid = 0  #: the bytes that were read for what was owed
 
     @property
     def is_settled(self) -> bool:
         with self._changed:
-            return not (self._owed or self._running[Kind.OWED])
+            return not (self._owed or self._running[TaskKind.OWED])
 
     def stop(self, patience: float) -> None:
         """Give out no more tasks, and wait some seconds for those that are running."""
@@ -75,7 +75,7 @@ class Schedule:
         with self._changed:
             if not (number and file.belongs_in_a_pack):  # its tail alone is no reason to fetch it
                 file.cursor = number + 1
-                self._owed.append(task := Task(Kind.OWED, file, number))
+                self._owed.append(task := Task(TaskKind.OWED, file, number))
                 self._guessed += max(0, task.size - PART_SIZE)
                 self._changed.notify()
 
@@ -101,9 +101,9 @@ class Schedule:
     def finish(self, task: Task, fetched: int) -> None:
         with self._changed:
             self._running[task.kind] -= 1
-            if task.kind is Kind.GUESS:
+            if task.kind is TaskKind.GUESS:
                 self._guessed -= task.size - fetched
-            elif task.kind is Kind.OWED:
+            elif task.kind is TaskKind.OWED:
                 self.paid += fetched
 
     def _next(self) -> Task | None:
@@ -111,16 +111,16 @@ class Schedule:
             task = self._owed.popleft()
             task.file.taken[task.number] = True
             return task
-        if self._checks and not self._running[Kind.CHECK]:
+        if self._checks and not self._running[TaskKind.CHECK]:
             return self._checks.popleft()
         return self._guess() if self._may_guess() else None
 
     def _may_guess(self) -> bool:
         if time.time_ns() - self._words[BUSY_AT] > _BUSY_FOR:
-            return self._running[Kind.GUESS] < _GUESSES_AT_ONCE
+            return self._running[TaskKind.GUESS] < _GUESSES_AT_ONCE
         is_young = time.monotonic() < self._began + _SHORT_LOOK_SECONDS
         is_short_look = is_young and self._words[ALL_READ] * _SHORT_LOOK_SHARE < self._missed_size
-        return not is_short_look and self._running[Kind.GUESS] < _GUESSES_WHILE_BUSY
+        return not is_short_look and self._running[TaskKind.GUESS] < _GUESSES_WHILE_BUSY
 
     def _budget(self) -> float:
         """Return how far `_guessed` may go."""
@@ -141,7 +141,7 @@ class Schedule:
             if number < 0 or file.is_dropped:
                 self._missed.popitem()
                 continue
-            task = Task(Kind.GUESS, file, number)
+            task = Task(TaskKind.GUESS, file, number)
             if self._guessed + task.size > self._budget():
                 return None
             self._guessed += task.size

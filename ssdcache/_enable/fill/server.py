@@ -11,7 +11,7 @@ from ssdcache._enable import notes
 from ssdcache._enable.board import LENT
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.fill.keeper import Keeper, NoRoom
-from ssdcache._enable.fill.schedule import Kind, Schedule, Task
+from ssdcache._enable.fill.schedule import Task, TaskKind, TaskQueue
 from ssdcache._enable.job import Job
 from ssdcache._enable.notes import Note, What
 from ssdcache._enable.summary import Unserved
@@ -27,7 +27,7 @@ _ALWAYS_NAMED = 64
 class Server:
     def __init__(self, job: Job, keeper: Keeper, words: "memoryview[int]") -> None:
         self._job, self._keeper, self._words = job, keeper, words
-        self._schedule = Schedule(words)
+        self._schedule = TaskQueue(words)
         self._files: OrderedDict[bytes, OpenFile] = OrderedDict()  # by path, the latest last
         self._open: OrderedDict[OpenFile, None] = OrderedDict()  # those that may have a descriptor
         self._mutex = threading.Lock()
@@ -79,7 +79,7 @@ class Server:
         if what & What.UNCHECKED:
             is_damaged = what & What.MISSED
             schedule.check(
-                Task(Kind.REPAIR, file, note.part) if is_damaged else Task(Kind.CHECK, file)
+                Task(TaskKind.REPAIR, file, note.part) if is_damaged else Task(TaskKind.CHECK, file)
             )
         elif what & (What.MISSED | What.OWED):
             schedule.miss(file)
@@ -142,9 +142,9 @@ class Server:
 
     def _do(self, task: Task) -> int:
         kind, file, number = task
-        if kind is Kind.CHECK:
+        if kind is TaskKind.CHECK:
             self._keeper.check(file)
-        elif kind is Kind.REPAIR:
+        elif kind is TaskKind.REPAIR:
             self._keeper.repair(file, number)
             file.taken[0 if file.belongs_in_a_pack else number] = False
         else:

@@ -20,7 +20,7 @@ from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Kind
 from ssdcache._read import reader as core
 from ssdcache.dali._drop_ins import DropIn
-from ssdcache.dali._source import Reader
+from ssdcache.dali._source import EndlessSource
 
 _LARGE_BATCH = 32 << 20  # bytes, whose checksums take the trainer some 5 ms
 _FEWEST_WORKERS, _MOST_WORKERS = 2, 4
@@ -54,7 +54,7 @@ def choose(pipeline: Any, drop_ins: list[DropIn], others_need_workers: bool) -> 
     return chosen
 
 
-def _batch_bytes(reader: Reader) -> float:
+def _batch_bytes(reader: EndlessSource) -> float:
     """Estimate a batch's size. The source is asked only if none of some samples is cached."""
     runtime, samples = runtime_of(reader.data.cache), samples_of(reader.data)
     indices = np.unique(np.linspace(0, len(reader.data) - 1, _LOOKED_UP).astype(np.int64))
