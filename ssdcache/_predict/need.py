@@ -23,21 +23,21 @@ class _Past:
     def __init__(self) -> None:
         self.has_fetched_again = False  #: the latest pass was no first one, and yet fetched
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._fetches_before_newest: int | None = None
+        self._needed_before_newest: int | None = None
 
-    def begin(self, parts: list[Any], fetches: int) -> bool:
+    def begin(self, parts: list[Any], needed: int) -> bool:
         """Return whether this is likely to be the first pass over the dataset's files.
 
         Many scripts make their dataset anew for each pass. So a new object is taken for new files
-        only if something was fetched since the last new one came.
+        only if the source was `needed`, by a fetch or a miss, since the last new one came.
         """
         if all(id(part) in self._seen for part in parts):
             return False
         for part in parts:
             with contextlib.suppress(TypeError):  # a list, say, cannot be referred to weakly
                 self._seen[id(part)] = part
-        before, self._fetches_before_newest = self._fetches_before_newest, fetches
-        return fetches != before
+        before, self._needed_before_newest = self._needed_before_newest, needed
+        return needed != before
 
 
 class Need:
@@ -55,7 +55,7 @@ class Need:
         self._quiet_since, self._longest_quiet, self._look_at = 0, _QUIET_SAMPLES, 0.0
         self._fetches, self._checks = counters.total(FETCHES), counters.total(CHECKS)
         self._misses, self._waited = counters.total(MISSES), counters.total(SOURCE_WAIT)
-        self._is_first = past.begin(parts, self._fetches)
+        self._is_first = past.begin(parts, self._fetches + self._misses)
         self.is_felt, past.has_fetched_again = self._is_first or past.has_fetched_again, False
 
     def update(self, drawn: int) -> None:

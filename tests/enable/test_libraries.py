@@ -2,10 +2,17 @@
 
 import contextlib
 import sys
+import time
 from typing import NamedTuple
 
 import pytest
+from xxhash import xxh3_128_digest
 
+from ssdcache import Cache
+from ssdcache._cache import runtime_of
+from ssdcache._predict.need import Need
+from ssdcache._run.counters import MISSES, Counters
+from ssdcache._run.memory import RunMemory
 from ssdcache._store.entry import LARGEST_PACKED
 from tests.support.library_data import SHAPES, WRITERS
 from tests.support.processes import CLI, finish, result, run, spawn, start, wait_until
@@ -123,18 +130,33 @@ def test_enable_reaches_libraries_that_are_already_in_use(datasets):
 
 def test_small_files_opened_in_c_are_fetched_ahead_like_pythons(datasets):
     def not_fetched():
-        return [data.name for data in all_data if data.source.peek("bytes") < data.size]
+        with Cache() as cache:
+            index = runtime_of(cache).store.index
+            return [path for path in paths if not index.get(xxh3_128_digest(bytes(path))).is_kept]
 
     # By open, by fopen and by mapping; with workers and without.
     all_data = datasets(("open", "imread", "parquet", "rasterio", "safetensors"), ["small"])
     plain = result(spawn([*READ, *(data.local for data in all_data)]))
     arguments = [data.mounted for data in all_data]
+    paths = [path for data in all_data for path in data.source.path.iterdir()]
     script = start(STANDS_AT_ITS_FIRST_BATCH, *arguments, before=under_run(all_data))
     assert script.stdout.readline(), finish(script)
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: not not_fetched())
+        wait_until(lambda: time.sleep(0.2) or not not_fetched())
     assert not not_fetched()
+    # Half of the files may come twice, since workers read them before anything is fetched ahead.
+    assert not over(1.7, shares_sent(all_data))
     print(file=script.stdin, flush=True)
     assert not changed(all_data, plain, result(script))
-    # The first batch may come twice. A script that ignored what was fetched would take over 1.5.
-    assert not over(1.4, shares_sent(all_data))
+    assert not over(0.25, shares_sent(all_data))  # ignoring what was fetched would take 0.5
+
+
+def test_a_miss_in_c_shows_that_the_next_such_dataset_may_have_new_files():
+    class Files:
+        pass
+
+    counters, job = Counters(RunMemory.create(0)), Files()
+    assert Need(counters, job, [Files()]).is_felt
+    counters.row[MISSES] += 1  # the hook's, which no fetch goes with
+    assert Need(counters, job, [Files()]).is_felt
+    assert not Need(counters, job, [Files()]).is_felt
