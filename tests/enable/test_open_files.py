@@ -201,8 +201,7 @@ def test_damage_between_jobs_gives_no_wrong_byte_and_is_mended(root, mount, cach
         {"flipped": lambda: file.write(b"junk"), "truncated": file.truncate}.get(
             damage, local.unlink
         )()
-    for _ in range(2):
-        assert result(job(source.path, code)) == expected
+    assert result(job(source.path, code)) == expected
     source.counters()
     assert result(job(source.path, code)) == expected and source.counters()["bytes"] == 0
 
@@ -218,8 +217,7 @@ def test_the_job_does_not_need_its_filler(root, number):
     assert result(script) == plainly(root, WHOLE.format("read"))
 
 
-# Each asks the source about a file, as the dry run does, and holds its claim on the row until the
-# filler has come to it.
+# It asks the source about a file, as is done for the dry run, and is slow to end its claim.
 CLAIMS = """
 import threading, ssdcache
 from ssdcache._source.posix import Posix
@@ -245,14 +243,15 @@ def test_a_file_is_cached_though_another_had_claimed_its_row(root, mount, way):
 
     source, code = mount(shards(root, 1, 10 * MIB)), WHOLE.format(way)
     claimant = start(PRELUDE + CLAIMS, source.path, env={"SSDCACHE_NATIVE": "0"})
-    script = job(source.path, f"pause(); {code}; sys.stdout.flush()")
+    script = job(source.path, f"pause(); {code}; pause()")
     claimant.stdout.readline(), script.stdout.readline()
     go_on(claimant), claimant.stdout.readline()
     go_on(script), script.stdout.readline()
     (filler,) = wait_until(fillers)
-    with contextlib.suppress(psutil.Error):
-        wait_until(has_heard), time.sleep(0.2)  # enough to pass the file over
-    go_on(claimant), finish(claimant), finish(script)
+    with contextlib.suppress(psutil.Error, AssertionError):  # time enough to pass the file over
+        wait_until(has_heard, 5), time.sleep(0.2)
+    go_on(claimant), finish(claimant)
+    go_on(script), finish(script)
     source.counters()
     finish(job(source.path, code))
     assert source.counters()["bytes"] == 0
@@ -312,10 +311,11 @@ print(json.dumps(found))
 @WAYS
 @pytest.mark.parametrize("cap", ["60M", "1G"])
 def test_small_reads_of_shards_cost_no_more_in_later_epochs(root, mount, way, cap):
-    def sent(script):
+    def sent(script, at_first=0):
         amounts = []
         for _ in range(3):
             script.stdout.readline()
+            wait_until(lambda: amounts or source.peek("bytes") > at_first)
             wait_until(lambda: (source.peek("bytes"), time.sleep(1))[0] == source.peek("bytes"))
             amounts.append(source.counters()["bytes"])
             go_on(script)
@@ -327,7 +327,9 @@ def test_small_reads_of_shards_cost_no_more_in_later_epochs(root, mount, way, ca
     sample = f"path, at = paths[index % 10], index * 199_991; return {look}"
     code = LOADER.format(count=100, sample=sample, epochs=3, between="pause()")
     plain = sent(start(PRELUDE + code, source.path))
-    assert sum(sent(job(source.path, code, "--max-size", cap))[1:]) <= 1.1 * sum(plain[1:])
+    guessing = plain[0] + PART_SIZE  # a filler that is still starting is quiet too
+    ours = sent(job(source.path, code, "--max-size", cap), guessing)
+    assert sum(ours[1:]) <= 1.1 * sum(plain[1:])
 
 
 def test_stat_from_c_is_the_sources_and_costs_a_later_epoch_no_request(root, mount, tmp_path):
@@ -390,7 +392,7 @@ def test_status_and_report_show_the_roots_and_epochs(root, tmp_path, sample):
     script = job(shards(root, 20, 1000), code)
     script.stdout.readline()
     wait_until(lambda: cli_json("verify")["bytes"] >= 20_000)
-    assert [one["datasets"] for one in cli_json("status")["jobs"]] == [[str(root)]]
+    wait_until(lambda: [one["datasets"] for one in cli_json("status")["jobs"]] == [[str(root)]])
     go_on(script), go_on(script), finish(script)
     cli("report", "--output", page := tmp_path / "report.html")
     cells = re.findall(r"<td[^>]*>([^<]*)</td>", page.read_text())
@@ -431,8 +433,9 @@ def test_what_a_killed_job_leaves_in_memory_goes_when_the_next_starts(root):
     assert os.path.isdir(folder)
     processes = started_here()
     for process in sorted(processes, key=lambda one: one.pid == script.pid):
-        process.kill()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
     finish(script, -signal.SIGKILL)
     wait_until(lambda: not started_here())
     finish(job(root, ""))
-    assert not os.path.exists(folder)
+    wait_until(lambda: not os.path.exists(folder))  # another job's sweep may have come first

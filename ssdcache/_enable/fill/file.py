@@ -33,6 +33,7 @@ class OpenFile:
         self.keeping = threading.RLock()
         self.local_mtime = 0  #: of its standalone file, when that was last looked at or written
         self.checks_count_from = 0
+        self.sound: set[int] = set()  #: the parts that it wrote, and of which nobody has complained
 
         self._descriptor, self._readers, self.used_at = -1, 0, 0.0
         self._changed, self._is_closing = threading.Condition(), False

@@ -49,10 +49,11 @@ class Keeper:
     def pin(self, file: OpenFile) -> None:
         self._store.runs.pin(self._store.index.get(file.key).pack)
 
-    def keep(self, file: OpenFile, number: int) -> int:
+    def keep(self, file: OpenFile, number: int, is_owed: bool) -> int:
         """Cache a part, or all of a small file. Return the bytes that were read for it."""
         self._protect(file)
-        self._unclaimed(file.key)
+        if self._unclaimed(file.key).is_kept and is_owed and number not in file.sound:
+            self.repair(file, number)  # a reader has passed over the copy, if there is one
         with file.keeping:
             whole = self._row(file)
             if file.belongs_in_a_pack and not whole.is_standalone:
@@ -87,11 +88,9 @@ class Keeper:
 
     def repair(self, file: OpenFile, number: int) -> None:
         """Forget a part or a packed file that a reader could not use, if it is indeed damaged."""
-        store, whole = self._store, self._row(file)
-        key = part_key(file.key, whole, number) if whole.is_standalone else file.key
-        entry = store.index.get(key)
-        if whole.is_kept and entry.is_stored and store.packs.read(entry, file.path) is None:
-            self._forget_damaged(file, key, entry)
+        if (whole := self._row(file)).is_kept:
+            key = part_key(file.key, whole, number) if whole.is_standalone else file.key
+            self._forget_if_damaged(file, key)
 
     def vouch_for_written(self) -> None:
         """Let later jobs map what was written, without checking it again."""
@@ -145,6 +144,7 @@ class Keeper:
         self._replace(file, entry.stored_at(*address, PACKED, False))
         store.kept.indexed()
         self._save_slices(file, entry, data)
+        file.sound.add(0)
         return file.size
 
     def _standalone(self, file: OpenFile, packed: Entry, number: int) -> Entry:
@@ -185,6 +185,7 @@ class Keeper:
         self._save_slices(file, entry, data)
         self._put(key, entry._replace(checked=time.time_ns()))
         self._written.add(file)
+        file.sound.add(number)
         return len(data)
 
     def _fetch(self, file: OpenFile, start: int, length: int) -> bytes:
@@ -211,7 +212,7 @@ class Keeper:
             now = time.time_ns()
             if not since <= row.checked <= now:
                 if store.packs.read(row, file.path) is None:
-                    self._forget_damaged(file, key, row)
+                    self._forget_if_damaged(file, key)
                     continue
                 self._put(key, row._replace(checked=now))
             if row.length > _SLICED_ABOVE:
@@ -273,12 +274,16 @@ class Keeper:
             self._store.index.put(key, entry)
         self._words[FILLED] += 1
 
-    def _forget_damaged(self, file: OpenFile, key: bytes, entry: Entry) -> None:
+    def _forget_if_damaged(self, file: OpenFile, key: bytes) -> None:
         store = self._store
-        store.index.refresh()
-        if store.index.get(key).same_copy(entry) and store.packs.exists(entry, file.path):
-            store.folder.damaged(f"its copy of {show(file.path)} fails its checksum")
-            store.reclaimer.forget([key])
+        with file.keeping:  # or another thread could mend it between the check and the forgetting
+            entry = store.index.get(key)
+            if not entry.is_stored or store.packs.read(entry, file.path) is not None:
+                return
+            store.index.refresh()
+            if store.index.get(key).same_copy(entry) and store.packs.exists(entry, file.path):
+                store.folder.damaged(f"its copy of {show(file.path)} fails its checksum")
+                store.reclaimer.forget([key])
 
 
 def _is_claimed(row: Entry) -> bool:

@@ -77,7 +77,8 @@ class Server:
             file.needs_a_file = True
             file.taken[:] = bytes(len(file.taken))
         if what & What.UNCHECKED:
-            is_damaged = what & What.MISSED
+            if is_damaged := what & What.MISSED:
+                file.sound.discard(0 if file.belongs_in_a_pack else note.part)
             schedule.check(
                 Task(TaskKind.REPAIR, file, note.part) if is_damaged else Task(TaskKind.CHECK, file)
             )
@@ -148,16 +149,16 @@ class Server:
             self._keeper.repair(file, number)
             file.taken[0 if file.belongs_in_a_pack else number] = False
         else:
-            return self._keep(file, number)
+            return self._keep(task)
         return 0
 
-    def _keep(self, file: OpenFile, number: int) -> int:
-        ours = threading.Event()
+    def _keep(self, task: Task) -> int:
+        (kind, file, number), ours = task, threading.Event()
         if (first := self._parts_under_way.setdefault((file, number), ours)) is not ours:
             first.wait()
-            return self._keep(file, number)
+            return self._keep(task)
         try:
-            return self._keeper.keep(file, number)
+            return self._keeper.keep(file, number, is_owed=kind is Kind.OWED)
         finally:
             del self._parts_under_way[file, number]
             ours.set()
