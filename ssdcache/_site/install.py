@@ -147,8 +147,6 @@ def _slurm(
             yield Finding("warning", f"{name} is {named}. Make sure that it runs {script}.")
         else:
             yield Finding("error", f"Slurm has no {name}. Add {name}={script} to slurm.conf.")
-    if Path(config.get("TaskProlog", "")).resolve() == (hooks / "task-prolog.sh").resolve():
-        yield Finding("warning", "Remove TaskProlog from slurm.conf: it fails container steps.")
     wait = _leading_number(settings.get("SSDCACHE_SITE_WAIT") or SETTINGS["SSDCACHE_SITE_WAIT"][0])
     if wait > _WAIT_THAT_SRUN_BEARS and "alloc" not in config.get("PrologFlags", "").lower():
         yield Finding("error", f"srun may give up on a wait of {wait} s. Set PrologFlags=Alloc.")

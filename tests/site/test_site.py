@@ -30,10 +30,9 @@ def test_check_and_status_on_a_real_node(public):
         return site.run("srun", "-wnode1", *CLI, *arguments, user="root", code=code)
 
     data = numbered(public / "data", 40)
-    with running_site(public, ("prolog", "epilog", "task-prolog"), SITE_WAIT=60) as site:
+    with running_site(public, SITE_WAIT=60) as site:
         findings = json.loads(as_admin("site", "check", "--json"))["findings"]
-        (warning,) = (one["text"] for one in findings if one["level"] != "ok")
-        assert "Remove TaskProlog" in warning
+        assert {one["level"] for one in findings} == {"ok"}
         site.run("srun", "-wnode1", f"--comment=ssdcache:{data}", "true")
         assert "ssdcache site status" in as_admin("status")
         assert as_admin("site", "status").splitlines()[1].split()[0] == "nobody"

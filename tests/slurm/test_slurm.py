@@ -136,13 +136,12 @@ mkdir /run/ssdcache; mount --bind /mnt /run/ssdcache; exec "$@"
 """
 
 
-@pytest.mark.parametrize("old_hook", [(), ("task-prolog",)])
-def test_jobs_find_the_sites_folder_and_cap_unless_they_have_their_own(public, old_hook):
+def test_jobs_find_the_sites_folder_and_cap_unless_they_have_their_own(public):
     def settings(*before):
         status = json.loads(site.run("srun", "-wnode1", *before, *STATUS))
         return status["cache_dir"], status["max_size"]
 
-    with running_site(public, ("prolog", "epilog", *old_hook), MAX_SIZE="5MB") as site:
+    with running_site(public, MAX_SIZE="5MB") as site:
         folder = str(site.cluster.scratch / "ssdcache" / str(NOBODY))
         assert settings() == (folder, 5_000_000)
         assert settings("--export=ALL,SSDCACHE_MAX_SIZE=7MB") == (folder, 7_000_000)

@@ -65,7 +65,6 @@ def slurm_cluster(
     nodes: int = 2,
     prolog: Path | None = None,
     epilog: Path | None = None,
-    task_prolog: Path | None = None,
     extra_conf: Sequence[str] = (),
 ) -> Iterator[Cluster]:
     """Run ``node1`` .. ``nodeN`` (4 CPUs each); ``extra_conf`` adds slurm.conf lines."""
@@ -84,7 +83,7 @@ def slurm_cluster(
         (root / "munge.key").write_bytes(os.urandom(128))
         hosts = ["127.0.0.1 localhost", "127.0.0.2 login"]
         conf = [*_CONF.format(root=root).split(), *extra_conf]
-        hooks = {"Prolog": prolog, "Epilog": epilog, "TaskProlog": task_prolog}
+        hooks = {"Prolog": prolog, "Epilog": epilog}
         conf += [f"{key}={Path(hook).resolve()}" for key, hook in hooks.items() if hook]
         for i, name in enumerate(disks, 1):
             hosts.append(f"127.0.1.{i} {name}")
