@@ -158,7 +158,7 @@ class Server:
             first.wait()
             return self._keep(task)
         try:
-            return self._keeper.keep(file, number, is_owed=kind is Kind.OWED)
+            return self._keeper.keep(file, number, is_owed=kind is TaskKind.OWED)
         finally:
             del self._parts_under_way[file, number]
             ours.set()
