@@ -72,6 +72,7 @@ class Runtime:
         store, state = runtime.store, runtime.state
         state.started, state.since = time.time_ns(), since
         store.locks.hold(number)
+        store.runs.pin(number)  # by which a pass's check tells that no pins have been lost
         store.reclaimer.sweep()
         if settings.max_size is not None and store.space.is_over_cap():
             store.reclaimer.make_room(0, Use.SPARE)

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._base.location import as_folder, is_url, parent
+from ssdcache._base.processes import is_alive
 from ssdcache._fetch.request import Kind, Request
 from ssdcache._read.reader import Reader
 from ssdcache._recheck import history
@@ -44,6 +45,7 @@ class Check:
         self._counters, self._index = counters, reader.store.index
         self._began = time.time_ns()  # only what the source says after this counts
         self._folder_times: dict[bytes, int] = {}  # the ctimes of those whose entries have changed
+        self._asked: set[bytes] = set()  # the keys of our questions
         self._listings: dict[bytes, dict[bytes, int] | None] = {}
 
     def run(self) -> None:
@@ -51,10 +53,10 @@ class Check:
         since = state.since
         watched.update()
         try:
-            is_all_in_doubt = self._compare()
+            is_all_in_doubt = self._compare() or watched.has_lost_names
         except UnsureError:  # the readers will wait for it, or give its error
             is_all_in_doubt = True
-        histories = history.load(self._index, watched.folders)
+        watched.checked, histories = self._began, history.load(self._index, watched.folders)
         if is_all_in_doubt or any(since < one.rewritten <= time.time_ns() for one in histories):
             state.since = time.time_ns()
 
@@ -78,12 +80,44 @@ class Check:
         is_small = is_file & (copies["sort"] == Sort.FILE) & ~copies["is_large"]
         is_chosen = is_suspect | (is_file & ~is_small)
         is_chosen[self._sample(np.flatnonzero(is_small))] = True
-        return self._compare_files(np.flatnonzero(is_chosen), is_suspect)
+        if self._compare_files(np.flatnonzero(is_chosen), is_suspect):
+            return True
+        news_from = max(self._state.since + _CLOCK_SKEW, self._watched.checked)
+        return bool(steady_since.max() > news_from) and self._may_have_missed(steady_since)
+
+    def _may_have_missed(self, steady_since: NDArray[np.int64]) -> bool:
+        """Tell whether a folder that has changed may have an old copy that no pack has named.
+
+        That is one in another run's overflow pack, one that is still on its way from the source,
+        or one that has come meanwhile. The first two take a scan of the index.
+        """
+        watched, since = self._watched, self._state.since
+        if watched.has_lost_names:
+            return True
+        overflow = watched.overflow_packs()
+        passing = dict(self._index.claimed_or_in(overflow))
+        watched.update()  # after the scan, so that it has whatever was stored before that
+        copies = watched.copies[watched.trusted() & (watched.copies["sort"] != Sort.LINKED_FOLDER)]
+        times = np.zeros(len(watched.folders), np.int64)
+        times[: len(steady_since)] = np.minimum(steady_since, self._began)
+        if (copies["as_of"] < times[copies["folder"]]).any():
+            return True
+        named = watched.keys_ahead()
+        for key, entry in passing.items():
+            if entry.pack in overflow and key not in named and entry.checked < self._began:
+                return True
+            is_ours = key in self._asked  # the other ranks ask the same
+            is_earlier = entry.claimant and entry.claimed * _SECOND <= self._began and not is_ours
+            # A claimant in another container cannot be seen to be alive.
+            if is_earlier and (entry.claimed >= since // _SECOND or is_alive(entry.claimant)):
+                return True
+        return False
 
     def _answers(self, kind: Kind, locations: Iterable[bytes]) -> dict[bytes, Entry | None]:
         requests = [self._reader.about(kind, location) for location in dict.fromkeys(locations)]
         for request in requests:
             request.since = self._began
+            self._asked.add(request.key)
         return self._ask(requests) if requests else {}
 
     def _has_a_link_moved(self, numbers: Numbers) -> bool:
@@ -243,10 +277,10 @@ class Check:
                 entry, slot = self._index.reserve(key := copies["key"][number].tobytes())
                 if entry.is_stored and not 0 < version == entry.version:
                     self._counters.row[REPLACED] += entry.is_kept
-                    self._index.put(key, NOTHING, slot)
-                    entry = NOTHING
+                    entry = NOTHING.claimed_by(entry.claimant, entry.claimed)
+                    self._index.put(key, entry, slot)
                 if entry.pack != copies["pack"][number]:
-                    copies["trust"][number] = Trust.NEVER_AGAIN
+                    copies["trust"][number] = Trust.NOT_YET  # a late reply may bring it back
 
 
 def _settled_at(version: int, now: int) -> int:

@@ -5,24 +5,23 @@ from it, and lists its files. Each list is parsed once in a process.
 """
 
 import contextlib
-import os
 from binascii import hexlify
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._base.location import is_url
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Kind
 from ssdcache._read.reader import Reader
+from ssdcache._recheck.scope import Scope, name_in
 from ssdcache._run.state import RunState
 from ssdcache._source.source import mounted_key
 from ssdcache._store import layout
 from ssdcache._store.blocks import BLOCK_ENDING
-from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED
+from ssdcache._store.entry import LARGEST_PACKED
 from ssdcache._store.store import Store
 from ssdcache._store.writer import read_names
 
@@ -31,7 +30,6 @@ Numbers = NDArray[np.intp]
 _AHEAD = 0  # in place of a pack: the run's memory, which names what went into overflow packs
 _LONGEST_RECORD = 8192
 _LOOKED_UP_AT_ONCE = 1 << 16
-_FILE_CLOCK_LAG = 10**9  # ns by which a file's mtime may be behind the time of its writing
 
 
 class Sort(IntEnum):
@@ -44,7 +42,7 @@ class Trust(IntEnum):
     NOT_YET = 0
     CHECKED = 1  #: in this run, or by its prolog
     LISTED = 2  #: if it has the version that the run's listing gave
-    NEVER_AGAIN = 3
+    NEVER_AGAIN = 3  #: a folder with no link on the way to it
 
 
 _COPY = np.dtype(
@@ -59,14 +57,16 @@ class Watched:
     """It serves a run until its `since` moves."""
 
     def __init__(self, reader: Reader, store: Store, state: RunState, run: int) -> None:
-        self._reader, self._store, self._state, self._run = reader, store, state, run
+        self._reader, self._store, self._state = reader, store, state
+        self._scope = Scope(store, state, run)
         #: `at` is the place in the pack's names. The source had `version` at the time `as_of`.
         self.copies = np.zeros(0, _COPY)
         self.folders: dict[bytes, int] = {}  #: with their numbers, which count from 0
+        self.checked = 0  #: when this process last began to check them
+        self.has_lost_names = False  #: some copies may be trusted that are not among these
         self._since = state.since
         self._parsed: dict[int, int] = {}  # by pack: how many bytes of its names
         self._sealed: set[int] = set()
-        self._foreign: dict[int, object] = {}  # by pack: under what terms it was found to be so
         self._ahead = b""
 
     def update(self) -> None:
@@ -75,66 +75,52 @@ class Watched:
             self._since = self._state.since
             self.copies["trust"] = Trust.NOT_YET
         self._store.refresh(now=True)
-        names = self._store.folder.names(layout.PACKS)
-        lists = {
-            pack: name
-            for name in sorted(names, reverse=True)  # ".names" comes last, and wins over ".open"
-            if name in (layout.names(pack := layout.id_of(name)), layout.open_names(pack))
-        }
-        self._ahead = self._state.names_ahead()
-        found = [self._parse(_AHEAD, self._ahead, 0)]
-        roots = tuple(sorted(self._store.runs.roots(self._run)))
-        for pack in list(self._growing(lists, roots)):
-            start = self._parsed.get(pack, 0)
-            found.append(self._parse(pack, read_names(self._store.folder, pack, start), start))
-            if lists[pack] == layout.names(pack) and self._parsed[pack]:
-                self._sealed.add(pack)
-        is_there = np.isin(self.copies["pack"], np.array(list(lists), np.uint64))
+        (scope := self._scope).update()
+        self._ahead, self.has_lost_names = self._state.names_ahead(), False
+        ahead = self._parse(_AHEAD, self._ahead, 0)
+        found = [ahead[np.unique(ahead["key"], return_index=True)[1]]]
+        growing = scope.packs.keys() - self._sealed
+        own = {pack for pack in growing if pack in scope.pinned or pack in self._parsed}
+        found += self._read(own)
+        found += self._read(list(scope.others(growing - own, self.folders)))
+        is_there = np.isin(self.copies["pack"], np.array(list(scope.packs), np.uint64))
         self.copies = np.concatenate([self.copies[is_there], *found])
-        self._look_up(roots)
+        self._look_up(scope.roots)
 
     def trusted(self) -> NDArray[np.bool_]:
         return np.isin(self.copies["trust"], (Trust.CHECKED, Trust.LISTED))
 
+    def overflow_packs(self) -> list[int]:
+        return [*filter(None, map(layout.id_of, self._store.folder.names(layout.OVERFLOW)))]
+
+    def keys_ahead(self) -> set[bytes]:
+        return set(self.copies["key"][self.copies["pack"] == _AHEAD].tolist())
+
     def locations(self, numbers: Numbers) -> Iterator[tuple[int, bytes]]:
-        """Yield the numbers with the locations of their copies, unless those have been evicted."""
-        for number, (pack, at, sort) in zip(
-            numbers.tolist(), self.copies[numbers][["pack", "at", "sort"]].tolist()
+        """Yield the numbers with the locations of their copies, as far as those are still named."""
+        for number, (key, pack, at, sort) in zip(
+            numbers.tolist(), self.copies[numbers][["key", "pack", "at", "sort"]].tolist()
         ):
             if pack == _AHEAD:
                 text = self._ahead[at : at + _LONGEST_RECORD]
             else:
                 text = read_names(self._store.folder, pack, at, _LONGEST_RECORD)
-            if name := _name_in(text.partition(b"\0")[0]):
+            record = text.partition(b"\0")[0]
+            if record[:32] == hexlify(key) and (name := name_in(record)):
                 yield number, name if sort == Sort.FILE else name[:-1]
+            elif self._store.index.get(key).is_stored:  # not evicted: moved, or its name is damaged
+                self.has_lost_names = True
+                self._sealed.discard(pack)
 
-    def _growing(self, lists: dict[int, str], roots: tuple[bytes, ...]) -> Iterator[int]:
-        """Yield the packs that may list more than we know, of those that this job may read."""
-        runs, prolog = self._store.runs, self._state.freshness().prolog
-        pinned, oldest = runs.pins(self._run), self._since
-        if ranks_or_alone().local_size > 1:
-            ranks = (one for one in runs.records() if one["live"] and one["job"] == job_name())
-            pinned = pinned.union(*(runs.pins(int(one["run"], 16)) for one in ranks))
-        if prolog:
-            oldest, roots = prolog[0], (*roots, *prolog[1])
-        if self._state.listed == self._since:
-            oldest = 0
-        for pack, name in lists.items():
-            if pack in self._sealed:
-                continue
-            if pack in pinned or pack in self._parsed or self._holds_any(name, roots, oldest):
-                yield pack
-
-    def _holds_any(self, name: str, roots: tuple[bytes, ...], oldest: int) -> bool:
-        """Tell whether a pack that was used after some time lists a file under one of the roots."""
-        pack = layout.id_of(name)
-        with contextlib.suppress(OSError):
-            used = os.stat(self._store.folder.at(name)).st_mtime_ns if roots else -1
-            terms = (roots, name == layout.names(pack) or used)
-            if roots and used + _FILE_CLOCK_LAG >= oldest and self._foreign.get(pack) != terms:
-                self._foreign[pack], names = terms, read_names(self._store.folder, pack)
-                return any(b" " + root in names for root in roots)
-        return False
+    def _read(self, packs: Iterable[int]) -> Iterator[NDArray[np.void]]:
+        scope = self._scope
+        for pack in packs:
+            start = self._parsed.get(pack, 0)
+            yield self._parse(pack, read_names(self._store.folder, pack, start), start)
+            if scope.has_lost_names(pack):
+                self.has_lost_names = True
+            elif pack in scope.sealed and self._parsed[pack]:
+                self._sealed.add(pack)
 
     def _parse(self, pack: int, names: bytes, at: int) -> NDArray[np.void]:
         found, folders, sort = [], self.folders, None
@@ -174,12 +160,15 @@ class Watched:
         if prolog:
             oldest[self._under(prolog[1])] = prolog[0]
         is_listed = self._under(roots if self._state.listed == since else ())
+        overflow = np.array(self.overflow_packs(), np.uint64)
         waiting = np.flatnonzero(copies["trust"] == Trust.NOT_YET)
         for start in range(0, len(waiting), _LOOKED_UP_AT_ONCE):
             some = copies[numbers := waiting[start : start + _LOOKED_UP_AT_ONCE]]
             rows = self._store.index.rows(some["key"].tolist())
             is_file, is_ahead = some["sort"] == Sort.FILE, some["pack"] == _AHEAD
-            is_it = np.where(is_ahead, rows["kind"] == OVERFLOWED, rows["pack"] == some["pack"])
+            is_it = np.where(
+                is_ahead, np.isin(rows["pack"], overflow), rows["pack"] == some["pack"]
+            )
             is_it &= (some["sort"] != Sort.ARCHIVE) | (rows["version"] != 0)  # else a real folder
             is_checked = rows["checked"] >= np.where(is_file, oldest[some["folder"]], since)
             by_listing = np.where(is_file & is_listed[some["folder"]], Trust.LISTED, Trust.NOT_YET)
@@ -192,7 +181,3 @@ class Watched:
 
     def _under(self, roots: tuple[bytes, ...]) -> NDArray[np.bool_]:
         return np.array([folder.startswith(roots) for folder in self.folders], bool)
-
-
-def _name_in(record: bytes) -> bytes:
-    return record[record.find(b" ", 33) + 1 :]  # past the key's digits and the length

@@ -229,6 +229,16 @@ class Index:
                 entry = Entry(*ROW.unpack(row))
                 yield row[:16], entry, entry.crc == crc32(row[:CHECKED_SIZE])
 
+    def claimed_or_in(self, packs: list[int]) -> Iterator[tuple[bytes, Entry]]:
+        """Yield the key and entry of each sound row that is claimed or points into some packs."""
+        self.refresh()
+        for rows in self._scan(self._table):
+            fields = rows.view(_FIELDS)
+            is_in = np.isin(fields["pack"], np.array(packs, np.uint64))
+            for row in rows[is_in | (fields["claimed"] != 0)].tolist():
+                if (entry := Entry(*ROW.unpack(row))).crc == crc32(row[:CHECKED_SIZE]):
+                    yield row[:16], entry
+
     def live_bytes(self) -> dict[int, int]:
         """Return, for each pack, the size of the rows that point into it."""
         self.refresh()
