@@ -97,7 +97,13 @@ static uint64_t version_of(const File *file) {
     return version ? version : 1;
 }
 
-static int read_open_file(File *file, int descriptor, Recheck *recheck) {
+static int64_t wall_clock(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return NANOSECONDS(now);
+}
+
+static int read_open_file(File *file, int descriptor, int64_t opened, Recheck *recheck) {
     struct stat before;
     if (fstat(descriptor, &before)) return errno;
     file->mtime = NANOSECONDS(before.st_mtim), file->ctime = NANOSECONDS(before.st_ctim);
@@ -105,6 +111,7 @@ static int read_open_file(File *file, int descriptor, Recheck *recheck) {
         return UNUSUAL;
     file->size = before.st_size;
     if (file->size > file->largest) return 0;
+    if (opened <= file->ctime && file->ctime <= wall_clock()) return CHANGED; /* `has_changed_since` */
     if (!(file->data = malloc(file->size + 1))) return UNUSUAL;
     Mount mount = mount_of(file, before.st_dev);
     unsigned forks_before = fork_edges;
@@ -121,12 +128,13 @@ static int read_open_file(File *file, int descriptor, Recheck *recheck) {
 
 void read_file(File *file) {
     Recheck recheck = BY_SIZE;
+    int64_t opened = wall_clock();
     int descriptor = open(file->path, FLAGS | (file->follows_links ? 0 : O_NOFOLLOW));
     if (descriptor < 0) {
         file->outcome = errno == ELOOP ? UNUSUAL : errno;
         return;
     }
-    file->outcome = read_open_file(file, descriptor, &recheck);
+    file->outcome = read_open_file(file, descriptor, opened, &recheck);
     close(descriptor);
     if (!file->outcome && recheck == AFTER_CLOSE) file->outcome = compare_after_close(file);
     if (file->outcome) {

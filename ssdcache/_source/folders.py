@@ -35,6 +35,11 @@ def is_unsettled(status: os.stat_result) -> bool:
     return changed % 10**9 == 0 and abs(time.time_ns() - changed) < 2 * 10**9
 
 
+def has_changed_since(status: os.stat_result, opened: int) -> bool:
+    """FUSE may answer `fstat` for the file that has been renamed over the one that was opened."""
+    return 0 < opened <= status.st_ctime_ns <= time.time_ns()
+
+
 def list_folder(folder: bytes, revalidator: Revalidator, threads: threading.Semaphore) -> Listing:
     types: dict[bytes, int] = {}
     versions: dict[bytes, int] = {}

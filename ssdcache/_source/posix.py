@@ -22,7 +22,12 @@ from ssdcache._source.base import (
     version_of_status,
 )
 from ssdcache._source.direct import go_direct, read_directly
-from ssdcache._source.folders import MOST_LOOKUP_THREADS, is_unsettled, list_folder
+from ssdcache._source.folders import (
+    MOST_LOOKUP_THREADS,
+    has_changed_since,
+    is_unsettled,
+    list_folder,
+)
 from ssdcache._source.kept import OpenArchive, OpenArchives
 from ssdcache._source.revalidate import Revalidator
 from ssdcache._source.statx import cached_attributes, fetch_attributes
@@ -126,6 +131,7 @@ class Posix:
         return os.open(location, _FLAGS)
 
     def read(self, location: bytes, wanted: Wanted, cached: bool) -> tuple[Stat, bytes | None]:
+        opened = time.time_ns()
         descriptor = self._open(location)  # NFS answers stat from its cache, but not open
         try:
             before = os.fstat(descriptor)
@@ -135,6 +141,8 @@ class Posix:
             stat = Stat(before.st_size, version_of_status(before))
             if not wanted(stat):
                 return stat, None
+            if has_changed_since(before, opened):
+                raise ChangedError
             data = _read_whole(descriptor, stat.size)
             if mounts.mount_of(before).kind == "nfs4":
                 after = None if _CLOSE_RENEWS_ATIME else _fetched(descriptor)

@@ -13,7 +13,7 @@ from ssdcache._source import base
 from ssdcache._source.posix import Posix
 from tests.support.archives import tar_bytes, zip_bytes
 from tests.support.files import LARGE, TICK, contents_of, rewrite_keeping_times, write
-from tests.support.processes import CLI
+from tests.support.processes import CLI, finish, start
 from tests.support.slowfs import slow_mount
 
 
@@ -94,3 +94,27 @@ def test_members_and_ranges_are_right_while_another_thread_forks(root, mount):
             os._exit(0)
         os.waitpid(pid, 0)
     assert not wrong and cache.stats()["misses"] >= len(members)
+
+
+OPENERS = {
+    "read": "import sys, ssdcache; ssdcache.Cache().read(sys.argv[1])",
+    "open": "import os, sys, ssdcache\n"
+    "with ssdcache.enable(os.path.dirname(sys.argv[1])): open(sys.argv[1], 'rb').read()",
+}
+
+
+@pytest.mark.parametrize(("opener", "native"), [("read", "0"), ("read", "1"), ("open", "1")])
+def test_a_file_that_is_replaced_while_it_is_opened_keeps_its_own_version(
+    root, mount, opener, native
+):
+    """This FUSE mount, like sshfs, answers `fstat` for whatever file has the path now."""
+    source = mount(write(root, {"a": b"old", "next": b"new"}), 0)
+    source.set(stall_every=1, stall_us=1_500_000)  # until its attributes have expired
+    process = start(OPENERS[opener], source.path / "a", env={"SSDCACHE_NATIVE": native})
+    while not source.peek("opens") and process.poll() is None:
+        time.sleep(0.01)
+    time.sleep(TICK)
+    source.set(stall_every=0)
+    (root / "next").rename(root / "a")
+    finish(process)
+    assert Cache().read(source.path / "a") == b"new"

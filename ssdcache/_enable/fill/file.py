@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 
 from ssdcache._enable.notes import Note
 from ssdcache._source.base import ChangedError, Stat, version_of_status
-from ssdcache._source.folders import is_unsettled
+from ssdcache._source.folders import has_changed_since, is_unsettled
 from ssdcache._source.statx import fetch_attributes
 from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
 
@@ -67,6 +67,8 @@ class OpenFile:
         with self._opened() as descriptor:
             before = os.fstat(descriptor)
             if version_of_status(before) != self.version or is_unsettled(before):
+                raise ChangedError
+            if has_changed_since(before, self.opened_at):
                 raise ChangedError
             if 0 <= (age := time.time() - before.st_ctime) < _CLOCK_TICK:
                 time.sleep(_CLOCK_TICK - age)
