@@ -6,7 +6,6 @@ import json
 import logging
 import random
 import signal
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,7 @@ from benchmarks.soak.ledger import ARCHIVES, SOURCE_ERRORS, Pass
 from benchmarks.soak.source import CAP, CLASSES, COUNT, MEMBERS, TOKENS, identify
 from ssdcache._cache import runtime_of
 from ssdcache._fetch.ref import Ref
-from tests.support.processes import CLI
+from tests.support.processes import CLI, spawn
 
 _BATCH = 120  # large enough for DALI's to be copied in two threads
 
@@ -100,7 +99,7 @@ def _script(top, ledger, number):
         with tempfile.NamedTemporaryFile() as log:
             said = Path(log.name).read_text
             this = Pass(ledger, number, lambda: said().count("Cannot reach"))  # noqa: B023
-            with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as script:
+            with spawn(command, stderr=log) as script:
                 for line in script.stdout:
                     for index, found, token, first in json.loads(line):
                         is_right = token == [index % TOKENS, first, True]

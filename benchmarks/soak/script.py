@@ -6,8 +6,7 @@ import pathlib
 import sys
 
 import torch
-
-from benchmarks.soak.source import SIZE, TOKENS, identify
+from source import SIZE, TOKENS, identify  # not by its package, which imports ssdcache
 
 
 class Files:
