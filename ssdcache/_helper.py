@@ -3,12 +3,15 @@
 It serves each run that it is handed in a thread, and exits when the last has ended. Where cores are
 to spare it forks into lanes, each of which hears every message and fetches an equal part of what is
 asked for.
+
+In a job of several nodes, one more process of this program on each node is its node server.
 """
 
 import contextlib
 import dataclasses
 import gc
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -16,11 +19,13 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from ssdcache._base import cluster
 from ssdcache._base.processes import exit_with
+from ssdcache._base.spawn import NODE_SERVER, own_user_at
 from ssdcache._base.tuning import tune_for_fetching
-from ssdcache._prefetch.client import Message, peer
+from ssdcache._prefetch.client import Message
 from ssdcache._prefetch.helper import Helper
 from ssdcache._prefetch.process import Briefing, control_pair
 from ssdcache._run.memory import RunMemory
@@ -43,7 +48,7 @@ def _listen(listener: socket.socket, deliver: Deliver) -> None:
     while listener.fileno() >= 0:
         try:
             with listener.accept()[0] as client:
-                peer(client)
+                own_user_at(client)
                 client.setblocking(True)
                 _in_thread(_relay, Connection(client.detach()), deliver)
         except (OSError, RuntimeError):  # a stranger, or out of descriptors or threads for now
@@ -153,17 +158,38 @@ def _other_lane(control: socket.socket, lane: int, lanes: int) -> NoReturn:
     os._exit(0)
 
 
-def _give_up(failure: Any) -> NoReturn:
+def _fail(error: BaseException | None) -> NoReturn:
     """A run whose thread has failed must not seem served. Its next message starts a new helper."""
-    traceback.print_exception(failure.exc_value)
+    traceback.print_exception(error)
     os._exit(1)
 
 
+def _serve_the_node(descriptor: int) -> NoReturn:
+    from ssdcache._peers.server import NodeServer
+
+    job, settings, since = pickle.load(sys.stdin.buffer)
+    os.environ[cluster.SWITCH] = "0"  # what it fetches comes from the source
+    threading.excepthook = lambda failure: _fail(failure.exc_value)
+    tune_for_fetching()
+    changes = {"mmap": False, "immutable": False, "stall_warning": 0, "stall_timeout": 0}
+    runtime = Runtime.begin(dataclasses.replace(settings, **changes), since)
+    runtime.context.transfers.promise_not_to_fork()
+    runtime.passes.watch_every_run()
+    parts = runtime.context, runtime.reader, runtime.backends
+    sys.excepthook = lambda _, error, __: _fail(error)
+    server = NodeServer(job, *parts, runtime.begin_pass, runtime.notices.warn)
+    server.serve(socket.socket(fileno=descriptor))
+    runtime.close()
+    os._exit(0)  # without waiting for calls that may hang
+
+
 def main() -> None:
+    if sys.argv[1] == NODE_SERVER:
+        _serve_the_node(int(sys.argv[2]))
     descriptor, trainer, lanes = map(int, sys.argv[1:])
     control, others, first = socket.socket(fileno=descriptor), [], os.getpid()
     control.setblocking(True)
-    threading.excepthook = _give_up
+    threading.excepthook = lambda failure: _fail(failure.exc_value)
     tune_for_fetching()
     for lane in range(1, lanes):
         ours, theirs = control_pair()

@@ -6,8 +6,10 @@ import os
 import threading
 import time
 import weakref
+from typing import TYPE_CHECKING
 
 from ssdcache._base import scratch, threads
+from ssdcache._base.cluster import sharing_cluster
 from ssdcache._base.prolog import prolog_check
 from ssdcache._base.settings import Settings
 from ssdcache._fetch.fetcher import FetchContext
@@ -35,6 +37,9 @@ from ssdcache._transfer.source import SourceAsker
 from ssdcache._transfer.throttle import Throttle
 from ssdcache._transfer.transfers import Transfers
 
+if TYPE_CHECKING:
+    from ssdcache._transfer.peers import Peers
+
 
 class Runtime:
     """One process's components in one run. None survives a fork, and none is given the runtime."""
@@ -50,16 +55,25 @@ class Runtime:
         health, staged = SourceHealth(self.backends), Staged(self.store, self.backends)
         self.archives = SourceArchives(self.backends, staged)
         source = SourceAsker(self.backends, health, self.counters, self.archives)
-        transfers = Transfers(source, Pool(Throttle(self.store)), self.backends.posix, health)
+        self.peers = self._peers()
+        pool = Pool(Throttle(self.store))
+        transfers = Transfers(source, pool, self.backends.posix, health, self.peers)
         self.context = FetchContext(self.store, transfers, self.state, self.counters)
         self.reader = Reader(self.context, self.backends, staged, self.notices)
         self.local_files = LocalFiles(self.reader, self.store, self.state, self.counters)
         self.resolver = Resolver(self.reader, self.store, self.state, self.backends)
         self.helper = HelperClient(run, self.state, memory.descriptor, self.notices.warn)
-        self._passes = Passes(
+        self.passes = Passes(
             run.id, memory, self.context, self.reader, self.backends.posix, self.notices
         )
         self.monitor: Monitor | None = None  #: only the trainer has one
+
+    def _peers(self) -> "Peers | None":
+        if not (cluster := sharing_cluster()):
+            return None
+        from ssdcache._transfer.peers import Peers
+
+        return Peers(cluster, self.run.settings, self.state, self.counters, self.notices.warn)
 
     @classmethod
     def begin(cls, settings: Settings, since: int) -> "Runtime":
@@ -80,19 +94,21 @@ class Runtime:
         runtime.monitor = Monitor(store, *watched, state.started)
         if state.freshness().prolog:  # whose checks are older than the run
             runtime.begin_pass()
+        if runtime.peers:  # other nodes may need this one, whether or not it ever needs them
+            runtime.peers.client.connect()
         return runtime
 
     def lister(self, recipe: Recipe) -> Lister:
         on_listed = self.monitor.add_dataset if self.monitor else lambda _: None
         parts = (self.reader, self.resolver, self.store, self.backends)
-        return Lister(recipe, *parts, on_listed, self._passes.check)
+        return Lister(recipe, *parts, on_listed, self.passes.check)
 
     def begin_pass(self, reader: int = 0, epoch: int = 0, is_restart: bool = False) -> None:
         """Check the source again before an epoch. A DALI `reader` names its epoch at each step."""
         if reader:
-            self._passes.check_once(reader, epoch, is_restart)
+            self.passes.check_once(reader, epoch, is_restart)
         else:
-            self._passes.check()
+            self.passes.check()
 
     def stats(self) -> dict[str, float]:
         self.notices.show()
@@ -105,6 +121,8 @@ class Runtime:
         if self.monitor:
             self.state.closed = True
         self.helper.close()
+        if self.peers:
+            self.peers.client.close()
         self.store.close()
         self.backends.close_archives()
         if self.monitor:

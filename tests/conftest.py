@@ -31,6 +31,7 @@ def cache_dir(tmp_path, monkeypatch):
         if name.startswith(("SSDCACHE_", "SLURM_", "OMPI_", "PMI", "AWS_")) and name != SWITCH:
             monkeypatch.delenv(name)
     monkeypatch.setenv("SSDCACHE_PEER_ADDRESS", "127.0.0.1")
+    monkeypatch.setenv("SSDCACHE_PEER_DIR", str(tmp_path / "peers"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))
     yield tmp_path / "cache"

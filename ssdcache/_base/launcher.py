@@ -120,6 +120,16 @@ def ranks_or_alone() -> Ranks:
         return Ranks(0, 1, 0, 1, 0, "none")
 
 
+def node_count() -> int:
+    """Return how many nodes torchrun or MPI has, or 1 if the launcher does not say."""
+    with contextlib.suppress(ValueError):
+        for claim in _claims():
+            if claim.local_size:
+                said = claim.launcher == "torchrun" and _number("GROUP_WORLD_SIZE")
+                return said or -(-claim.size // claim.local_size)
+    return 1
+
+
 def spare_cores() -> int:
     """Return this rank's part of the cores. A launcher may have bound it to just that part."""
     return min(len(os.sched_getaffinity(0)), (os.cpu_count() or 1) // ranks_or_alone().local_size)

@@ -50,10 +50,22 @@ class Mount(NamedTuple):
 _UNKNOWN = Mount("unknown", "", {})
 
 
+class MountPoint(NamedTuple):
+    kind: str
+    source: str  #: as in "server:/export"
+    root: str  #: the folder of its file system at which it begins
+    device: int
+
+    @property
+    def is_local(self) -> bool:
+        is_on_a_disk = self.source.startswith("/dev/") and self.source != "/dev/fuse"
+        return self.kind in _LOCAL or (is_on_a_disk and self.kind not in _SHARED_POSIX)
+
+
 class MountTable(NamedTuple):
     mounts: dict[int, Mount]  #: by st_dev
     has_nfs: bool
-    kinds: dict[str, str]  #: by mount point; a later mount covers an earlier one
+    points: dict[bytes, MountPoint]  #: by path; a later mount covers an earlier one
 
 
 def mount_of(status: os.stat_result) -> Mount:
@@ -75,25 +87,30 @@ def _table_during(second: int) -> MountTable:
 
 def _read_table() -> MountTable:
     mounts: dict[int, Mount] = {}
-    kinds: dict[str, str] = {}
+    points: dict[bytes, MountPoint] = {}
     with open("/proc/self/mountinfo", errors="surrogateescape") as lines:
         for line in lines:
             mine, _, shared = line.rstrip("\n").partition(" - ")
-            _, _, numbers, _, point, own, *_ = mine.split(" ")
+            _, _, numbers, root, escaped, own, *_ = mine.split(" ")
             kind, device, more = shared.split(" ", 2)
-            kinds[re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), point)] = kind
             number = os.makedev(*map(int, numbers.split(":")))
+            point = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
+            points[os.fsencode(point)] = MountPoint(kind, device, root, number)
             options = dict(one.partition("=")[::2] for one in f"{own},{more}".split(","))
             # Of several mounts of one device, a file may be on any.
             mounts[number] = Mount(
                 kind, device, {**mounts.get(number, _UNKNOWN).options, **options}
             )
-    return MountTable(mounts, any(mount.is_nfs for mount in mounts.values()), kinds)
+    return MountTable(mounts, any(mount.is_nfs for mount in mounts.values()), points)
+
+
+def _kinds() -> dict[str, str]:
+    return {os.fsdecode(point): mount.kind for point, mount in _read_table().points.items()}
 
 
 def file_system(path: str) -> str:
     """Return the type of the file system that holds, or would hold, a path."""
-    kinds, real = _read_table().kinds, PurePath(os.path.realpath(path))
+    kinds, real = _kinds(), PurePath(os.path.realpath(path))
     return next((kinds[str(one)] for one in (real, *real.parents) if str(one) in kinds), "unknown")
 
 
@@ -102,7 +119,7 @@ def remote_mount(folder: str) -> str:
 
     Links are followed as long as they lie on local disks.
     """
-    kinds = _read_table().kinds
+    kinds = _kinds()
     for _ in range(_MOST_LINKS):
         path = PurePath(os.path.normpath(folder))
         steps = [str(step) for step in (*reversed(path.parents), path)]

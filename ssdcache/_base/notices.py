@@ -11,6 +11,7 @@ class Notice(IntEnum):
     UNREACHABLE = 3
     SHARED_MEMORY = 4
     HELPER = 5
+    PEERS = 6
 
 
 Warn = Callable[[Notice, str], None]

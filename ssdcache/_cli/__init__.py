@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from ssdcache._base import parse
+from ssdcache._base import cluster, parse
 from ssdcache._cli.output import FAILED, INVALID, printable
 
 
@@ -53,6 +53,7 @@ def main() -> None:
 
         logging.basicConfig(format="ssdcache: %(message)s")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # else they spin as NumPy is imported
+        os.environ[cluster.SWITCH] = "0"  # on each node, a command sees to that node's cache alone
 
 
 @main.command(context_settings={"allow_interspersed_args": False})

@@ -11,9 +11,10 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ssdcache import _native
+from ssdcache._base.cluster import PLAN_VARIABLE
 from ssdcache._enable import dali, files, loaders, patches, state
 from ssdcache._enable.board import Place
-from ssdcache._enable.job import VARIABLE, Job, JobPlan
+from ssdcache._enable.job import Job, JobPlan
 
 if TYPE_CHECKING:
     from ssdcache._base.location import AnyPath
@@ -40,13 +41,13 @@ def enable(
     assert state.current
     enabled.export(os.environ, state.current.plan.environment())
     # A fork server may be older than those variables, but this is pickled into each new process.
-    enabled.export(vars(process)["_config"], {VARIABLE: _Inherited(state.current.plan)})
+    enabled.export(vars(process)["_config"], {PLAN_VARIABLE: _Inherited(state.current.plan)})
     return enabled
 
 
 def start_from_environment() -> None:
     is_ours = any(word.startswith("ssdcache._") for word in sys.orig_argv[1:3])  # the helper
-    if (text := os.environ.get(VARIABLE)) and not is_ours:
+    if (text := os.environ.get(PLAN_VARIABLE)) and not is_ours:
         _start(text)
 
 
@@ -56,7 +57,7 @@ def _start(text: str) -> None:
         state.current = None
         Enabled(plan, None)
         assert state.current
-        os.environ[VARIABLE] = state.current.plan.text()
+        os.environ[PLAN_VARIABLE] = state.current.plan.text()
 
 
 class _Inherited:

@@ -27,15 +27,11 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from ssdcache._base.cluster import PLAN_VARIABLE, node_name
 from ssdcache._enable.shared import digest
 
-VARIABLE = "SSDCACHE_JOB"
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 _JOINED_WITHIN = 60.0  # seconds from the making of a folder to its first member
-
-
-def node_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
 
 
 class JobPlan(NamedTuple):
@@ -71,7 +67,7 @@ class JobPlan(NamedTuple):
         """Return the variables that make a new Python take part."""
         rest = os.environ.get("PYTHONPATH")
         path = [_BOOT, *(entry for entry in rest.split(":") if entry != _BOOT)] if rest else [_BOOT]
-        return {VARIABLE: self.text(), "PYTHONPATH": ":".join(path)}
+        return {PLAN_VARIABLE: self.text(), "PYTHONPATH": ":".join(path)}
 
 
 def _root(given: Any) -> str:

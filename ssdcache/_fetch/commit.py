@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from ssdcache._base.location import holds_secret
 from ssdcache._fetch.request import Goal, Kind, PartRequest, Request
-from ssdcache._run.counters import REPLACED, Counters
+from ssdcache._run.counters import BYTES_FROM_PEERS, PEER_HITS, REPLACED, Counters
 from ssdcache._store import layout, upgrade
 from ssdcache._store.appender import Address
 from ssdcache._store.entry import (
@@ -104,6 +104,11 @@ class Committer:
             for request, reply in zip(requests, replies)
             if not reply.error and request.kind in _COUNTED
         ]
+        if from_peers := [reply for reply in counted if reply.is_from_peer]:
+            counted = [reply for reply in counted if not reply.is_from_peer]
+            sizes = [reply.size for reply in from_peers if reply.data is not None]
+            self._counters.row[PEER_HITS] += len(sizes)
+            self._counters.row[BYTES_FROM_PEERS] += sum(sizes)
         if counted:
             sizes = [reply.size for reply in counted if reply.data is not None]
             latencies = [reply.seconds for reply in counted]

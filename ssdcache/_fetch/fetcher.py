@@ -64,7 +64,7 @@ class Fetcher(ABC):
         self._store, self._transfers, self._state, self._counters = context
         self._memory, self._is_ahead = memory, overflow is not None
         self._committer = Committer(self._store, self._counters, overflow)
-        self._channel = Channel(self._transfers)
+        self._channel = Channel(self._transfers, self._is_ahead)
         self.todo: deque[Request] = deque()
         self.asked: dict[int, Request] = {}  #: by ticket
         self._awaited: deque[Request] = deque()  # claimed by others
@@ -93,8 +93,7 @@ class Fetcher(ABC):
                 entries = self._committer.index(answered, replies, entries)
                 claimed = self._claim(wanted)
             store.kept.indexed()
-        for ticket, request in zip(self._channel.send([one.ask() for one in claimed]), claimed):
-            request.ticket, self.asked[ticket] = ticket, request
+        self._send(claimed)
         for request, reply, entry in zip(answered, replies, entries):
             self._conclude(request, reply, entry)
         finished, self._finished = self._finished, []
@@ -237,6 +236,13 @@ class Fetcher(ABC):
             request.known, request.slot = known, slot
             claimed.append(request)
         return claimed
+
+    def _send(self, requests: list[Request]) -> None:
+        may_share = requests if self._channel.has_peers else ()
+        private = {at for at, request in enumerate(may_share) if request.is_private}
+        tickets = self._channel.send([request.ask() for request in requests], private)
+        for ticket, request in zip(tickets, requests):
+            request.ticket, self.asked[ticket] = ticket, request
 
     def _conclude(self, request: Request, reply: Reply, entry: Entry) -> None:
         if reply.error:

@@ -78,9 +78,11 @@ class Parts:
         if file.entry.is_standalone and file.goal is not Goal.READ:  # an open file's may be short
             room = self._store.extend(file.entry, file.name, length)
         parts = [
-            PartRequest(file, start, min(start + PART_SIZE, length), is_awaited=True)
+            PartRequest(file, start, min(start + PART_SIZE, length), is_exact=True)
             for start in range(0, min(room, length), PART_SIZE)
         ]
+        for part in parts:
+            part.file = file
         data = np.empty(length, np.uint8) if file.goal is Goal.READ else None
         self._files[file] = _Progress(
             set(parts), data, MemberCrc.of(file, self._store), room >= length

@@ -85,6 +85,12 @@ class Request:
             return None
         return _new(Copy, (known.version, known.checked, known.length, known.checksum))
 
+    @property
+    def is_private(self) -> bool:
+        """No other node may answer it: it may hold credentials, or needs the source's word now."""
+        is_pinned = self.ref.is_whole and self.ref.size > 0
+        return self.screened or self.since > 0 or is_pinned or self.outdated.is_stored
+
     def ask(self) -> Ask:
         ref, largest, copy = self.ref, self.whole_up_to, self.copy
         if ref.member:
@@ -148,18 +154,20 @@ class PartRequest(Request):
     kind = Kind.PART
     pieces: Sequence[Piece] = ()  #: what the store has of it already
 
-    def __init__(self, of: Request, start: int, stop: int, is_awaited: bool = False) -> None:
-        """The request `of` the file has its outcome, or `is_awaited` until all its parts have."""
+    #: The request for the whole file, if that finishes only when all its parts have.
+    file: Request | None = None
+
+    def __init__(self, of: Request, start: int, stop: int, is_exact: bool = False) -> None:
+        """`of` has found the file's version. Unless it `is_exact`, a chmod does not change that."""
         ref, blocks = of.ref, Blocks(of.key, of.name, of.entry)
         size = of.entry.length if ref.is_whole else ref.size
         span = Ref(ref.location, ref.offset + start, stop - start, of.entry.version, size)
         super().__init__(span, blocks.key_at(start, blocks.size_at(start, stop)))
         self.blocks, self.start, self.stop, self.screened = blocks, start, stop, of.screened
-        self.file = of if is_awaited else None
         self._purpose = Purpose.ONE_READ
         if ref.member:
             self._purpose = Purpose.MEMBER
-        elif is_awaited:
+        elif is_exact:
             self._purpose = Purpose.WHOLE_FILE
         elif stop - start < PART_SIZE and size > LARGEST_PACKED:
             self._purpose = Purpose.MANY_READS

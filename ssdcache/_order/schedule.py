@@ -24,6 +24,8 @@ _PARTNER = "shuffle that it is in step with (a hash of its names)"
 #: The parts of an identity that say who has which samples. They may change between epochs.
 FIXED_LAYOUT = (_SHARDS, _PARTNER)
 
+_placements_used: set[str] = set()
+
 
 class _Loan(NamedTuple):
     own: Homes | None  #: the homes that a schedule has alone
@@ -144,6 +146,11 @@ class UnpairedSchedule(Schedule):
 # What the rest of the package may ask of a schedule. As functions, they stay out of its interface.
 
 
+def has_dealt_by_home() -> bool:
+    """Tell whether this process has drawn on a "nearby" or "fixed" order of several shards."""
+    return bool(_placements_used - {"none"})
+
+
 def sample_count(schedule: Schedule) -> int:
     return schedule.__ssdcache__.size
 
@@ -155,6 +162,8 @@ def require_size(schedule: Schedule, count: int) -> None:
 
 def unpadded_batch(schedule: Schedule, epoch: int, step: int, shard: int) -> Indices:
     """Return any shard's samples for a step, without padding."""
+    if schedule.num_shards > 1:
+        _placements_used.add(schedule.placement)
     if schedule.placement == "fixed":
         return _from_own_block(schedule, epoch, step, shard)
     (count, homes, _), shards = schedule.__ssdcache__, schedule.num_shards

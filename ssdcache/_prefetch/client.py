@@ -11,7 +11,6 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import subprocess
 import threading
 import time
@@ -22,7 +21,8 @@ from typing import Any
 from ssdcache._base.launcher import ranks_or_alone, spare_cores
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.processes import JOB_SIGNALS, is_alive
-from ssdcache._prefetch.process import Briefing, hand_over, starting
+from ssdcache._base.spawn import own_user_at, starting
+from ssdcache._prefetch.process import Briefing, hand_over
 from ssdcache._run.state import Run, RunState
 
 _MOST_UNSENT = 65536
@@ -34,15 +34,6 @@ _TIME_TO_END = 2.0  # before the helper of a run that has ended is killed
 
 # A pickled Samples or Plan, or b""; then an Announcement, a Progress or a step of the plan.
 Message = tuple[bytes, Any]
-
-
-def peer(connection: socket.socket) -> int:
-    """Return the pid at a socket's other end. Messages are pickles, so it must be our user's."""
-    facts = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    pid, uid, _ = struct.unpack("3i", facts)
-    if uid != os.geteuid():
-        raise PermissionError(f"the helper's socket is in use by uid {uid}")
-    return int(pid)
 
 
 class HelperClient:
@@ -63,6 +54,7 @@ class HelperClient:
 
     def send(self, message: Message) -> None:
         """Return at once, even if the helper is starting or stuck."""
+        self._state.reads_by_home()  # which tells the helper, if this process knows
         self._unsent.append(message)
         self._ready.set()
         if self._sender is None:
@@ -129,7 +121,7 @@ class HelperClient:
             if client.connect_ex(self._address):
                 self._start_helper()
                 client.connect(self._address)
-            peer(client)
+            own_user_at(client)  # since messages are pickles
             client.setblocking(True)
             return Connection(client.detach())
 

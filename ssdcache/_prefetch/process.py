@@ -9,18 +9,14 @@ import os
 import pickle
 import socket
 import subprocess
-import sys
-import sysconfig
-import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ssdcache._base.processes import is_working
+from ssdcache._base.spawn import helper_environment, start_helper
 from ssdcache._run.state import Run
 
 _LONGEST_BRIEFING = 1 << 20
-# The C extension needs it, and none of the user's threads run in the helper.
-_WITH_THE_GIL = ["-X", "gil=1"] if sysconfig.get_config_var("Py_GIL_DISABLED") else []
 
 
 class Briefing(NamedTuple):
@@ -61,21 +57,16 @@ class _Child(NamedTuple):
 
 _child: _Child | None = None
 
-#: Hold it to call `hand_over`. A child forked meanwhile would keep its sockets alive.
-starting = threading.Lock()
-os.register_at_fork(
-    before=starting.acquire, after_in_parent=starting.release, after_in_child=starting.release
-)
-
 
 def hand_over(
     briefing: Briefing, listener: socket.socket, memory: int, lanes: int
 ) -> "subprocess.Popen[bytes]":
-    """Give a run to this process's helper, or to a new one if that cannot take it."""
+    """Give a run to this process's helper, or to a new one if that cannot take it.
+
+    Hold `spawn.starting` meanwhile.
+    """
     global _child
-    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    environment = {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
-    start = _Start(os.getpid(), briefing.run.trainer, lanes, environment)
+    start = _Start(os.getpid(), briefing.run.trainer, lanes, helper_environment())
     if _child and _child.start == start and is_working(_child.process.pid):
         with contextlib.suppress(OSError):  # its last run has just ended
             briefing.send(_child.control, listener.fileno(), memory)
@@ -91,13 +82,5 @@ def _started(start: _Start) -> _Child:
     ours, theirs = control_pair()
     ours.setblocking(False)
     with theirs:
-        arguments = map(str, (theirs.fileno(), start.trainer, start.lanes))
-        process = subprocess.Popen(
-            [sys.executable, *_WITH_THE_GIL, "-m", "ssdcache._helper", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            cwd="/",
-            env=start.environment,
-        )
+        process = start_helper((theirs.fileno(), start.trainer, start.lanes), theirs.fileno())
     return _Child(start, process, ours)

@@ -39,10 +39,15 @@ class Passes:
         self._epochs: dict[int, int] = {}  # by reader: the last that is known to be checked
         self._mutex = threading.Lock()
 
+    def watch_every_run(self) -> None:
+        """For a process that gives out whatever any run on this node has checked."""
+        self._watched.scope.is_for_every_run = True
+
     def check(self) -> None:
         """Return when what has changed by now will be read anew, as far as a check can tell."""
         if self._store.settings.immutable:
             return
+        self._state.pass_began = time.time_ns()
         with self._mutex, profiled("wait for the source"), self._reader.timed(Tally()):
             self._posix.begin_check()
             Check(self._watched, self._reader, self._state, self._counters, self._ask).run()

@@ -36,6 +36,7 @@ class Scope:
         self.pinned: set[int] = set()  #: by the job
         self.packs: dict[int, str] = {}  #: all that there are, each with the file of its contents
         self.sealed: set[int] = set()  #: those whose names are final
+        self.is_for_every_run = False  #: this run gives out whatever any other has checked
         self._shared_from: float | None = None  # when the first of the other jobs began
         self._foreign: dict[int, object] = {}  # by pack: under what terms it was found to be so
 
@@ -50,6 +51,8 @@ class Scope:
         has_lost_its_roots = self._state.listed == self._state.since and not self.roots
         if self._run not in self.pinned or has_lost_its_roots:  # the cache was damaged or wiped
             self.pinned, self.roots = set(self.packs), _EVERYWHERE
+        if self.is_for_every_run:
+            self.pinned, self.roots = self.pinned | runs.needed()[0], _EVERYWHERE
         for rank in self._meet_other_runs():
             self.pinned |= runs.pins(rank)
 

@@ -58,7 +58,7 @@ class Watched:
 
     def __init__(self, reader: Reader, store: Store, state: RunState, run: int) -> None:
         self._reader, self._store, self._state = reader, store, state
-        self._scope = Scope(store, state, run)
+        self.scope = Scope(store, state, run)
         #: `at` is the place in the pack's names. The source had `version` at the time `as_of`.
         self.copies = np.zeros(0, _COPY)
         self.folders: dict[bytes, int] = {}  #: with their numbers, which count from 0
@@ -75,7 +75,7 @@ class Watched:
             self._since = self._state.since
             self.copies["trust"] = Trust.NOT_YET
         self._store.refresh(now=True)
-        (scope := self._scope).update()
+        (scope := self.scope).update()
         self._ahead, self.has_lost_names = self._state.names_ahead(), False
         ahead = self._parse(_AHEAD, self._ahead, 0)
         found = [ahead[np.unique(ahead["key"], return_index=True)[1]]]
@@ -113,7 +113,7 @@ class Watched:
                 self._sealed.discard(pack)
 
     def _read(self, packs: Iterable[int]) -> Iterator[NDArray[np.void]]:
-        scope = self._scope
+        scope = self.scope
         for pack in packs:
             start = self._parsed.get(pack, 0)
             yield self._parse(pack, read_names(self._store.folder, pack, start), start)

@@ -12,9 +12,11 @@ from ssdcache._run.memory import RunMemory, offset_of
 COUNTERS = (
     *("hits", "misses", "bytes_read", "fetches", "bytes_fetched", "checks"),
     *("retries", "repairs", "unchecked", "replaced", "source_wait", "ssd_wait"),
+    *("peer_hits", "bytes_from_peers"),
 )
 (HITS, MISSES, BYTES_READ, FETCHES, BYTES_FETCHED, CHECKS) = range(6)
 (RETRIES, REPAIRS, UNCHECKED, REPLACED, SOURCE_WAIT, SSD_WAIT) = range(6, 12)
+PEER_HITS, BYTES_FROM_PEERS = range(12, 14)
 BYTES_MISSED = len(COUNTERS)  #: of those read, the ones that the source sent for that read
 _HISTOGRAM = BYTES_MISSED + 1
 _BINS, _BINS_PER_DOUBLING, _FASTEST = 100, 4, 1e-5  # a latency histogram follows the counters

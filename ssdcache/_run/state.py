@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ssdcache._base.prolog import PrologCheck
 from ssdcache._base.settings import Settings
+from ssdcache._order.schedule import has_dealt_by_home
 from ssdcache._run.memory import RunMemory
 from ssdcache._store.entry import Entry
 
@@ -71,6 +72,8 @@ class RunState:
     listed = _Word(6)  #: the `since` under which a listing last gave the versions of files
     changed = _Word(7)  #: when a pass's check last found a change
     _named = _Word(8)  # how many bytes of names have gone through the ring
+    pass_began = _Word(9)  #: when the latest did
+    _by_home = _Word(10)
 
     def __init__(self, memory: RunMemory, prolog: PrologCheck | None = None) -> None:
         self.words, self._prolog = memory.regions["state"].cast("q"), prolog
@@ -82,6 +85,12 @@ class RunState:
         return Freshness(
             since, time.time_ns() + _CLOCK_SLACK, None if was_refreshed else self._prolog
         )
+
+    def reads_by_home(self) -> bool:
+        """Tell whether any process of the run follows an order that keeps samples on one node."""
+        if has_dealt_by_home():
+            self._by_home = True
+        return bool(self._by_home)
 
     def name_ahead(self, records: bytes) -> None:
         """Remember the latest names of files in overflow packs, which have no list of their own."""

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import psutil
 
+from ssdcache._base.hostlist import expand
 from ssdcache._base.prolog import note_path
 from ssdcache._base.site import CAP_FILE, LINK
 from ssdcache._site import users
 from ssdcache._site.conf import setting
 from ssdcache._slurm import comment
-from ssdcache._slurm.hostlist import expand
 
 _ENTRY = ("-I", "-m", "ssdcache._slurm")
 

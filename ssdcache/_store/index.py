@@ -58,7 +58,7 @@ _CRC = Entry._fields.index("crc")
 _BUCKET_LOCKS = 1 << 32  # where they start in the lock file
 _HASH = struct.Struct(">I").unpack_from
 _new = tuple.__new__
-_FIELDS = row_dtype(hash=(">u4", 0))
+_FIELDS = row_dtype(hash=(">u4", 0), key=("V16", 0))
 
 _Pread = Callable[[int, int, int], bytes]
 
@@ -238,6 +238,12 @@ class Index:
             for row in rows[is_in | (fields["claimed"] != 0)].tolist():
                 if (entry := Entry(*ROW.unpack(row))).crc == crc32(row[:CHECKED_SIZE]):
                     yield row[:16], entry
+
+    def pieces(self) -> Iterator[tuple[NDArray[np.void], Rows]]:
+        """Yield all the rows a piece at a time, unchecked: their keys, and their other fields."""
+        self.refresh()
+        for rows in self._scan(self._table):
+            yield (fields := rows.view(_FIELDS))["key"], fields
 
     def live_bytes(self) -> dict[int, int]:
         """Return, for each pack, the size of the rows that point into it."""

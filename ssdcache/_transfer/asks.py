@@ -115,6 +115,7 @@ class Reply(NamedTuple):
     checksum: int = 0
     data: bytes | None = None  #: or a view. None if the copy will do, or the file is too large
     is_outdated: bool = False  #: the source no longer has the version of the ask's copy
+    is_from_peer: bool = False
 
 
 @dataclass(slots=True)

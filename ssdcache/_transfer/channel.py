@@ -1,15 +1,22 @@
 """How one fetcher's asks reach the threads that answer them, and its replies come back."""
 
+import contextlib
+import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
 from ssdcache._transfer.archives import neighbours
-from ssdcache._transfer.asks import Ask, Attempt, Reply
+from ssdcache._transfer.asks import Ask, Attempt, RangeAsk, Reply
 from ssdcache._transfer.crew import CrewLine
 from ssdcache._transfer.transfers import Transfers
 
+if TYPE_CHECKING:
+    from ssdcache._transfer.peers import PeerLine
+
 _MOST_STRAGGLERS = 16  # if more are late, the source is slow, and repeating them would not help
+_AT_PEERS = 512  # open asks, enough for the threads of the owners
 _FEWEST_THREADS = 4  # what to queue for, before the throttle has granted any
 # Dealing with a batch of replies costs as much as several more of them, so with many asks open
 # they are let pile up. Some rounds are queued for each thread, so that it stays busy meanwhile.
@@ -21,10 +28,13 @@ _POLL, _POLL_IF_STARVED = 0.02, 0.002  # the second, while we wait for other pro
 class Channel:
     """Driven by one thread. Each ask gets a ticket, and one reply unless it is cancelled."""
 
-    def __init__(self, transfers: Transfers) -> None:
+    def __init__(self, transfers: Transfers, is_ahead: bool) -> None:
         self._transfers, self._pool, self._source = transfers, transfers.pool, transfers.source
         crew = self._pool.crew
         self._crew = CrewLine(crew, transfers.posix) if crew else None
+        wake = functools.partial(self._deliver, [])
+        self._peers = transfers.peers.line(is_ahead, wake) if transfers.peers else None
+        self.has_peers = self._peers is not None
         self._open: dict[int, Ask] = {}
         self._attempts: dict[int, Attempt] = {}  # of an ask in C, only once a review has seen it
         self._replies: SimpleQueue[list[Reply]] = SimpleQueue()
@@ -33,14 +43,21 @@ class Channel:
     def capacity(self) -> int:
         """Return how many open asks keep the threads busy."""
         rounds = _ROUNDS_IN_C if self._is_mostly_in_c() else _ROUNDS
-        return rounds * max(self._pool.width, _FEWEST_THREADS)
+        return rounds * max(self._pool.width, _FEWEST_THREADS) + _AT_PEERS * self.has_peers
 
-    def send(self, asks: Sequence[Ask]) -> range:
-        """Start on some asks, and return their tickets. Call it often, if only with none."""
+    def send(self, asks: Sequence[Ask], private: Collection[int] = ()) -> range:
+        """Start on some asks, and return their tickets. Call it often, if only with none.
+
+        Those at the `private` places are for the source alone.
+        """
         tickets = range(self.sent, self.sent + len(asks))
         if asks:
             self.sent, numbered = tickets.stop, list(zip(tickets, asks))
             self._open.update(numbered)
+            if self._peers:
+                shared = [one for at, one in enumerate(numbered) if at not in private]
+                left = self._peers.send(shared, self._transfers.typical_size)
+                numbered = left + [numbered[at] for at in private]
             self._send_to_source(numbered)
         self._pool.adjust()
         return tickets
@@ -57,14 +74,16 @@ class Channel:
                 crew.gather((count + elsewhere) // _ROUNDS_IN_C, longest)
             else:
                 time.sleep(_GATHER_FOR)
-        timeout = wait * (_POLL_IF_STARVED if elsewhere or count > self._pool.width else _POLL)
+        at_source = count - (len(self._peers.open) if self._peers else 0)
+        timeout = wait * (_POLL_IF_STARVED if elsewhere or at_source > self._pool.width else _POLL)
         replies = self._take_from_c(crew, timeout) if crew else []
         timeout *= not crew
-        try:
+        with contextlib.suppress(Empty):
+            replies += self._replies.get(bool(timeout), timeout)
             while True:
-                replies += self._replies.get(bool(timeout) and not replies, timeout)
-        except Empty:
-            return self._close_asks(replies, count) if replies else replies
+                replies += self._replies.get_nowait()
+        replies = self._close_asks(replies, count) if replies else replies
+        return self._with_those_of_peers(self._peers, replies) if self._peers else replies
 
     def review(self, slow_after: float) -> list[int]:
         """Repeat what seems to hang. Call it a few times a second.
@@ -76,6 +95,8 @@ class Channel:
             if ticket in self._open and not (attempt := self._attempt(ticket)).is_repeated:
                 attempt.began, attempt.size = began, size
         now, crowd, held_up, is_slow = time.monotonic(), len(self._open), [], False
+        if self._peers:  # The node server has its own limits, after which the source is asked.
+            is_slow = self._peers.review() > slow_after
         for ticket, attempt in self._attempts.items():
             attempt.crowd, ask = max(attempt.crowd, crowd), self._open[ticket]
             taken = now - attempt.began if attempt.began else 0
@@ -115,7 +136,22 @@ class Channel:
         self._transfers.rest()
 
     def _is_mostly_in_c(self) -> bool:
-        return len(self._open) > 2 * len(self._attempts) and self._crew is not None
+        elsewhere = len(self._attempts) + (len(self._peers.open) if self._peers else 0)
+        return len(self._open) > 2 * elsewhere and self._crew is not None
+
+    def _with_those_of_peers(self, peers: "PeerLine", from_source: list[Reply]) -> list[Reply]:
+        peers.note_source(from_source)
+        replies, left = peers.take(self._open)
+        if left:
+            self._send_to_source(left)
+        asks = [self._open.pop(reply.ticket) for reply in replies]
+        sizes = [
+            0 if reply.data is None else reply.size
+            for ask, reply in zip(asks, replies)
+            if type(ask) is not RangeAsk
+        ]
+        self._transfers.learn_sizes(sizes)
+        return from_source + replies
 
     def _attempt(self, ticket: int) -> Attempt:
         return self._attempts.get(ticket) or self._attempts.setdefault(ticket, Attempt(ticket))

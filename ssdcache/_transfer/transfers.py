@@ -1,6 +1,7 @@
 """What one process's channels share: its threads, and what it has learned from their replies."""
 
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 from ssdcache._source.posix import Posix
 from ssdcache._transfer import patience
@@ -10,6 +11,9 @@ from ssdcache._transfer.limit import Sample
 from ssdcache._transfer.pool import Pool
 from ssdcache._transfer.source import SourceAsker
 
+if TYPE_CHECKING:  # a job on one node never imports it
+    from ssdcache._transfer.peers import Peers
+
 _LATENCY_MEMORY, _SIZE_MEMORY = 8, 16  # replies, over which each mean moves
 _FIRST_SIZE = 4 << 20  # cautious, until some replies are in
 _SMALLEST_SIZE = 1024  # an ask itself takes memory
@@ -17,7 +21,15 @@ _ONE_TRIP = 128 << 10  # a longer reply's latency is taken for each this many by
 
 
 class Transfers:
-    def __init__(self, source: SourceAsker, pool: Pool, posix: Posix, health: SourceHealth) -> None:
+    def __init__(
+        self,
+        source: SourceAsker,
+        pool: Pool,
+        posix: Posix,
+        health: SourceHealth,
+        peers: "Peers | None",
+    ) -> None:
+        self.peers = peers
         self.source, self.pool, self.posix, self.health = source, pool, posix, health
         self.link, self.typical_size = patience.Link(), _FIRST_SIZE
         self._latency, self._is_sized = 0.0, False
@@ -53,6 +65,9 @@ class Transfers:
         self.link.learn(transfers)
         self.pool.learn(samples)
         self._latency = _moved(self._latency, latencies, _LATENCY_MEMORY)
+        self.learn_sizes(sizes)
+
+    def learn_sizes(self, sizes: Sequence[int]) -> None:
         size = int(_moved(self.typical_size, sizes, _SIZE_MEMORY if self._is_sized else 1))
         self.typical_size = max(size, _SMALLEST_SIZE)
         self._is_sized |= bool(sizes)

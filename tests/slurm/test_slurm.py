@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from ssdcache import Cache
+from ssdcache._base.hostlist import expand
 from ssdcache._base.prolog import leave_note, note_path, prolog_check
 from ssdcache._slurm import comment
-from ssdcache._slurm.hostlist import expand
 from tests.support.files import numbered, write
 from tests.support.processes import small_disk, wait_until
 from tests.support.root import need_root

@@ -87,7 +87,7 @@ def started_here():
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            ours = process.environ().get("SSDCACHE_DIR") == os.environ["SSDCACHE_DIR"]
+            ours = process.environ().get("SSDCACHE_DIR", "").startswith(os.environ["SSDCACHE_DIR"])
             ours &= not process.name().startswith("slowfs")
             if ours and process.pid != os.getpid() and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)

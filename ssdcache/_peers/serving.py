@@ -1,0 +1,213 @@
+"""Answering wants from this node's cache. As their owner, it fetches and keeps what it lacks."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
+
+from ssdcache._base.notices import Warn
+from ssdcache._fetch.demand import DemandFetcher
+from ssdcache._fetch.fetcher import FetchContext
+from ssdcache._fetch.ref import Ref, member_ref
+from ssdcache._fetch.request import Goal, PartRequest, Request
+from ssdcache._peers.calls import MOST_BYTES_IN_A_RESPONSE, Fetch, Fetched
+from ssdcache._peers.origins import Origins
+from ssdcache._read.reader import Reader
+from ssdcache._source.base import Stat
+from ssdcache._store.blocks import PAGE, Blocks, Piece, gaps
+from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, Entry
+from ssdcache._transfer.wire import Answer, Outcome, Terms, Want
+
+LACKING = Answer(Outcome.LACKING)
+LONGEST_RANGE = PART_SIZE
+_AGAIN = Answer(Outcome.AGAIN)
+_LOOKS_AT_ONCE = 32
+
+_Conclusion = Callable[[], Answer]
+
+
+class _ServingFetcher(DemandFetcher):
+    """This node's own readers must not notice it, and no peer gets a copy unchecked."""
+
+    def _note_late(self, count: int) -> None:
+        pass
+
+    def _load(self, request: Request, entry: Entry, slot: int) -> bool:
+        return super()._load(request, entry._replace(unread=0), slot)
+
+    def _serve_unchecked(self, request: Request, entry: Entry, cause: str | None = None) -> bool:
+        return False
+
+
+class Serving:
+    """Any thread may call it."""
+
+    def __init__(
+        self,
+        context: FetchContext,
+        reader: Reader,
+        origins: Origins,
+        check_a_pass: Callable[[], None],
+        may_serve: Callable[[bytes], bool],
+        warn: Warn,
+    ) -> None:
+        self._context, self._reader, self._origins = context, reader, origins
+        self._store, self._check_a_pass = context.store, check_a_pass
+        self._may_serve, self._warn = may_serve, warn
+        self._checking, self._checked_at = threading.Lock(), 0
+        self._looks = ThreadPoolExecutor(_LOOKS_AT_ONCE)
+
+    def respond(self, call: Fetch) -> Fetched:
+        now, ages = time.time_ns(), call.ages
+        terms = Terms(*(age and max(1, now - age) for age in (ages.since, ages.pass_began)))
+        allowed = [
+            item
+            for item in call.items
+            if _is_well_formed(item.want)
+            and self._may_serve(item.want.location)
+            and self._origins.is_same(item.want.location, item.origin, call.machine)
+        ]
+        waited = self._context.counters.this_thread.waited
+        wants = [item.want for item in allowed]
+        found = self.answer(wants, [item.is_yours for item in allowed], terms)
+        waited = self._context.counters.this_thread.waited - waited
+        by_item = dict(zip(map(id, allowed), self._without_links(wants, found)))
+        return Fetched([by_item.get(id(item), LACKING) for item in call.items], waited / 1e9)
+
+    def answer(self, wants: Sequence[Want], are_ours: Sequence[bool], terms: Terms) -> list[Answer]:
+        if not all(want.version for want in wants):
+            self._check_since(terms.pass_began)
+        self._store.refresh(now=self._store.index.is_outdated())
+        requests: list[Request] = []
+        conclusions = [
+            self._range(want, is_ours, requests)
+            if want.length
+            else self._whole(want, is_ours, terms, requests)
+            for want, is_ours in zip(wants, are_ours)
+        ]
+        if requests:
+            fetcher = _ServingFetcher(self._context, self._warn, MOST_BYTES_IN_A_RESPONSE)
+            deque(fetcher.run(requests), 0)
+        answers, room = [], MOST_BYTES_IN_A_RESPONSE
+        for answer in (conclude() for conclude in conclusions):
+            size = 0 if answer.data is None else answer.size
+            fits, room = size <= room, room - size * (size <= room)
+            answers.append(answer if fits else _AGAIN)
+        return answers
+
+    def is_claimed_by(self, pid: int, want: Want) -> bool:
+        """Tell whether a process has a claim on a range, for which `answer` would wait."""
+        parts = self._parts(want, [])
+        return any(self._store.index.get(part.key).claimant == pid for part in parts)
+
+    def _check_since(self, began: int) -> None:
+        """Our copies must have had the check that the asker's own have had."""
+        if self._checked_at < began:
+            with self._checking:
+                if self._checked_at < began:
+                    now = time.time_ns()
+                    self._check_a_pass()
+                    self._checked_at = now
+
+    def _whole(self, want: Want, is_ours: bool, terms: Terms, todo: list[Request]) -> _Conclusion:
+        ref = Ref(want.location, version=want.version, size=want.size)
+        if want.member:
+            archive = want.location, Stat(want.size, want.version)
+            ref = member_ref(archive, want.path, want.member)
+        request = self._reader.request(ref, Goal.OPEN)
+        entry = self._store.index.get(request.key)
+        if not entry.is_kept and (data := self._reader.staged.member(ref)) is not None:
+            return lambda: _found(data, want.version)
+        if not (is_ours or entry.is_kept):
+            return lambda: LACKING
+        request.whole_up_to = min(want.largest, LARGEST_PACKED)
+        if entry.is_standalone and entry.length <= request.whole_up_to:
+            request.goal = Goal.READ
+        if not want.version:  # Only the run that prefetched into an overflow pack watches that.
+            request.since = max(terms.since, terms.pass_began * (entry.kind == OVERFLOWED))
+        todo.append(request)
+        return lambda: _outcome_of(request)
+
+    def _range(self, want: Want, is_ours: bool, todo: list[Request]) -> _Conclusion:
+        start, stop = want.start, want.start + want.length
+        whole = self._reader.staged.read(want.location, want.version, start, want.length)
+        if whole is not None:
+            return lambda: _found(whole, want.version)
+        file = self._file(want)
+        pieces = list(Blocks(file.key, file.name, file.entry).find(self._store, start, stop))
+        if (parts := self._parts(want, pieces)) and not is_ours:
+            return lambda: LACKING
+        todo += parts
+
+        def conclude() -> Answer:
+            pieces.extend(Piece(one.start, one.data) for one in parts if one.data is not None)
+            pieces.sort(key=lambda piece: piece.start)
+            views, at = [], start
+            for piece in pieces:
+                if piece.start <= at < min(piece.stop, stop):
+                    views.append(_view(piece.data)[at - piece.start : stop - piece.start])
+                    at += len(views[-1])
+            data = views[0] if len(views) == 1 else b"".join(views)
+            return _found(data, want.version) if at == stop else LACKING
+
+        return conclude
+
+    def _file(self, want: Want) -> Request:
+        """Return a request as if it had opened a range's file, whose blocks then go into packs."""
+        file = self._reader.request(Ref(want.location))
+        file.entry = Entry(length=want.size, version=want.version)
+        return file
+
+    def _parts(self, want: Want, pieces: list[Piece]) -> list[PartRequest]:
+        file, stop = self._file(want), want.start + want.length
+        pages = want.start - want.start % PAGE, min(stop + -stop % PAGE, want.size)
+        return [PartRequest(file, *gap, is_exact=True) for gap in gaps(pieces, *pages)]
+
+    def _without_links(self, wants: list[Want], answers: list[Answer]) -> list[Answer]:
+        """A file that was wanted without its version may be a link to this node's own disk."""
+        unsure = [
+            want.location
+            for want, answer in zip(wants, answers)
+            if answer.outcome is Outcome.FOUND
+            and not (want.version or self._origins.is_known_to_stay(want.location))
+        ]
+        stay = dict(zip(unsure, self._looks.map(self._origins.stays_on_its_mount, unsure)))
+        pairs = zip(wants, answers)
+        return [answer if stay.get(want.location, True) else LACKING for want, answer in pairs]
+
+
+def _is_well_formed(want: Want) -> bool:
+    location = want.location
+    if not location or b"\0" in location or b"/../" in location or b"/./" in location:
+        return False
+    if want.member:
+        return want.version > 0 and 0 <= want.member.offset <= want.size - want.member.length
+    if want.length:
+        is_inside = 0 <= want.start <= want.size - want.length
+        return want.version > 0 and 0 < want.length <= LONGEST_RANGE and is_inside
+    return True
+
+
+def _view(data: Any) -> memoryview:
+    return memoryview(data).cast("B") if len(data) else memoryview(b"")
+
+
+def _found(data: Any, version: int) -> Answer:
+    if len(data) > MOST_BYTES_IN_A_RESPONSE:
+        return LACKING
+    return Answer(Outcome.FOUND, len(data), version, xxh3_64_intdigest(data), 0, _view(data))
+
+
+def _outcome_of(request: Request) -> Answer:
+    entry = request.entry
+    if request.error or not entry.version:
+        return LACKING
+    answer = Answer(Outcome.FOUND, entry.length, entry.version)
+    if request.data is not None:
+        answer = _found(request.data, entry.version)
+    return replace(answer, age=max(0, time.time_ns() - entry.checked))

@@ -1,0 +1,57 @@
+"""Whether a process asks other nodes at all, or a source that has proved quicker.
+
+Sparing the source is the point, so the peers are passed over only if that would help: readers are
+waiting, the source has answered much sooner, and the node has idle cores. Without those, the peers
+are late for lack of CPU, which a quick reply from the source would take from them as well.
+"""
+
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from ssdcache._run.counters import SOURCE_WAIT, Counters
+
+_PERIOD, _HOLD = 1.0, 10.0  # seconds: between decisions, and before the peers get another try
+_MUCH_SOONER, _WAITING_SHARE, _IDLE_SHARE = 2, 0.25, 0.25
+_FEWEST_REPLIES = 8
+
+
+class _Mean:
+    """Of the latest period that had enough replies."""
+
+    def __init__(self) -> None:
+        self.value, self._total, self._count = 0.0, 0.0, 0
+
+    def add(self, seconds: Sequence[float]) -> None:
+        self._total, self._count = self._total + sum(seconds), self._count + len(seconds)
+
+    def settle(self) -> bool:
+        if is_new := self._count >= _FEWEST_REPLIES:
+            self.value, self._total, self._count = self._total / self._count, 0.0, 0
+        return is_new
+
+
+class Choice:
+    def __init__(self, counters: Counters) -> None:
+        self._counters, self._peers, self._source = counters, _Mean(), _Mean()
+        self.learn_from_peers, self.learn_from_source = self._peers.add, self._source.add
+        self._passed_over_until = 0.0
+        self._before = self._look()
+
+    def prefers_peers(self) -> bool:
+        if (now := time.monotonic()) > self._before[0] + _PERIOD:
+            before, self._before = self._before, self._look()
+            seconds, waited, idle, ticks = (new - old for new, old in zip(self._before, before))
+            has_news, _ = self._peers.settle(), self._source.settle()
+            peers, source = self._peers.value, self._source.value
+            is_held_up = waited > _WAITING_SHARE * seconds and idle > _IDLE_SHARE * ticks
+            if source > peers:
+                self._passed_over_until = 0
+            elif has_news and is_held_up and 0 < source * _MUCH_SOONER < peers:
+                self._passed_over_until = now + _HOLD
+        return now >= self._passed_over_until
+
+    def _look(self) -> tuple[float, float, float, float]:
+        cpu = psutil.cpu_times()
+        return time.monotonic(), self._counters.total(SOURCE_WAIT) / 1e9, cpu.idle, sum(cpu)

@@ -1,0 +1,203 @@
+"""A process's connection to its node server, which it starts if there is none.
+
+The *node server* is the one process of a job on a node that talks to the other nodes. It listens on
+an abstract Unix socket, and binding that name elects the process that starts it. A server that is
+stopped keeps its name, so its successor takes the next.
+"""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import struct
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import msgspec
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from ssdcache._base import threads
+from ssdcache._base.cluster import Cluster, node_name, roots_of_the_job
+from ssdcache._base.notices import Notice, Warn
+from ssdcache._base.processes import JOB_SIGNALS, is_working
+from ssdcache._base.settings import Settings
+from ssdcache._base.spawn import NODE_SERVER, own_user_at, start_helper, starting
+from ssdcache._run.state import RunState
+from ssdcache._transfer import wire
+from ssdcache._transfer.wire import (
+    Alone,
+    Answer,
+    Answers,
+    Greeting,
+    Outcome,
+    Terms,
+    Want,
+    Wants,
+    Welcome,
+)
+
+_MOST_SERVERS = 4  # at once, of which all but one are stopped
+_FIRST_PAUSE, _LONGEST_PAUSE, _GOOD_WHILE = 0.05, 60.0, 30.0  # seconds, between starts
+_SEND_TIMEOUT = struct.pack("ll", 2, 0)
+# Seconds without a welcome, and without any answer. The server's own limits are well below that.
+_LONGEST_START, _LONGEST_WAIT = 30.0, 120.0
+_NOT_FOUND = Answer(Outcome.LACKING)
+
+
+class ServerBriefing(NamedTuple):
+    cluster: Cluster
+    settings: Settings
+    since: int
+
+
+#: It takes some answers, each numbered by its want's tag. It is called on any thread.
+Deliver = Callable[[Answers], None]
+
+
+def options_hash(settings: Settings) -> int:
+    return xxh3_64_intdigest(repr(sorted(settings.storage_options.items())).encode())
+
+
+class NodeClient:
+    """Any thread may call it. Each want gets one answer, if only that it is lacking."""
+
+    def __init__(self, cluster: Cluster, settings: Settings, state: RunState, warn: Warn) -> None:
+        self._cluster, self._settings, self._state, self._warn = cluster, settings, state, warn
+        self._url_options = options_hash(settings)
+        self._mutex = threading.RLock()
+        self._line: socket.socket | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._open: dict[int, tuple[int, Deliver]] = {}  # by number: the tag, and who wants it
+        self._numbers = self._server = 0  # the second is a pid, once it has welcomed us
+        self._pause = self._retry_at = self._connected_at = self._heard_at = 0.0
+
+    def connect(self) -> bool:
+        """Tell whether there is a server to ask. It lasts while anyone is connected."""
+        with self._mutex:
+            if not self._line and (now := time.monotonic()) >= self._retry_at:
+                had_worked = self._connected_at and now - self._connected_at > _GOOD_WHILE
+                self._pause = _FIRST_PAUSE if had_worked else 2 * self._pause + _FIRST_PAUSE
+                self._retry_at, self._connected_at = now + min(self._pause, _LONGEST_PAUSE), now
+                with contextlib.suppress(OSError, RuntimeError, TypeError, pickle.PicklingError):
+                    wire.send(line := self._reach_a_server(), Greeting(roots_of_the_job()))
+                    threads.start(self._listen, line)
+                    self._line = line
+            return self._line is not None
+
+    def send(
+        self, wants: list[Want], tags: Sequence[int], terms: Terms, size: int, deliver: Deliver
+    ) -> None:
+        """Ask for some wants, each of which is expected to bring about `size` bytes."""
+        with self._mutex:
+            self._heard_at = self._heard_at if self._open else time.monotonic()
+            first, self._numbers = self._numbers, self._numbers + len(wants)
+            self._open.update((first + at, (tag, deliver)) for at, tag in enumerate(tags))
+            try:
+                if not (self.connect() and self._line):
+                    raise ConnectionRefusedError
+                wire.send(
+                    self._line, Wants(os.getpid(), first, wants, terms, size, self._url_options)
+                )
+            except OSError:
+                self._hang_up(self._line)
+
+    def review(self) -> None:
+        """Give up on a server that is stopped. Call it a few times a second while waiting."""
+        with self._mutex:
+            quiet = time.monotonic() - self._heard_at
+            is_lost = not is_working(self._server) if self._server else quiet > _LONGEST_START
+            if self._open and (is_lost or quiet > _LONGEST_WAIT):
+                self._hang_up(self._line)
+
+    def close(self) -> None:
+        with self._mutex:
+            self._retry_at = float("inf")
+            self._hang_up(self._line)
+
+    def _hang_up(self, line: socket.socket | None) -> None:
+        with self._mutex:
+            if line is not self._line:
+                return
+            self._line, self._server = None, 0
+            if line:  # forked children hold it open, so closing would not do
+                with contextlib.suppress(OSError):
+                    line.shutdown(socket.SHUT_RDWR)
+            numbers = list(self._open)
+            self._pass_on(Answers(numbers, [_NOT_FOUND] * len(numbers)))
+
+    def _listen(self, line: socket.socket) -> None:
+        decode = msgspec.msgpack.Decoder(wire.ToProcess).decode
+        with line:
+            with contextlib.suppress(OSError, msgspec.DecodeError):
+                while True:
+                    if isinstance(message := decode(wire.receive(line)), Welcome):
+                        self._server = message.pid
+                    elif isinstance(message, Alone):
+                        self._warn(Notice.PEERS, message.reason)
+                    else:
+                        self._heard_at = time.monotonic()
+                        self._pass_on(message)
+            self._hang_up(line)
+
+    def _pass_on(self, message: Answers) -> None:
+        by_asker: dict[Deliver, Answers] = {}
+        for number, answer in zip(message.numbers, message.answers):
+            if found := self._open.pop(number, None):
+                tag, deliver = found
+                if deliver not in by_asker:
+                    by_asker[deliver] = msgspec.structs.replace(message, numbers=[], answers=[])
+                by_asker[deliver].numbers.append(tag)
+                by_asker[deliver].answers.append(answer)
+        for deliver, answers in by_asker.items():
+            deliver(answers)
+
+    def _reach_a_server(self) -> socket.socket:
+        # Processes with other mounts or another cache would not mean the same by a path.
+        mounts = os.readlink("/proc/self/ns/mnt")
+        ours = (self._cluster.job, node_name(), self._settings.directory, mounts)
+        name = f"\0ssdcache-node-{os.geteuid()}-{xxh3_64_hexdigest(ascii(ours).encode())}"
+        for address in (f"{name}-{number}" for number in range(_MOST_SERVERS)):
+            with socket.socket(socket.AF_UNIX) as line:
+                _blocking(line).setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+                try:
+                    line.connect(address)
+                except ConnectionRefusedError:
+                    self._start_server(address)
+                    line.connect(address)
+                if is_working(own_user_at(line)):  # the server, or until it listens its starter
+                    return _blocking(line.dup())
+        raise ConnectionRefusedError
+
+    def _start_server(self, address: str) -> None:
+        briefing = pickle.dumps(ServerBriefing(self._cluster, self._settings, self._state.since))
+        with starting, socket.socket(socket.AF_UNIX) as listener:
+            try:
+                listener.bind(address)
+            except OSError:  # another process is starting it
+                return time.sleep(_FIRST_PAUSE)
+            listener.listen(1024)
+            if self._child:
+                self._child.poll()
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
+            try:  # It outlasts us, so it must hold none of the job's pipes.
+                self._child = start_helper(
+                    [NODE_SERVER, listener.fileno()],
+                    listener.fileno(),
+                    stdin=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                )
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            assert self._child.stdin
+            with self._child.stdin as pipe:  # it may hold credentials
+                pipe.write(briefing)
+
+
+def _blocking(line: socket.socket) -> socket.socket:
+    """Whatever default timeout the script has set."""
+    line.setblocking(True)
+    return line
