@@ -14,6 +14,7 @@ from ssdcache._enable.fill.schedule import GUESS_BUDGET
 from ssdcache._store.entry import PART_SIZE
 from tests.support.file_model import sides
 from tests.support.files import contents_of, disk_use, write
+from tests.support.idle import wait_for_the_filler
 from tests.support.processes import (
     CLI,
     cli,
@@ -134,7 +135,7 @@ def test_a_short_look_at_large_files_stays_within_the_budget(root, mount, way):
     script = job(source.path, f"{code}; pause()")
     script.stdout.readline()
     wait_until(lambda: source.peek("bytes") > GUESS_BUDGET)
-    time.sleep(1)
+    wait_for_the_filler(source)
     go_on(script), finish(script)
     assert source.counters()["bytes"] <= plain + GUESS_BUDGET + 8 * plain
 
@@ -316,7 +317,7 @@ def test_small_reads_of_shards_cost_no_more_in_later_epochs(root, mount, way, ca
         for _ in range(3):
             script.stdout.readline()
             wait_until(lambda: amounts or source.peek("bytes") > at_first)
-            wait_until(lambda: (source.peek("bytes"), time.sleep(1))[0] == source.peek("bytes"))
+            wait_for_the_filler(source)
             amounts.append(source.counters()["bytes"])
             go_on(script)
         finish(script)

@@ -1,11 +1,9 @@
 """Fetching ahead is bounded, goes on when the cache is full, and fetches nothing twice."""
 
-import contextlib
 import itertools
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 from hypothesis import example, given, settings
@@ -18,7 +16,8 @@ from ssdcache._run.counters import BYTES_FETCHED
 from ssdcache.dali import readers
 from ssdcache.torch import DataLoader, DistributedSampler
 from tests.support.files import number_in, numbered
-from tests.support.processes import result, start, wait_until
+from tests.support.idle import wait_for_the_helper
+from tests.support.processes import helpers, result, start, wait_until
 from tests.support.slowfs import slow_mount
 
 MB = 1 << 20
@@ -36,12 +35,9 @@ def numbers(batch):
     return [number_in(sample) for sample, _ in batch]
 
 
-def settled(source, quiet=0.3):
-    """Return the bytes that the source has sent, once it has stopped."""
-    sent = -1
-    while sent != (sent := source.peek("bytes")):
-        time.sleep(quiet)
-    return sent
+def sent_in_the_end(source, cache):
+    wait_for_the_helper(cache)
+    return source.peek("bytes")
 
 
 def loader_on(source, cache, batch_size, **options):
@@ -50,22 +46,12 @@ def loader_on(source, cache, batch_size, **options):
     return DataLoader(data, batch_size, sampler=sampler, collate_fn=numbers, **options)
 
 
-def waits_for_the_disk(pid):
-    for task in Path(f"/proc/{pid}/task").glob("*"):
-        with contextlib.suppress(OSError):
-            if "\nState:\tD" in (task / "status").read_text():
-                return True
-    return False
-
-
-def late_in(batches, source, cache, quiet=0.02):
+def late_in(batches, cache):
     """Return how many files a slow consumer has to ask the source for by itself."""
     state = runtime_of(cache).state
     before = state.late
     for _ in batches:
-        settled(source, quiet)
-        while waits_for_the_disk(state.helper):  # which another test can keep busy for seconds
-            settled(source, quiet)
+        wait_for_the_helper(cache)
     return state.late - before
 
 
@@ -74,26 +60,26 @@ def late_in(batches, source, cache, quiet=0.02):
     [("torch", MB, 16), ("torch", 20 * MB, 1), ("dali", MB, 16), ("dali's order", MB, 16)],
 )
 def test_a_reader_that_stops_after_two_batches_has_cost_little(root, mount, way, size, batch_size):
-    source = mount(hollow(root, 1000, size), 0)
+    source, cache = mount(hollow(root, 1000, size), 0), Cache()
     if way == "torch":
-        step = iter(loader_on(source.path, Cache(), batch_size)).__next__
+        step = iter(loader_on(source.path, cache, batch_size)).__next__
     else:
         placement = "native" if way == "dali's order" else "nearby"
         with (pipe := Pipeline(batch_size, 1, None, prefetch_queue_depth=1)):
-            options = {"placement": placement, "parallel": False}
+            options = {"placement": placement, "parallel": False, "cache": cache}
             pipe.set_outputs(*readers.file(file_root=str(source.path), **options))
         step = pipe.run
     step(), step()
     wait_until(lambda: source.peek("bytes") > 100e6)
-    assert settled(source) < 250e6
+    assert sent_in_the_end(source, cache) < 250e6
 
 
 def test_the_look_ahead_grows_with_what_is_read_and_a_plain_prefetch_has_no_bound(root, mount):
-    source = mount(hollow(root, 500, MB), 0)
-    batches = iter(loader := loader_on(source.path, Cache(), 16))
+    source, cache = mount(hollow(root, 500, MB), 0), Cache()
+    batches = iter(loader := loader_on(source.path, cache, 16))
     list(itertools.islice(batches, 10))
     wait_until(lambda: source.peek("bytes") > 320 * MB)
-    assert settled(source) < 350 * MB
+    assert sent_in_the_end(source, cache) < 350 * MB
     loader.dataset.prefetch(range(500))
     wait_until(lambda: source.peek("bytes") == 500 * MB)
 
@@ -106,19 +92,19 @@ def test_a_pass_that_is_left_does_not_stop_fetching_ahead_for_the_next(root, mou
     check = iter(loader_on(source.path / "val", cache, 8))
     next(check), next(check)
     wait_until(lambda: source.peek("bytes") > 16e6)
-    sent = settled(source)
+    sent = sent_in_the_end(source, cache)
     if is_dropped:
         del check
-    assert late_in(loader_on(source.path / "train", cache, 8), source, cache) < 400  # of 800
+    assert late_in(loader_on(source.path / "train", cache, 8), cache) < 400  # of 800
     assert source.peek("bytes") - sent < 1.05 * 800 * 50_000
     if not is_dropped:
-        assert late_in(check, source, cache) < 200  # of about 450 that did not fit
+        assert late_in(check, cache) < 200  # of about 450 that did not fit
 
 
 def test_a_helper_that_fell_behind_fetches_nothing_twice_after_the_index_is_rebuilt(root, mount):
     source, cache = mount(hollow(root, 1000, 50_000), 0), Cache(max_size="20M")
     runtime, batches = runtime_of(cache), iter(loader_on(source.path, cache, 8))
-    late_in(itertools.islice(batches, 70), source, cache)
+    late_in(itertools.islice(batches, 70), cache)
     os.kill(runtime.state.helper, signal.SIGSTOP)
     try:
         list(itertools.islice(batches, 10))
@@ -126,7 +112,7 @@ def test_a_helper_that_fell_behind_fetches_nothing_twice_after_the_index_is_rebu
             runtime.store.index.rebuild()
     finally:
         os.kill(runtime.state.helper, signal.SIGCONT)
-    assert late_in(batches, source, cache) < 180  # of 360
+    assert late_in(batches, cache) < 180  # of 360
     assert source.peek("bytes") < 1.03 * 1000 * 50_000  # with the start of the next epoch
 
 
@@ -139,7 +125,7 @@ def test_large_files_are_fetched_ahead_when_the_cache_is_full(root, mount):
     own = runtime_of(cache).counters.row
     before = own[BYTES_FETCHED]
     for _ in loader:
-        sent = settled(source, 0.1)
+        sent = sent_in_the_end(source, cache)
     assert 15 * 9 * MB < sent < 20 * 9 * MB
     assert own[BYTES_FETCHED] - before < sent / 4  # the helper fetched the rest
 
@@ -200,7 +186,8 @@ def test_a_slow_link_is_not_asked_twice_by_anyone(root, mount, size, count):
         print(len(data.__getitems__(range(len(data)))))
     """
     assert [result(rank) for rank in [start(code, source.path) for _ in "ab"]] == [count] * 2
-    assert settled(source) == size * count
+    wait_until(lambda: not helpers())
+    assert source.peek("bytes") == size * count
 
 
 @pytest.mark.parametrize(("size", "count"), [(300_000, 1000), (9 * MB, 100)])

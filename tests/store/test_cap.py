@@ -12,6 +12,7 @@ from ssdcache._store.entry import PACKED
 from ssdcache._store.space import Space
 from ssdcache._store.writer import File
 from tests.support.files import contents_of, disk_use, numbered, write
+from tests.support.idle import wait_for_the_helper
 from tests.support.processes import CLI, READER, result, run, small_disk, spawn, start, wait_until
 
 
@@ -94,8 +95,9 @@ def test_what_is_fetched_ahead_waits_for_a_slow_reader(root, mount):
     data.prefetch(range(2000))
     wait_until(lambda: source.peek("reads") > 1000)
     for index in range(20):
+        wait_for_the_helper(data.cache)
         assert bytes(data[index][0]) == contents_of(index, 20_000)
-        time.sleep(0.1)
+    wait_for_the_helper(data.cache)
     assert source.peek("reads") < 1200
 
 
