@@ -25,13 +25,17 @@ from typing import Any
 
 import torch
 
+from ssdcache._base import mounts
+from ssdcache._base.processes import started_at
 from ssdcache._predict import efa, seccomp
+from ssdcache._source.statx import fetch_attributes
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _MREMAP_TO_ADDRESS, _MAP_FIXED, _MAP_NORESERVE = 3, 0x10, 0x4000
 _MOST_COPIED = 1 << 20  # bytes of a shared mapping
 _START_PATIENCE = 30.0  # seconds
+_SERVER_CLOCK_LAG = 10**9  # ns, as when its times are in whole seconds
 _CRASHES = (
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE),
     *(signal.SIGILL, signal.SIGTRAP, signal.SIGSYS),
@@ -53,6 +57,7 @@ class Sandbox:
         their_end, lifeline = Pipe(duplex=False)
         _lifelines.add(lifeline)
         draws = random.getstate()  # Python reseeds a forked child
+        started = started_at()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             with warnings.catch_warnings():
@@ -60,7 +65,7 @@ class Sandbox:
                 pid = os.fork()
             if not pid:
                 try:
-                    _isolate(theirs, their_end)
+                    _isolate(theirs, their_end, started)
                     random.setstate(draws)
                     work(theirs)
                 finally:
@@ -107,7 +112,7 @@ def _end(pid: int, parent: int, lifeline: Connection) -> None:
             _unreaped.discard(killed)  # another thread may have been quicker
 
 
-def _isolate(connection: Connection, lifeline: Connection) -> None:
+def _isolate(connection: Connection, lifeline: Connection, started: int) -> None:
     gc.freeze()  # the parent's garbage may have finalizers
     _crash_quietly()
     _die_with(lifeline)
@@ -117,7 +122,7 @@ def _isolate(connection: Connection, lifeline: Connection) -> None:
     # Opening files again may take a request each. The parent waits for that only if it must.
     if not (holds_a_lock := any(map(_is_locked, offsets))):
         connection.send_bytes(b"")
-    _unshare_mappings(mappings, _unshare_descriptors(offsets))
+    _unshare_mappings(mappings, _unshare_descriptors(offsets, started))
     if holds_a_lock:
         connection.send_bytes(b"")
     _discard_output()
@@ -209,7 +214,18 @@ def _is_locked(number: int) -> bool:
         return b"\nlock:" in details.read()
 
 
-def _unshare_descriptors(offsets: dict[int, int | None]) -> dict[_FileId, int]:
+def _may_be_another_file(number: int, started: int) -> bool:
+    """FUSE may open a file again by its path, and give the script what we then read of it.
+
+    That is because a file and the one that is renamed over it can share their page cache.
+    """
+    if not mounts.mount_of(os.fstat(number)).kind.startswith("fuse"):
+        return False
+    fetch_attributes(descriptor=number)
+    return os.fstat(number).st_ctime_ns >= started - _SERVER_CLOCK_LAG
+
+
+def _unshare_descriptors(offsets: dict[int, int | None], started: int) -> dict[_FileId, int]:
     """Open each readable file again, and point all else at /dev/null. Return the files."""
     nothing, files = os.open(os.devnull, os.O_RDWR), {}
     for number, offset in offsets.items():
@@ -218,7 +234,13 @@ def _unshare_descriptors(offsets: dict[int, int | None]) -> dict[_FileId, int]:
             with contextlib.suppress(OSError):
                 own = os.open(link := b"/proc/self/fd/%d" % number, os.O_RDONLY)
                 os.lseek(own, offset, os.SEEK_SET)
-                files[os.fstat(own).st_ino, os.readlink(link)] = number
+                file = os.fstat(own).st_ino, os.readlink(link)
+                if not _may_be_another_file(own, started):
+                    files[file] = number
+                else:  # its mappings stay the script's, unless they would keep a lock alive
+                    fcntl.fcntl(own, fcntl.F_SETFL, os.O_DIRECT)
+                    if _is_locked(number):
+                        files[file] = os.open("/dev/zero", os.O_RDONLY)
         os.dup2(own, number)
         if own != nothing:
             os.close(own)

@@ -19,6 +19,7 @@ import pytest
 import torch
 
 from ssdcache._predict.sandbox import Sandbox
+from tests.support.files import write
 from tests.support.processes import result, start, wait_until
 
 
@@ -243,3 +244,18 @@ def test_a_process_that_uses_efa_forks_only_with_fork_support(root, tmp_path, ve
     assert result(start(code, root, tmp_path)) == [
         [batches, forks] for forks in (True, False, True)
     ]
+
+
+@pytest.mark.parametrize("how", ["mapped", "mapped and locked", "read"])
+def test_the_copy_shows_the_script_nothing_of_a_file_that_has_replaced_its_own(root, mount, how):
+    """On this FUSE mount, as on sshfs, both files are one inode, with one page cache."""
+    old, new = b"o" * 8192, b"n" * 8192
+    source = mount(write(root, {"a": old, "next": new}), 0)
+    with open(source.path / "a", "rb", buffering=0) as file:
+        mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+        read = file.read if how == "read" else mapping.read
+        if "locked" in how:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        (root / "next").rename(root / "a")
+        sandbox = Sandbox(lambda connection: connection.send(read()))
+        assert len(sandbox.connection.recv()) == len(old) and read() == old
