@@ -12,8 +12,7 @@ from ssdcache._base.location import AnyPath, location_of, show
 from ssdcache._base.settings import StrPath, resolve_settings
 from ssdcache._fetch.ref import Ref
 from ssdcache._prefetch.passes import announce
-from ssdcache._read.files import file_of, open_request, small_file
-from ssdcache._run.counters import Tally
+from ssdcache._read.files import fetch_opened, hand_out, small_file
 from ssdcache._run.state import Run
 from ssdcache._runtime import Handle, Runtime
 
@@ -60,11 +59,8 @@ class Cache:
         reader, (ref,) = runtime.reader, _refs(runtime, [path])
         if (data := reader.read_if_hit(ref)) is not None:
             return small_file(reader, ref, data)
-        with reader.timed(Tally()):
-            reader.fetch([request := open_request(reader, ref)])
-        reader.count([request])
-        runtime.store.runs.pin(request.entry.pack)
-        return file_of(request, lambda: runtime_of(self).reader)
+        opened = fetch_opened(reader, ref, reader.entry(ref))
+        return hand_out(opened, lambda: runtime_of(self).reader)
 
     def local_path(self, path: AnyPath) -> Path:
         """Return a real local file with the source's suffix, kept until the cache is closed."""

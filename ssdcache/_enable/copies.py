@@ -64,8 +64,7 @@ def in_outage(current: state.State, path: str, code: int) -> int | None:
 
 def of_version(current: state.State, path: str, status: os.stat_result) -> BinaryIO | None:
     """Open through the cache the version that a descriptor has, if the source still has it."""
-    from ssdcache._read.files import file_of, open_request
-    from ssdcache._run.counters import Tally
+    from ssdcache._read.files import fetch_opened, hand_out
     from ssdcache._source.base import version_of_status
 
     with state.unpatched():
@@ -73,15 +72,10 @@ def of_version(current: state.State, path: str, status: os.stat_result) -> Binar
             return None
         reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
         ref = ref._replace(version=version_of_status(status), size=status.st_size)
-        request = open_request(reader, ref)
-        request.whole_up_to = min(request.whole_up_to, SMALL)
-        with reader.timed(Tally()):
-            reader.fetch([request])
-        if request.entry.version != ref.version:
+        opened = fetch_opened(reader, ref, reader.entry(ref), SMALL)
+        if opened.entry.version != ref.version:
             return None
-        reader.count([request])
-        runtime.store.runs.pin(request.entry.pack)
-        return file_of(request, lambda: current.runtime.reader)
+        return hand_out(opened, lambda: current.runtime.reader)
 
 
 @contextlib.contextmanager
@@ -120,8 +114,7 @@ def _is_in_an_archive(folder: str) -> bool:
 
 def _small(current: state.State, path: str, most: int) -> SmallFile | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
-    from ssdcache._read.files import ALWAYS_WHOLE, open_request
-    from ssdcache._run.counters import Tally
+    from ssdcache._read.files import ALWAYS_WHOLE, fetch_opened
     from ssdcache._store.entry import PACKED, SPARSE
 
     runtime = current.runtime
@@ -132,14 +125,11 @@ def _small(current: state.State, path: str, most: int) -> SmallFile | None:
     if entry.length > (most if entry.is_stored and entry.kind != SPARSE else ALWAYS_WHOLE):
         if entry.kind != PACKED or runtime.state.freshness().holds(entry):
             return None
-    elif (data := reader.read_if_hit(ref)) is not None:
+    elif entry.is_stored and (data := reader.read_if_hit(ref)) is not None:
         if reader.entry(ref).same_contents(entry):
             return SmallFile(ref.location, data, entry.version)
         reader.uncount(len(data))  # it has only just come, so its version is yet to be learned
-    request = open_request(reader, ref)
-    request.whole_up_to = min(request.whole_up_to, most)
-    with reader.timed(Tally()):
-        reader.fetch([request])
+    request = fetch_opened(reader, ref, entry, most)
     if request.data is None:
         return None
     reader.count([request])
@@ -161,6 +151,16 @@ def descriptor_of(contents: SmallFile, adopt: Callable[[int, bytes, int, int], N
         copy = os.open(f"/proc/self/fd/{memory.fileno()}", os.O_RDONLY)
         adopt(copy, contents.path, len(contents.data), contents.version)
     return copy
+
+
+def buffered(raw: io.RawIOBase, mode: str, *text: Any) -> Any:
+    """Return what `open` builds around a raw file. `text` is the encoding, errors and newline."""
+    file = io.BufferedReader(raw)
+    if "b" in mode:
+        return file
+    wrapper = io.TextIOWrapper(file, *text)
+    wrapper.mode = mode  # type: ignore[misc]
+    return wrapper
 
 
 def _is_half_free(folder: str) -> bool:

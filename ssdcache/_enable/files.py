@@ -78,7 +78,7 @@ def _open(real: Any) -> Any:
                 opener = functools.partial(_descriptor, path)
                 if not _native.IS_USED and mode in _READING and not state.spy:
                     opened = real(file, mode, buffering, *text, closefd, opener)
-                    return _without_hook(opened, path, newline)
+                    return _without_hook(opened, path, mode, text)
             elif not set(mode).isdisjoint("wax+"):
                 state.will_change(file, is_in_place=True)
         return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
@@ -114,12 +114,13 @@ def _descriptor(
             return copy
     if (descriptor := current.hook.open(os.fsencode(name), flags, mode, folder)) >= 0:
         return descriptor
-    if is_plain and not state.spy and (copy := copies.in_outage(current, path, -descriptor)):
+    copy = copies.in_outage(current, path, -descriptor) if is_plain and not state.spy else None
+    if copy is not None:
         return copy
     raise OSError(-descriptor, os.strerror(-descriptor), name)
 
 
-def _without_hook(file: Any, path: str, newline: str | None) -> Any:
+def _without_hook(file: Any, path: str, mode: str, text: tuple[Any, Any, Any]) -> Any:
     """Build a newly opened file again around a FileIO that reads from the cache."""
     from ssdcache._enable.nohook import CachedFileIO
 
@@ -129,13 +130,7 @@ def _without_hook(file: Any, path: str, newline: str | None) -> Any:
     with file:
         open_version = functools.partial(copies.of_version, current, path)
         raw = CachedFileIO(file.name, os.dup(file.fileno()), open_version)
-    if isinstance(file, io.FileIO):
-        return raw
-    if isinstance(file, io.BufferedReader):
-        return io.BufferedReader(raw)
-    text = io.TextIOWrapper(io.BufferedReader(raw), file.encoding, file.errors, newline)
-    text.mode = file.mode  # type: ignore[misc]
-    return text
+    return raw if isinstance(file, io.FileIO) else copies.buffered(raw, mode, *text)
 
 
 def _os_open(real: Any) -> Any:

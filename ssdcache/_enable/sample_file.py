@@ -21,12 +21,7 @@ def open_if_cached(path: str, name: Any, mode: str, *text: Any) -> Any:
     """Return what `open` would, or None. `text` is the encoding, errors and newline."""
     if not (found := loops.hook_read(encoded := os.fsencode(path))):
         return None
-    file = io.BufferedReader(_Raw(name, copies.SmallFile(encoded, *found)))
-    if "b" in mode:
-        return file
-    wrapper = io.TextIOWrapper(file, *text)
-    wrapper.mode = mode  # type: ignore[misc]
-    return wrapper
+    return copies.buffered(_Raw(name, copies.SmallFile(encoded, *found)), mode, *text)
 
 
 def give_descriptors() -> None:

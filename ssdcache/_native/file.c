@@ -19,27 +19,17 @@
 #endif
 
 enum { ONE_REQUEST = 128 << 10, FLAGS = O_RDONLY | O_NONBLOCK | O_CLOEXEC };
-static const int64_t BILLION = 1000000000, LATEST_SECOND = INT64_MAX / 1000000000 - 1;
 
-enum { TICK_BITS = 18 };
-static const uint64_t CTIME_MASK = (1ULL << 40) - 1;
-
-/* Of a `timespec` or a `statx_timestamp`. A time that does not fit is INT64_MIN. */
-#define NANOSECONDS(time) \
-    (llabs((time).tv_sec) > LATEST_SECOND ? INT64_MIN : (time).tv_sec * BILLION + (time).tv_nsec)
-
-static int compare(const File *file, int64_t size, int64_t mtime, int64_t ctime) {
-    return size == file->size && mtime == file->mtime && ctime == file->ctime ? 0 : CHANGED;
-}
+static int compare(const File *file, Stamp now) { return is_same_stamp(file->stamp, now) ? 0 : CHANGED; }
 
 static int compare_with(const File *file, const struct statx *now) {
-    return compare(file, now->stx_size, NANOSECONDS(now->stx_mtime), NANOSECONDS(now->stx_ctime));
+    return compare(file, (Stamp){now->stx_size, NANOSECONDS(now->stx_mtime), NANOSECONDS(now->stx_ctime)});
 }
 
 static int compare_by_fstat(const File *file, int descriptor) {
     struct stat now;
     if (fstat(descriptor, &now)) return errno;
-    return compare(file, now.st_size, NANOSECONDS(now.st_mtim), NANOSECONDS(now.st_ctim));
+    return compare(file, stamp_of(&now));
 }
 
 static int compare_by_statx(const File *file, int descriptor, int flags, unsigned mask) {
@@ -84,17 +74,14 @@ static int read_all(File *file, int descriptor) {
     return 0;
 }
 
-/* As `mounted_version` and `is_unsettled` in Python. */
+/* What was read of a file that `is_unsettled`, as Python has it, gets no version. */
 static uint64_t version_of(const File *file) {
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
-    int64_t changed = file->ctime ? file->ctime : file->mtime;
+    int64_t changed = file->stamp.ctime ?: file->stamp.mtime;
     double age = now.tv_sec - changed / BILLION + now.tv_nsec / 1e9;
     if (file->data && changed % BILLION == 0 && -2 < age && age < 2) return 0;
-    char text[48];
-    int length = sprintf(text, "%lld %lld", (long long)file->size, (long long)file->mtime);
-    uint64_t version = (xxh3(text, length) & ~CTIME_MASK) | (changed >> TICK_BITS & CTIME_MASK);
-    return version ? version : 1;
+    return mounted_version(file->stamp);
 }
 
 static int64_t wall_clock(void) {
@@ -106,12 +93,13 @@ static int64_t wall_clock(void) {
 static int read_open_file(File *file, int descriptor, int64_t opened, Recheck *recheck) {
     struct stat before;
     if (fstat(descriptor, &before)) return errno;
-    file->mtime = NANOSECONDS(before.st_mtim), file->ctime = NANOSECONDS(before.st_ctim);
-    if (!S_ISREG(before.st_mode) || file->mtime == INT64_MIN || file->ctime == INT64_MIN)
+    file->stamp = stamp_of(&before);
+    if (!S_ISREG(before.st_mode) || file->stamp.mtime == INT64_MIN || file->stamp.ctime == INT64_MIN)
         return UNUSUAL;
     file->size = before.st_size;
     if (file->size > file->largest) return 0;
-    if (opened <= file->ctime && file->ctime <= wall_clock()) return CHANGED; /* `has_changed_since` */
+    if (opened <= file->stamp.ctime && file->stamp.ctime <= wall_clock())
+        return CHANGED; /* `has_changed_since` */
     if (!(file->data = malloc(file->size + 1))) return UNUSUAL;
     Mount mount = mount_of(file, before.st_dev);
     unsigned forks_before = fork_edges;

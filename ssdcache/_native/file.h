@@ -2,6 +2,8 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "version.h"
+
 /* Outcomes besides 0 and an errno. */
 enum { CHANGED = -1, UNUSUAL = -2 };
 
@@ -23,7 +25,7 @@ typedef struct {
 
     int outcome;
     _Atomic int64_t size; /* the only result that may be looked at while it is being read */
-    int64_t mtime, ctime; /* in ns since 1970 */
+    Stamp stamp;          /* from before the read */
     char *data;           /* from malloc, if it was read */
     uint64_t version, checksum;
 } File;

@@ -1,4 +1,5 @@
 /* XXH3 with seed 0, which gives the values of the xxhash package. */
+#pragma once
 #include <stddef.h>
 #include <stdint.h>
 

@@ -7,7 +7,6 @@
 #include "row.h"
 #include "thread.h"
 
-enum { PACKED = 1, OVERFLOWED = 2 };
 enum { WORTH_A_THREAD = 2 << 20 }; /* bytes, which take ten times as long as starting one */
 
 static int note_pack(PyObject *packs, const Row *row) {
@@ -27,7 +26,7 @@ static PyObject *survey(PyObject *module, PyObject *arguments) {
     for (size_t i = 0; packs && i < found.len / sizeof(Item); i++) {
         const Row *row = &((const Item *)found.buf)[i].row;
         int is_packed = row->kind == PACKED || row->kind == OVERFLOWED;
-        are_fresh &= is_packed && since <= row->checked && row->checked <= until;
+        are_fresh &= is_packed && is_fresh(row, since, until);
         has_unread |= row->unread != 0, size += row->length;
         if (!note_pack(packs, row)) Py_CLEAR(packs);
     }

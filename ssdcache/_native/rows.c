@@ -6,13 +6,8 @@
 
 #include "row.h"
 
-enum { PAGE = 4096, ENTRY_FIELDS = 11 };
+enum { ENTRY_FIELDS = 11 };
 static const int64_t BUCKET_LOCKS = INT64_C(1) << 32;
-
-typedef struct {
-    int descriptor;
-    long long buckets, base; /* a slot is an offset plus `base` */
-} Table;
 
 static uint32_t crc_steps[4][256];
 
@@ -26,33 +21,35 @@ __attribute__((constructor)) static void make_crc_steps(void) {
     }
 }
 
-/* The CRC-32 of zlib, whose headers a compiler does not come with. */
-static uint32_t crc_of(const Row *row) {
+uint32_t crc32_of(const void *bytes, size_t size) {
+    const uint8_t *at = bytes;
     uint32_t crc = UINT32_MAX, word;
-    for (size_t at = 0; at < offsetof(Row, crc); at += sizeof word) {
-        memcpy(&word, (const char *)row + at, sizeof word);
+    for (; size >= sizeof word; at += sizeof word, size -= sizeof word) {
+        memcpy(&word, at, sizeof word);
         word ^= crc;
         crc = crc_steps[3][word & 255] ^ crc_steps[2][word >> 8 & 255] ^
               crc_steps[1][word >> 16 & 255] ^ crc_steps[0][word >> 24];
     }
+    for (; size; size--) crc = crc >> 8 ^ crc_steps[0][(crc ^ *at++) & 255];
     return ~crc;
 }
+
+static uint32_t crc_of(const Row *row) { return crc32_of(row, offsetof(Row, crc)); }
 
 static int64_t bucket_of(const Table *table, const uint8_t *key) {
     uint64_t hash = (uint64_t)key[0] << 24 | key[1] << 16 | key[2] << 8 | key[3];
     return hash * table->buckets >> 32;
 }
 
-/* Set an item's slot to where its key's row is or could go, or to -1. Take the row if it is sound. */
-static void find(const Table *table, Item *item) {
+void find_item(const Table *table, Item *item) {
     union {
-        Row rows[PAGE / sizeof(Row)];
-        uint8_t bytes[PAGE];
+        Row rows[BUCKET / sizeof(Row)];
+        uint8_t bytes[BUCKET];
     } page;
-    int64_t start = bucket_of(table, item->row.key) * PAGE;
+    int64_t start = bucket_of(table, item->row.key) * BUCKET;
     item->slot = -1, item->is_sound = 0;
-    if (!table->buckets || pread(table->descriptor, &page, PAGE, start) != PAGE) return;
-    for (size_t number = 0; number < PAGE / sizeof(Row); number++) {
+    if (!table->buckets || pread(table->descriptor, &page, BUCKET, start) != BUCKET) return;
+    for (size_t number = 0; number < BUCKET / sizeof(Row); number++) {
         const Row *row = &page.rows[number];
         int64_t slot = table->base + start + number * sizeof(Row);
         if (!memcmp(row->key, item->row.key, KEY)) {
@@ -60,12 +57,12 @@ static void find(const Table *table, Item *item) {
             if ((item->is_sound = row->crc == crc_of(row))) item->row = *row;
             return;
         }
-        if (item->slot < 0 && !row->used && !page.bytes[PAGE - 1]) item->slot = slot;
+        if (item->slot < 0 && !row->used && !page.bytes[BUCKET - 1]) item->slot = slot;
     }
 }
 
 static int has(const Table *table, int64_t slot) {
-    return slot >= table->base && slot - table->base < table->buckets * PAGE;
+    return slot >= table->base && slot - table->base < table->buckets * BUCKET;
 }
 
 static int put(const Table *table, Item *item) {
@@ -149,7 +146,7 @@ static Item *look_up(const Table *table, PyObject *keys) {
     Py_ssize_t count = PyList_GET_SIZE(keys);
     Item *items = items_of(keys, NULL);
     Py_BEGIN_ALLOW_THREADS;
-    for (Py_ssize_t i = 0; items && i < count; i++) find(table, &items[i]);
+    for (Py_ssize_t i = 0; items && i < count; i++) find_item(table, &items[i]);
     Py_END_ALLOW_THREADS;
     return items;
 }
@@ -190,10 +187,10 @@ static PyObject *claim_rows(PyObject *module, PyObject *arguments) {
     for (Item *item = items; item < items + count; item++) {
         int64_t lock = BUCKET_LOCKS + bucket_of(&table, item->row.key);
         /* After a key that has a row the next is likely to, and seeing that takes no lock. */
-        if (item > items && item[-1].is_sound) find(&table, item);
+        if (item > items && item[-1].is_sound) find_item(&table, item);
         item->slot = -1;
         if (item->is_sound || !set_lock(locks, lock, F_WRLCK)) continue;
-        find(&table, item);
+        find_item(&table, item);
         item->row.claimant = claimant, item->row.claimed = claimed;
         if (item->is_sound || !put(&table, item)) item->slot = -1;
         set_lock(locks, lock, F_UNLCK);
@@ -241,7 +238,7 @@ static PyObject *mark_rows(PyObject *module, PyObject *arguments) {
     Py_ssize_t count = PyList_GET_SIZE(keys);
     Py_BEGIN_ALLOW_THREADS;
     for (Item *item = items; item < items + count; item++) {
-        if (!has(&table, item->slot)) find(&table, item);
+        if (!has(&table, item->slot)) find_item(&table, item);
         off_t at = item->slot - table.base + offsetof(Row, unread);
         if (has(&table, item->slot) && pwrite(table.descriptor, "", 1, at) < 0) break;
     }

@@ -14,7 +14,7 @@ from ssdcache._fetch.request import Goal, PartRequest, Request
 from ssdcache._read.reader import Reader
 from ssdcache._run.counters import Tally
 from ssdcache._store.blocks import BLOCK_SIZES, PAGE, Blocks, Piece, gaps
-from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, SPARSE
+from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, SPARSE, Entry
 from ssdcache._store.packs import Bytes
 
 ALWAYS_WHOLE = 128 << 10  #: as much as a mount reads ahead by itself
@@ -58,14 +58,24 @@ class _Streamed(io.BytesIO):
         super().close()
 
 
-def open_request(reader: Reader, ref: Ref) -> Request:
-    """Return the request that opens a file. A small one comes whole, if it can be kept."""
-    request, entry, kept = reader.request(ref, Goal.OPEN), reader.entry(ref), reader.store.kept
+def fetch_opened(reader: Reader, ref: Ref, entry: Entry, most: int = LARGEST_PACKED) -> Request:
+    """Open a file, given its row. One of at `most` some bytes comes whole, if it can be kept."""
+    request, kept = reader.request(ref, Goal.OPEN), reader.store.kept
     if not (entry.is_kept or entry.has_parts):  # the row may have its length from an earlier read
         is_tight = entry.kind == SPARSE or kept.is_full
         if is_tight or not kept.has_room_for(max(entry.length, ALWAYS_WHOLE)):
             request.whole_up_to = ALWAYS_WHOLE if reader.sends_ranges(ref) else LARGEST_PACKED
+    request.whole_up_to = min(request.whole_up_to, most)
+    with reader.timed(Tally()):
+        reader.fetch([request])
     return request
+
+
+def hand_out(opened: Request, reader: Callable[[], Reader]) -> BinaryIO:
+    """Like `file_of`, for a file that counts as read, and stays cached while the run lasts."""
+    reader().count([opened])
+    reader().store.runs.pin(opened.entry.pack)
+    return file_of(opened, reader)
 
 
 def file_of(opened: Request, reader: Callable[[], Reader]) -> BinaryIO:

@@ -16,6 +16,7 @@ from ssdcache._source.base import Listing, version_of_status
 from ssdcache._source.revalidate import Revalidator
 
 MOST_LOOKUP_THREADS = 64  #: in a process, for entries whose type a listing leaves out
+SOURCE_TICK = 50_000_000  #: ns; two changes this close together may get the same times
 
 _DT_UNKNOWN, _DT_DIR, _DT_REG, _DT_LNK = 0, 4, 8, 10
 _BUFFER = 32 << 10

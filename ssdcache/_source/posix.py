@@ -24,6 +24,7 @@ from ssdcache._source.base import (
 from ssdcache._source.direct import go_direct, read_directly
 from ssdcache._source.folders import (
     MOST_LOOKUP_THREADS,
+    SOURCE_TICK,
     has_changed_since,
     is_unsettled,
     list_folder,
@@ -33,7 +34,6 @@ from ssdcache._source.revalidate import Revalidator
 from ssdcache._source.statx import cached_attributes, fetch_attributes
 
 SIMULATED_LATENCY = "_simulated_latency"  #: the storage option that selects `Delayed`
-_CLOCK_TICK = 50_000_000  # ns; two changes this close together may get one mtime
 _ONE_REQUEST = 128 << 10
 _CLOSE_RENEWS_ATIME = tuple(map(int, re.findall("[0-9]+", os.uname().release)[:2])) >= (5, 14)
 _FLAGS = os.O_RDONLY | os.O_NONBLOCK  # so that a FIFO is an error, not a hang
@@ -266,7 +266,7 @@ def is_upgrade(location: bytes, stat: Stat, version: int, checked: int) -> bool:
 
 def version_of_folder(status: os.stat_result) -> int:
     """Return a number that changes with a folder's entries, or 0 if none can be relied on."""
-    is_new = is_unsettled(status) or abs(time.time_ns() - status.st_ctime_ns) < _CLOCK_TICK
+    is_new = is_unsettled(status) or abs(time.time_ns() - status.st_ctime_ns) < SOURCE_TICK
     if is_new or not mounts.mount_of(status).keeps_folder_times:
         return 0
     return mounted_version(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)

@@ -6,13 +6,13 @@ import time
 from typing import NamedTuple
 
 import pytest
-from xxhash import xxh3_128_digest
 
 from ssdcache import Cache
 from ssdcache._cache import runtime_of
 from ssdcache._predict.need import Need
 from ssdcache._run.counters import MISSES, Counters
 from ssdcache._run.memory import RunMemory
+from ssdcache._source.source import mounted_key
 from ssdcache._store.entry import LARGEST_PACKED
 from tests.support.library_data import SHAPES, WRITERS
 from tests.support.processes import CLI, finish, result, run, spawn, start, wait_until
@@ -132,7 +132,7 @@ def test_small_files_opened_in_c_are_fetched_ahead_like_pythons(datasets):
     def not_fetched():
         with Cache() as cache:
             index = runtime_of(cache).store.index
-            return [path for path in paths if not index.get(xxh3_128_digest(bytes(path))).is_kept]
+            return [path for path in paths if not index.get(mounted_key(bytes(path))).is_kept]
 
     # By open, by fopen and by mapping; with workers and without.
     all_data = datasets(("open", "imread", "parquet", "rasterio", "safetensors"), ["small"])

@@ -1,6 +1,7 @@
 """Open files under `run`: what they cost the source and the node, and what is said of them."""
 
 import contextlib
+import errno
 import os
 import re
 import signal
@@ -205,6 +206,26 @@ def test_damage_between_jobs_gives_no_wrong_byte_and_is_mended(root, mount, cach
     assert result(job(source.path, code)) == expected
     source.counters()
     assert result(job(source.path, code)) == expected and source.counters()["bytes"] == 0
+
+
+@WAYS
+def test_cached_files_open_while_the_source_is_down_and_others_give_its_error(root, mount, way):
+    files = {"large": contents_of(0, 3 * PART_SIZE), "small": contents_of(1, 5000), "unread": b"x"}
+    source = mount(write(root, files))
+    expected = result(job(source.path, f"paths.pop(); {WHOLE.format(way)}"))
+    code = f"""
+pause()
+try:
+    {way}(paths.pop())
+except OSError as error:
+    print(error.errno)
+{WHOLE.format(way)}
+"""
+    script = job(source.path, code)
+    script.stdout.readline()
+    source.server.kill(), source.server.wait()
+    go_on(script)
+    assert finish(script)[0] == f"{errno.ENOTCONN}\n{expected}\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

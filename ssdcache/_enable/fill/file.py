@@ -6,21 +6,18 @@ import threading
 import time
 from collections.abc import Iterator
 
-from xxhash import xxh3_128_digest
-
 from ssdcache._enable.notes import Note
 from ssdcache._source.base import ChangedError, Stat, version_of_status
-from ssdcache._source.folders import has_changed_since, is_unsettled
+from ssdcache._source.folders import SOURCE_TICK, has_changed_since, is_unsettled
+from ssdcache._source.source import mounted_key
 from ssdcache._source.statx import fetch_attributes
 from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
-
-_CLOCK_TICK = 0.05  # seconds; two writes this close together may get one ctime
 
 
 class OpenFile:
     def __init__(self, note: Note) -> None:
         self.path, self.size, self.version = note.path, note.size, note.version
-        self.key, self.opened_at = xxh3_128_digest(note.path), note.opened_at
+        self.key, self.opened_at = mounted_key(note.path), note.opened_at
         self.needs_a_file = False
         self.is_dropped = False  #: it has changed, or cannot be read
 
@@ -70,8 +67,8 @@ class OpenFile:
                 raise ChangedError
             if has_changed_since(before, self.opened_at):
                 raise ChangedError
-            if 0 <= (age := time.time() - before.st_ctime) < _CLOCK_TICK:
-                time.sleep(_CLOCK_TICK - age)
+            if 0 <= (age := time.time_ns() - before.st_ctime_ns) < SOURCE_TICK:
+                time.sleep((SOURCE_TICK - age) / 1e9)
             data = os.pread(descriptor, length, start)
             found = fetch_attributes(descriptor=descriptor)
             after = found.stat.version if found else version_of_status(os.fstat(descriptor))

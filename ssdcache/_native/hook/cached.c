@@ -4,20 +4,9 @@
 #include <signal.h>
 #include <sys/syscall.h>
 
-enum { BUCKET = 4096, MOST_MISSES = 256, LONGEST_SUFFIX = 32 };
+enum { MOST_MISSES = 256, LONGEST_SUFFIX = 32 };
 enum { MOST_REMEMBERED = 32 * MIB, MOST_COPIED = 256 * MIB };
 #define LOOK_AGAIN_AFTER (20 * MS)
-
-typedef struct {
-    int descriptor;
-    uint64_t buckets;
-} Index;
-
-void key_of(const void *bytes, size_t size, uint8_t key[KEY]) {
-    Hash128 hash = xxh3_128(bytes, size);
-    uint64_t halves[] = {__builtin_bswap64(hash.high), __builtin_bswap64(hash.low)};
-    memcpy(key, halves, KEY);
-}
 
 /* As `Blocks.key_at`. A part outside a standalone file has 0 for its `pack`. */
 static void part_key(const File *file, uint64_t pack, int64_t number, uint8_t key[KEY]) {
@@ -37,40 +26,32 @@ static int open_ours(const char *path, int flags, struct stat *status) {
     return -1;
 }
 
-static Index open_index(const Setup *in, int flags) {
+static Table open_index(const Setup *in, int flags) {
     char path[PATH_MAX];
     struct stat status;
     snprintf(path, PATH_MAX, "%s/index", in->cache);
     int descriptor = open_ours(path, flags, &status);
     if (descriptor >= 0) posix_fadvise(descriptor, 0, 0, POSIX_FADV_RANDOM);
-    return (Index){descriptor, descriptor < 0 ? 0 : status.st_size / BUCKET};
+    return (Table){descriptor, descriptor < 0 ? 0 : status.st_size / BUCKET};
 }
 
-static void close_index(Index index) {
+static void close_index(Table index) {
     if (index.descriptor >= 0) close(index.descriptor);
 }
 
 /* Return the offset of a key's sound row, or -1 with a row of zeros. */
-static off_t find(Index index, const uint8_t key[KEY], Row *row) {
-    Row rows[BUCKET / sizeof(Row)];
-    uint32_t hash;
-    memcpy(&hash, key, sizeof hash);
-    off_t start = (__builtin_bswap32(hash) * index.buckets >> 32) * BUCKET;
-    *row = (Row){0};
-    if (!index.buckets || pread(index.descriptor, rows, sizeof rows, start) != sizeof rows) return -1;
-    for (size_t at = 0; at < BUCKET / sizeof(Row); at++)
-        if (!memcmp(rows[at].key, key, KEY)) {
-            if (rows[at].crc != crc32_of(&rows[at], offsetof(Row, crc), 0)) return -1;
-            *row = rows[at];
-            return start + at * sizeof(Row);
-        }
-    return -1;
+static off_t find(Table index, const uint8_t key[KEY], Row *row) {
+    Item item = {0};
+    memcpy(item.row.key, key, KEY);
+    find_item(&index, &item);
+    *row = item.is_sound ? item.row : (Row){0};
+    return item.is_sound ? item.slot : -1;
 }
 
 /* A claim says that it is being fetched ahead. Asking the source too would make that two copies. */
 int find_whole(const Setup *in, const uint8_t key[KEY], int64_t patience, Row *row) {
     for (int64_t began = now(), waited = 0;; waited = now() - began) {
-        Index index = open_index(in, O_RDONLY);
+        Table index = open_index(in, O_RDONLY);
         find(index, key, row);
         close_index(index);
         int is_coming = row->claimant && waited < patience && waited >= 0 &&
@@ -100,8 +81,8 @@ static int is_of(const File *file, const Row *whole) {
 
 /* As `Posix.is_upgrade`. A standalone file's parts need new keys, which is the filler's work. */
 static int is_of_before_ctimes(const File *file, const Row *whole) {
-    return whole->kind == PACKED && file->changed && file->changed <= (int64_t)whole->checked &&
-           whole->version == version_without_ctime(file->size, file->modified);
+    return whole->kind == PACKED && file->stamp.ctime && file->stamp.ctime <= (int64_t)whole->checked &&
+           whole->version == version_without_ctime(file->stamp);
 }
 
 static Unit look_up(const Setup *in, File *file, int64_t number, int64_t patience) {
@@ -247,7 +228,7 @@ static void mark_read(const Setup *in, const File *file, const Unit *unit) {
     memcpy(key, file->key, KEY);
     if (unit->length < file->size || unit->kind == PART)
         part_key(file, unit->kind == PART ? unit->pack : 0, unit->start / PART_SIZE, key);
-    Index index = open_index(in, O_RDWR);
+    Table index = open_index(in, O_RDWR);
     off_t at = find(index, key, &row);
     if (at >= 0 && pwrite(index.descriptor, "", 1, at + offsetof(Row, unread))) {}
     close_index(index);
@@ -300,7 +281,7 @@ static int64_t checks_count_from(const Setup *in, int64_t modified) {
 /* Open a file's standalone copy, and set `is_checked` for those of some parts that can be mapped.
    At most `budget` bytes are checked now; the filler is asked to see to the rest. */
 int open_checked(const Setup *in, File *file, int64_t first, int64_t last, int64_t budget) {
-    Index index = open_index(in, O_RDONLY);
+    Table index = open_index(in, O_RDONLY);
     Row row;
     struct stat status;
     find(index, file->key, &row);
@@ -308,7 +289,7 @@ int open_checked(const Setup *in, File *file, int64_t first, int64_t last, int64
     int local = pack ? open_pack(in, file, pack, PART, &status) : -1;
     if (local < 0) return close_index(index), -1;
     note_use(in, file, pack);
-    int64_t modified = nanoseconds(status.st_mtim), since = checks_count_from(in, modified);
+    int64_t modified = NANOSECONDS(status.st_mtim), since = checks_count_from(in, modified);
     int is_new = file->local_pack != pack || (file->local_modified != modified && since > modified);
     for (int64_t number = 0; is_new && number < file->part_count; number++)
         file->parts[number].is_checked = 0;

@@ -31,12 +31,9 @@ static int whole_copy(const Setup *in, File *file, Holding *holding, int *is_fir
     return -1;
 }
 
-/* As `Freshness.holds` in _run/state.py. */
-static int is_fresh(const Setup *in, const Row *row) {
+static int needs_no_check(const Setup *in, const Row *row) {
     if (in->is_immutable) return 1;
-    int64_t checked = row->checked;
-    return in->run && !in->run[RUN_CLOSED] && checked >= in->run[RUN_SINCE] &&
-           checked <= now() + 1000 * MS;
+    return in->run && !in->run[RUN_CLOSED] && is_fresh(row, in->run[RUN_SINCE], now() + CLOCK_SLACK);
 }
 
 /* A file that is opened again and again is read a little at a time, so a copy would be a waste. */
@@ -50,7 +47,7 @@ static int is_a_shard(const Row *row) {
 /* The job may be writing to it, under another name or through a descriptor that it has kept open. */
 static int may_be_written(const Setup *in, uint64_t version) {
     return is_inode_marked(OUTDATED, version, 0) ||
-           (marks[SLOTS] && (!version || has_changed_since(version, in->began - CLOCK_TICK)));
+           (marks[SLOTS] && (!version || has_ctime_since(version, in->began - CLOCK_TICK)));
 }
 
 /* Find a file's row, if the source need not be asked whether that still holds. */
@@ -58,7 +55,7 @@ int fresh_row(const Setup *in, const char *name, int64_t patience, Row *row) {
     uint8_t key[KEY];
     if (is_path_marked(name)) return 0;
     key_of(name, strlen(name), key);
-    return find_whole(in, key, patience, row) && is_fresh(in, row) &&
+    return find_whole(in, key, patience, row) && needs_no_check(in, row) &&
            !may_be_written(in, row->version) && !is_locked(name, row->version) &&
            (!in->run || row->kind == OVERFLOWED || pin_in_run(in, row->pack) || in->is_immutable);
 }

@@ -1,8 +1,7 @@
 /* The files that this process has open under a root, by descriptor. */
 #include "hook.h"
 
-enum { DESCRIPTORS = 1 << 20, RECENT = 1 << 12, TICK_BITS = 18 };
-#define CTIME_MASK ((1ULL << 40) - 1)
+enum { DESCRIPTORS = 1 << 20, RECENT = 1 << 12 };
 
 pthread_mutex_t files_lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 _Atomic int64_t copied_files, copied_bytes, remembered_bytes;
@@ -10,25 +9,8 @@ static File *_Atomic by_descriptor[DESCRIPTORS];
 static File *recent[RECENT]; /* so that what was learned outlasts a descriptor */
 static _Atomic int highest = -1;
 
-uint64_t version_without_ctime(int64_t size, int64_t modified) {
-    char text[48];
-    return xxh3(text, sprintf(text, "%lld %lld", (long long)size, (long long)modified)) ?: 1;
-}
-
-/* As `version_of_status` in _source/base.py. */
-uint64_t version_of(const struct stat *status) {
-    int64_t modified = nanoseconds(status->st_mtim), changed = nanoseconds(status->st_ctim) ?: modified;
-    return ((version_without_ctime(status->st_size, modified) & ~CTIME_MASK) |
-            (changed >> TICK_BITS & CTIME_MASK)) ?: 1;
-}
-
-int has_changed_since(uint64_t version, int64_t time) {
-    return ((version - (time >> TICK_BITS)) & CTIME_MASK) <= CTIME_MASK >> 4;
-}
-
-static int is_version(const File *file, const struct stat *status) {
-    return file->size == status->st_size && file->modified == nanoseconds(status->st_mtim) &&
-           file->changed == nanoseconds(status->st_ctim);
+int has_stamp(const File *file, const struct stat *status) {
+    return is_same_stamp(file->stamp, stamp_of(status));
 }
 
 File *new_file(const char *path, int64_t size, uint64_t version) {
@@ -46,14 +28,14 @@ File *source_file(const char *path, const struct stat *status) {
     File **slot = &recent[xxh3(path, strlen(path)) % RECENT], *file, *old = NULL;
     if (!take(&files_lock)) return NULL;
     if ((file = *slot) && file->inode == status->st_ino && file->device == status->st_dev &&
-        is_version(file, status) && !strcmp(file->path, path))
+        has_stamp(file, status) && !strcmp(file->path, path))
         file->users++;
     else
         file = NULL;
     pthread_mutex_unlock(&files_lock);
     if (file || !(file = new_file(path, status->st_size, version_of(status)))) return file;
     file->device = status->st_dev, file->inode = status->st_ino;
-    file->modified = nanoseconds(status->st_mtim), file->changed = nanoseconds(status->st_ctim);
+    file->stamp = stamp_of(status);
     if (take(&files_lock)) {
         old = *slot, *slot = file, file->users++;
         pthread_mutex_unlock(&files_lock);
@@ -113,7 +95,7 @@ File *tracked(int descriptor, int *is_same) {
         let_go(file);
         return NULL;
     }
-    if (file && is_same) *is_same = file->holding != SOURCE || is_version(file, &status);
+    if (file && is_same) *is_same = file->holding != SOURCE || has_stamp(file, &status);
     return file;
 }
 

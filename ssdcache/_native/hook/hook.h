@@ -20,17 +20,17 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "../hash.h"
 #include "../row.h"
+#include "../version.h"
 
 #define MIB (1 << 20)
 #define MS 1000000LL
 #define CLOCK_TICK (20 * MS) /* a write this close to some moment may get an earlier time */
+#define CLOCK_SLACK (1000 * MS) /* as in _run/state.py */
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) > (b) ? (a) : (b))
 
 /* As in _store/entry.py and _store/slices.py. */
-enum { ABSENT, PACKED, OVERFLOWED, STANDALONE, PART };
 enum { PART_SIZE = 4 * MIB, LARGEST_PACKED = 8 * MIB, SLICE = 16 << 10 };
 /* As in _enable/board.py and notes.py. */
 enum { READ_BYTES, SOURCE_BYTES, WAITED, BUSY_AT, FILLED, WRITING_UNTIL, IS_OWED, STARTED_AT, STARTS,
@@ -63,15 +63,13 @@ extern _Atomic int is_worker, is_dry_run;
 extern _Thread_local int is_loading;
 extern _Atomic pid_t own_pid; /* which the child of a vfork, in the same memory, does not have */
 
-static inline int64_t nanoseconds(struct timespec time) {
-    return time.tv_sec * 1000 * MS + time.tv_nsec;
-}
-
 static inline int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_REALTIME, &time);
-    return nanoseconds(time);
+    return NANOSECONDS(time);
 }
+
+static inline uint64_t version_of(const struct stat *status) { return mounted_version(stamp_of(status)); }
 
 static inline int is_in_sample(void) { return is_worker || is_loading; }
 
@@ -103,7 +101,8 @@ typedef struct {
     Holding holding; /* what the descriptors are of: the source's file, or a copy */
     dev_t device;
     ino_t inode;
-    int64_t size, modified, changed;
+    int64_t size;
+    Stamp stamp; /* of the source's file, unless this is a copy */
     _Atomic int64_t opened_at, local_modified, cursor;
     _Atomic uint64_t local_pack;
     _Atomic int is_brief; /* a sample's small file, which does not need a file of its own */
@@ -115,7 +114,6 @@ typedef struct {
 } File;
 
 /* paths.c */
-uint32_t crc32_of(const void *bytes, size_t size, int backwards);
 int locate(const Setup *, int folder, const char *path, char name[PATH_MAX]);
 int resolve_folder(const char *name, char real[PATH_MAX]);
 void forget_folders(void);
@@ -129,9 +127,7 @@ extern _Atomic uint32_t *generation;
 /* files.c */
 extern pthread_mutex_t files_lock;
 extern _Atomic int64_t copied_files, copied_bytes, remembered_bytes;
-uint64_t version_without_ctime(int64_t size, int64_t modified);
-uint64_t version_of(const struct stat *);
-int has_changed_since(uint64_t version, int64_t time);
+int has_stamp(const File *, const struct stat *);
 File *new_file(const char *path, int64_t size, uint64_t version);
 File *source_file(const char *path, const struct stat *);
 void let_go(File *);
@@ -143,7 +139,6 @@ int highest_tracked(void);
 void forget_files(void);
 
 /* cached.c */
-void key_of(const void *bytes, size_t size, uint8_t key[KEY]);
 int find_whole(const Setup *, const uint8_t key[KEY], int64_t patience, Row *);
 void use_row(const Setup *, File *, const Row *);
 int find_unit(const Setup *, File *, int64_t position, int64_t patience, Unit *);

@@ -118,7 +118,7 @@ static int send_note(const Setup *in, File *file, int what, int64_t part, int le
 }
 
 static int is_the_jobs_own(const Setup *in, const File *file) {
-    return file->changed >= in->began - CLOCK_TICK && is_path_marked(file->path);
+    return file->stamp.ctime >= in->began - CLOCK_TICK && is_path_marked(file->path);
 }
 
 /* Tell the filler something about a part, or once about the file if `part` is negative.

@@ -6,24 +6,6 @@ enum { FOLDERS = 1 << 12, HASHES = 4 };
 _Atomic uint8_t *marks;
 _Atomic uint32_t *generation;
 static _Atomic uint64_t outside[FOLDERS]; /* hashes of folders, as they were spelled */
-static uint32_t crc_table[256];
-
-__attribute__((constructor)) static void make_crc_table(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) {
-        uint32_t crc = byte;
-        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1 ? 0xedb88320 : 0);
-        crc_table[byte] = crc;
-    }
-}
-
-uint32_t crc32_of(const void *bytes, size_t size, int backwards) {
-    uint32_t crc = ~0u;
-    for (size_t at = 0; at < size; at++) {
-        uint8_t byte = ((const uint8_t *)bytes)[backwards ? size - 1 - at : at];
-        crc = crc >> 8 ^ crc_table[(crc ^ byte) & 255];
-    }
-    return ~crc;
-}
 
 static const char *after(const char *text) { return text + strlen(text) + 1; }
 
@@ -86,13 +68,20 @@ void forget_folders(void) {
     for (int at = 0; at < FOLDERS; at++) atomic_store_explicit(&outside[at], 0, memory_order_relaxed);
 }
 
+static uint32_t crc32_backwards(const char *text, size_t size) {
+    char reversed[PATH_MAX];
+    size = LEAST(size, sizeof reversed);
+    for (size_t at = 0; at < size; at++) reversed[at] = text[size - 1 - at];
+    return crc32_of(reversed, size);
+}
+
 static int visit(const char *text, size_t size, int sets) {
-    uint64_t first = crc32_of(text, size, 0), step = 0;
+    uint64_t first = crc32_of(text, size), step = 0;
     for (int number = 0; number < HASHES; number++) {
         _Atomic uint8_t *slot = &marks[(first + number * step) % SLOTS];
         if (sets && !is_dry_run) *slot = 1; /* whose shared memory is read-only */
         if (!*slot) return 0;
-        if (!number) step = crc32_of(text, size, 1);
+        if (!number) step = crc32_backwards(text, size);
     }
     return 1;
 }

@@ -77,9 +77,7 @@ void look_for_writes(int most) {
         if (file) file->users++;
         pthread_mutex_unlock(&mappings_lock);
         struct stat status;
-        if (file && !stat(file->path, &status) && status.st_ino == file->inode &&
-            (status.st_size != file->size || nanoseconds(status.st_mtim) != file->modified ||
-             nanoseconds(status.st_ctim) != file->changed)) {
+        if (file && !stat(file->path, &status) && status.st_ino == file->inode && !has_stamp(file, &status)) {
             mark_inode(WRITTEN, file->device, file->inode);
             move_back_written();
             announce_write(in, file->device, file->inode);
