@@ -38,8 +38,8 @@ def of_sample(current: state.State, path: str) -> int | None:
     if (descriptor := current.hook.fresh_copy(os.fsencode(path))) >= 0:
         return descriptor
     with contextlib.suppress(OSError, ValueError), state.unpatched():  # the source words the error
-        if current.hook.copied() < _MOST_IN_MEMORY and _runtime(current, path):
-            return _descriptor(current, _small(current, path, SMALL))
+        if current.hook.copied() < _MOST_IN_MEMORY and (runtime := _runtime(current, path)):
+            return _descriptor(current, _small(current, runtime, path, SMALL))
     return None
 
 
@@ -81,14 +81,18 @@ def of_version(current: state.State, path: str, status: os.stat_result) -> Binar
 @contextlib.contextmanager
 def local_name(current: state.State, path: str) -> Iterator[str]:
     """Yield a name by which the dry run can read a file: that of a copy, if the file is small."""
+    from ssdcache._cache import handle_of
     from ssdcache._store.entry import LARGEST_PACKED
 
     suffix = os.path.splitext(path)[1][:32]  # some libraries go by it
     name, found = f"{current.job.folder}/{_TITLE}-{os.getpid()}-{next(_numbers)}{suffix}", path
     try:
         with contextlib.suppress(OSError, ValueError), state.unpatched():
-            if _runtime(current, path) and (contents := _small(current, path, LARGEST_PACKED)):
-                current.runtime.reader.uncount(len(contents.data))
+            # The script may end at any moment, and only its own reads may begin another run.
+            runtime = current.cache and _is_ours(current, path) and handle_of(current.cache).latest
+            is_open = runtime and not runtime.state.closed
+            if runtime and is_open and (contents := _small(current, runtime, path, LARGEST_PACKED)):
+                runtime.reader.uncount(len(contents.data))
                 if _is_half_free(current.job.folder):
                     with open(name, "wb") as copy:
                         copy.write(contents.data)
@@ -100,8 +104,11 @@ def local_name(current: state.State, path: str) -> Iterator[str]:
 
 
 def _runtime(current: state.State, path: str) -> "Runtime | None":
-    is_ours = current.cache and not current.is_written(path)
-    return current.runtime if is_ours and not _is_in_an_archive(path.rpartition("/")[0]) else None
+    return current.runtime if current.cache and _is_ours(current, path) else None
+
+
+def _is_ours(current: state.State, path: str) -> bool:
+    return not (current.is_written(path) or _is_in_an_archive(path.rpartition("/")[0]))
 
 
 @functools.lru_cache(100_000)
@@ -112,12 +119,11 @@ def _is_in_an_archive(folder: str) -> bool:
     return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
-def _small(current: state.State, path: str, most: int) -> SmallFile | None:
+def _small(current: state.State, runtime: "Runtime", path: str, most: int) -> SmallFile | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
     from ssdcache._read.files import ALWAYS_WHOLE, fetch_opened
     from ssdcache._store.entry import PACKED, SPARSE
 
-    runtime = current.runtime
     reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
     entry = reader.entry(ref)
     if current.hook.is_locked(ref.location, entry.version):

@@ -421,6 +421,19 @@ def test_status_and_report_show_the_roots_and_epochs(root, tmp_path, sample):
     assert cells.count(str(root)) >= 2 and {"0%", "100%"} <= set(cells)
 
 
+def test_a_dry_run_that_outlasts_the_script_begins_no_other_run(root):
+    code = """
+from ssdcache._cache import handle_of
+from ssdcache._enable import copies, state
+handle = handle_of(state.current.cache)
+ended = handle.latest
+state.current.finish()
+with copies.local_name(state.current, paths[0]):
+    print(json.dumps(handle.latest is ended))
+"""
+    assert result(job(shards(root, 1, 1000), code)) is True
+
+
 def test_status_shows_a_job_that_has_no_loader(root):
     script = job(shards(root, 1, 1000), "read(paths[0]); pause()")
     wait_until(lambda: [one["datasets"] for one in cli_json("status")["jobs"]] == [[str(root)]])
