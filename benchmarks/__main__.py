@@ -12,7 +12,7 @@ from benchmarks.harness import Bench
 
 USUAL = ("cold", "ceiling", "sweep", "ranks", "neighbours", "consumer", "warm", "unchanged")
 USUAL += ("copying", "large", "open_files", "scale")
-ON_REQUEST = ("archives", "accuracy", "soak", "gpu", "dlio")
+ON_REQUEST = ("archives", "accuracy", "soak", "gpu", "dlio", "peers")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
