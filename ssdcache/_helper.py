@@ -172,7 +172,7 @@ def _serve_the_node(descriptor: int) -> NoReturn:
     threading.excepthook = lambda failure: _fail(failure.exc_value)
     tune_for_fetching()
     changes = {"mmap": False, "immutable": False, "stall_warning": 0, "stall_timeout": 0}
-    runtime = Runtime.begin(dataclasses.replace(settings, **changes), since)
+    runtime = Runtime.begin(dataclasses.replace(settings, **changes), since, is_node_server=True)
     runtime.context.transfers.promise_not_to_fork()
     runtime.passes.watch_every_run()
     parts = runtime.context, runtime.reader, runtime.backends

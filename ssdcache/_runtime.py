@@ -76,7 +76,7 @@ class Runtime:
         return Peers(cluster, self.run.settings, self.state, self.counters, self.notices.warn)
 
     @classmethod
-    def begin(cls, settings: Settings, since: int) -> "Runtime":
+    def begin(cls, settings: Settings, since: int, is_node_server: bool = False) -> "Runtime":
         """Start a run, with this process as its trainer."""
         if settings.chosen and not os.path.isdir(settings.directory):  # a pickle from another node
             settings = dataclasses.replace(settings, directory=scratch.default_directory())
@@ -91,7 +91,7 @@ class Runtime:
         if settings.max_size is not None and store.space.is_over_cap():
             store.reclaimer.make_room(0, Use.SPARE)
         watched = (runtime.counters, runtime.notices, runtime.epochs)
-        runtime.monitor = Monitor(store, *watched, state.started)
+        runtime.monitor = Monitor(store, *watched, state.started, is_node_server)
         if state.freshness().prolog:  # whose checks are older than the run
             runtime.begin_pass()
         if runtime.peers:  # other nodes may need this one, whether or not it ever needs them

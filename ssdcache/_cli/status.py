@@ -50,11 +50,13 @@ def run(watch: bool, prometheus: bool, cache_dir: str | None, as_json: bool) -> 
 
 
 def _totals(store: Store) -> dict[str, Any]:
-    jobs = []
+    jobs, servers = [], []
     for record in store.runs.records():
-        if record["live"]:
+        if record["live"] and "for_peers" in record:
+            servers.append({name: record[name] for name in ("run", "pid")} | record["for_peers"])
+        elif record["live"]:
             latest = record["timeline"][-5:]
-            (since, *then), (_, *now) = latest[0], latest[-1]
+            (since, *then), (_, *now) = latest[0][:5], latest[-1][:5]
             seconds = max(time.time() - record["started"] - since, 1e-3)
             hits, misses, source, ssd = (b - a for a, b in zip(then, now))
             job = {name: record[name] for name in ("run", "pid", "rank", "started", "datasets")}
@@ -64,7 +66,7 @@ def _totals(store: Store) -> dict[str, Any]:
             }
             jobs.append(job | recent | {"stats": record["stats"]})
     sizes = {"bytes": store.space.recount(), "max_size": store.space.cap()}
-    return {"cache_dir": store.settings.directory, **sizes, "jobs": jobs}
+    return {"cache_dir": store.settings.directory, **sizes, "jobs": jobs, "node_servers": servers}
 
 
 def _datasets(store: Store) -> Iterator[dict[str, Any]]:
@@ -117,18 +119,37 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
             for one in datasets
         ]
         yield from ("", *output.table([("dataset", "files", "bytes", "cached"), *rows]))
+    has_peers = bool(facts["node_servers"])
     jobs = [
         (
             *(", ".join(job["datasets"]) or "-", job["pid"], job["rank"], f"{job['rate']:,.0f}"),
             *(f"{job['stats']['hit_rate']:.0%}", f"{job['waiting']:.0%}"),
             units.size(job["stats"]["bytes_fetched"]),
+            *[units.size(job["stats"].get("bytes_from_peers", 0))] * has_peers,
         )
         for job in facts["jobs"]
     ]
-    heading = ("live job", "pid", "rank", "samples/s", "hits", "waiting", "fetched")
+    heading = (
+        "live job",
+        "pid",
+        "rank",
+        "samples/s",
+        "hits",
+        "waiting",
+        "fetched",
+        *["from other nodes"] * has_peers,
+    )
     yield from ("", *(output.table([heading, *jobs]) if jobs else ["No live jobs."]))
+    yield from map(describe_serving, facts["node_servers"])
     if os.geteuid() == host_uid() == 0 and LINK.exists():
         yield "This is root's own cache. `ssdcache site status` shows every user's."
+
+
+def describe_serving(server: dict[str, int]) -> str:
+    sent, fetched = units.size(server["bytes_sent"]), units.size(server["bytes_fetched"])
+    return (
+        f"This node has sent {sent} to other nodes, and fetched {fetched} from the source for them."
+    )
 
 
 def _metrics(facts: dict[str, Any]) -> Iterator[str]:
@@ -149,8 +170,13 @@ def _metrics(facts: dict[str, Any]) -> Iterator[str]:
     jobs = [({k: job[k] for k in ("run", "pid", "rank")}, job["stats"]) for job in facts["jobs"]]
     for counter in COUNTERS:
         fact, name = (f"{counter}_s", f"{counter}_seconds") if "wait" in counter else [counter] * 2
-        samples = [(labels, stats[fact]) for labels, stats in jobs]
+        samples = [(labels, stats.get(fact, 0)) for labels, stats in jobs]
         yield from family(f"{name}_total", f"A live run's {name.replace('_', ' ')}.", samples)
+    servers = [({k: one[k] for k in ("run", "pid")}, one) for one in facts["node_servers"]]
+    for fact, name in (("bytes_sent", "sent_to"), ("bytes_fetched", "fetched_for")):
+        samples = [(labels, one[fact]) for labels, one in servers]
+        about = f"Bytes {name.replace('_', ' ')} a live job's other nodes."
+        yield from family(f"bytes_{name}_peers_total", about, samples)
 
 
 def _quoted(value: object) -> str:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ssdcache._runtime import Runtime
 
 _AT_FDCWD = -100
-_COUNTS = 6
+_COUNTS = 7
 
 os.register_at_fork(after_in_child=loops.hook_after_fork)
 
@@ -140,4 +140,4 @@ def _offsets() -> tuple[int, ...]:
     from ssdcache._run.memory import offset_of
 
     counts = c.HITS, c.MISSES, c.BYTES_READ, c.BYTES_MISSED, c.BYTES_FETCHED, c.SOURCE_WAIT
-    return offset_of("state"), *map(c.shared_offset, counts)
+    return offset_of("state"), *map(c.shared_offset, (*counts, c.MISSED_FROM_PEERS))

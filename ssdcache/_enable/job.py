@@ -5,6 +5,7 @@ The folder holds a small file for each fact, so that no process needs a lock or 
     member-PID   a process that the node's last line must wait for
     cache-PID    a pickled cache, for that process's descendants
     counts-*     a cache's counters
+    peers-*      in a job of several nodes: why a cache was not shared with all, or ""
     why-*        a reason why something was not cached or not fetched ahead
     said-*       a line that has been printed
     python       shows that some Python took part

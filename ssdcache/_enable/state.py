@@ -281,6 +281,8 @@ class State:
         def save() -> None:
             with saving, unpatched():
                 self.job.put(name, json.dumps(counts.so_far()).encode())
+                if (reason := counts.why_alone()) is not None:
+                    self.job.put(f"peers-{name}", json.dumps(reason).encode())
 
         def keep_saving() -> None:
             while not stopped.wait(_SAVE_EVERY):

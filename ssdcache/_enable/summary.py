@@ -6,6 +6,7 @@ import os
 from array import array
 from collections.abc import Callable
 
+from ssdcache._base.shares import Shares
 from ssdcache._base.units import size
 from ssdcache._enable.board import CHARGED, FETCHED, READ_BYTES, WAITED
 
@@ -30,19 +31,19 @@ def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
     """`facts` gives the contents of the job's files whose names start in some way."""
     counts = [json.loads(data) for data in facts("counts-")]
     boards = [array("q", data) for data in facts("board-")]
-    counts += [board[READ_BYTES : WAITED + 1] for board in boards]
-    read, missed, waited = (sum(one[column] for one in counts) for column in range(3))
+    counts += [[*board[READ_BYTES : WAITED + 1], 0] for board in boards]
+    read, missed, waited, from_peers = (sum(one[column] for one in counts) for column in range(4))
     # The filler's parts arrive in any order, so a reader may have had one before it was counted.
     uncharged = sum(max(0, board[FETCHED] - board[CHARGED]) for board in boards)
     missed = max(missed, min(read, missed + uncharged))
     reasons = [*_unserved(b"".join(facts("unserved"))), *map(os.fsdecode, facts("why-"))]
     reasons = reasons[:_MOST_REASONS]
     if read := max(read, missed):
-        local = int(100 * (read - missed) / read)
-        line = (
-            f"read {size(read)}: {local}% from the SSD, {100 - local}% from the source; "
-            f"waited {waited / 1e9:.1f} s."
-        )
+        whys: list[str] = list(map(json.loads, facts("peers-")))
+        shares = Shares(read, missed, from_peers).describe(has_peers=bool(whys))
+        line = f"read {size(read)}: {shares}; waited {waited / 1e9:.1f} s."
+        if whys and all(whys):  # the longest comes from a process that stayed to learn the cause
+            reasons.insert(0, max(whys, key=len))
     elif not facts("python"):
         line = (
             "nothing was read through the cache: no Python on this node loaded ssdcache. "

@@ -33,9 +33,12 @@ _new = tuple.__new__  # a third of the time that a named tuple's own constructor
 
 
 class Committer:
-    def __init__(self, store: Store, counters: Counters, overflow: Append | None = None) -> None:
+    def __init__(
+        self, store: Store, counters: Counters, overflow: Append | None = None, peer_mark: int = 1
+    ) -> None:
         """`overflow` takes what has no room to be kept. Only prefetching has one."""
         self._store, self._counters, self._overflow = store, counters, overflow
+        self._peer_mark = peer_mark
 
     def write(self, requests: Sequence[Request], replies: list[Reply]) -> list[Entry]:
         """Store the replies' bytes, and return the entry for each: not stored if none fit.
@@ -71,7 +74,7 @@ class Committer:
                     reply.checksum,
                     reply.version,
                     reply.asked,
-                    unread and bool(address),
+                    unread and bool(address) and (self._peer_mark if reply.is_from_peer else 1),
                 )
             left = [at for at, address in enumerate(addresses) if not address]
             numbers, files = [numbers[at] for at in left], [files[at] for at in left]

@@ -58,6 +58,7 @@ class DemandFetcher(Fetcher):
         request.data = self._store.packs.read(entry, request.name)
         if request.data is not None and entry.unread:
             request.missed = self._state.is_first_use(entry)
+            request.from_peers = entry.length * (request.missed and entry.is_from_a_peer)
             if not (request.goal is Goal.LOCAL and entry.kind == OVERFLOWED):  # it was of no use
                 self._first_reads[request.key] = slot
         return request.data is not None

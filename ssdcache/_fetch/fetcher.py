@@ -63,7 +63,7 @@ class Fetcher(ABC):
         """
         self._store, self._transfers, self._state, self._counters = context
         self._memory, self._is_ahead = memory, overflow is not None
-        self._committer = Committer(self._store, self._counters, overflow)
+        self._committer = Committer(self._store, self._counters, overflow, self._state.peer_mark())
         self._channel = Channel(self._transfers, self._is_ahead)
         self.todo: deque[Request] = deque()
         self.asked: dict[int, Request] = {}  #: by ticket
@@ -253,6 +253,8 @@ class Fetcher(ABC):
                 self.todo.appendleft(request)
         else:
             request.missed, request.data = True, reply.data
+            if reply.is_from_peer and reply.data is not None:
+                request.from_peers = reply.size
             self._finish(request, entry)
 
     def _take(self, request: Request, entry: Entry, slot: int = -1) -> bool:

@@ -98,6 +98,7 @@ class Parts:
         if part.error:
             return self._fail(file, part.error)
         file.missed |= part.missed
+        file.from_peers += part.from_peers
         progress.is_stored &= part.entry.is_stored
         if progress.data is not None and part.data is not None:
             progress.data[part.start :][: len(part.data)] = np.frombuffer(part.data, np.uint8)
@@ -125,6 +126,7 @@ class Parts:
         if isinstance(error, ChangedError) and file.ref.is_whole and restarts <= _MOST_RESTARTS:
             file.ref, file.outdated = file.ref._replace(version=0), file.entry
             file.since, file.missed, file.done = time.time_ns(), True, False
+            file.from_peers = 0
             self._todo.appendleft(file)
             return None
         file.error = error

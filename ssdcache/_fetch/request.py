@@ -69,7 +69,8 @@ class Request:
     entry = NOTHING  #: not stored if it had no room, or any of its parts had none
     data: bytes | Bytes | None = None
     error: OSError | None = None
-    missed = False  #: the source was read for it, now or by prefetching
+    missed = False  #: the source or a peer was read for it, now or by prefetching
+    from_peers = 0  #: how many of its bytes they sent
 
     def __init__(self, ref: Ref, key: bytes, goal: Goal = Goal.READ) -> None:
         self.ref, self.key, self.goal = ref, key, goal

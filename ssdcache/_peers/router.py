@@ -142,7 +142,7 @@ class Router:
     def _serve_here(self, errand: Errand) -> None:
         answers, sent = [LACKING], time.time_ns()
         try:
-            answers = self._serving.answer([errand.want], [True], errand.batch.terms)
+            answers = self._serving.answer([errand.want], [True], errand.batch.terms, [])
         finally:
             errand.reply(Answers([errand.number], answers, sent))
 

@@ -72,7 +72,7 @@ class NodeServer:
         self._url_options = options_hash(store.settings)
         self._tasks: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._clients: set[_Client] = set()
-        self._reason = ""  # why some nodes are missing
+        self._reason: str | None = None  # why some nodes are missing, once that is known
         wake = functools.partial(self._tasks.put, lambda: None)
         self._members = Members(Roster(cluster.job), self._key, cluster.nodes, wake)
         self._serving = Serving(
@@ -88,15 +88,17 @@ class NodeServer:
         listener.listen(1024)  # again, so that a process that connects learns our pid
         _in_thread(self._accept, listener)
         card = self._open_port()
-        finished = threading.Event()
+        finished, most_up = threading.Event(), -1
         _in_thread(self._await_the_end, finished)
         while not finished.is_set():
             with contextlib.suppress(Empty):
                 self._tasks.get(timeout=_TICK)()
                 for _ in range(self._tasks.qsize()):
                     self._tasks.get()()
-            if reason := self._members.review():
-                self._explain(reason)
+            reason = self._members.review()
+            if card and self._members.has_met and (up := len(self._members.up())) > most_up:
+                most_up = up  # and not when some leave, as they do when they finish
+                self._explain(reason or self._members.why_incomplete())
             self._router.advance()
         listener.shutdown(socket.SHUT_RDWR)
         if card:
@@ -134,7 +136,7 @@ class NodeServer:
                 time.sleep(_TICK)
                 continue
             self._clients.add(client)
-            if self._reason and not self._members.is_complete():
+            if self._reason is not None:
                 client.send(Alone(self._reason))
             _in_thread(self._hear, client)
 

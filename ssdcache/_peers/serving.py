@@ -18,6 +18,7 @@ from ssdcache._fetch.request import Goal, PartRequest, Request
 from ssdcache._peers.calls import MOST_BYTES_IN_A_RESPONSE, Fetch, Fetched
 from ssdcache._peers.origins import Origins
 from ssdcache._read.reader import Reader
+from ssdcache._run.counters import FETCHED_FOR_PEERS, SENT_TO_PEERS
 from ssdcache._source.base import Stat
 from ssdcache._store.blocks import PAGE, Blocks, Piece, gaps
 from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, Entry
@@ -72,18 +73,25 @@ class Serving:
             and self._may_serve(item.want.location)
             and self._origins.is_same(item.want.location, item.origin, call.machine)
         ]
-        waited = self._context.counters.this_thread.waited
+        counters, requests = self._context.counters, list[Request]()
+        waited = counters.this_thread.waited
         wants = [item.want for item in allowed]
-        found = self.answer(wants, [item.is_yours for item in allowed], terms)
-        waited = self._context.counters.this_thread.waited - waited
+        found = self.answer(wants, [item.is_yours for item in allowed], terms, requests)
+        waited = counters.this_thread.waited - waited
         by_item = dict(zip(map(id, allowed), self._without_links(wants, found)))
+        sent = sum(one.size for one in by_item.values() if one.data is not None)
+        fetched = sum(len(one.data) for one in requests if one.missed and one.data is not None)
+        counters.row[SENT_TO_PEERS] += sent
+        counters.row[FETCHED_FOR_PEERS] += fetched
         return Fetched([by_item.get(id(item), LACKING) for item in call.items], waited / 1e9)
 
-    def answer(self, wants: Sequence[Want], are_ours: Sequence[bool], terms: Terms) -> list[Answer]:
+    def answer(
+        self, wants: Sequence[Want], are_ours: Sequence[bool], terms: Terms, requests: list[Request]
+    ) -> list[Answer]:
+        """`requests` is empty, and gets those that this makes of the cache."""
         if not all(want.version for want in wants):
             self._check_since(terms.pass_began)
         self._store.refresh(now=self._store.index.is_outdated())
-        requests: list[Request] = []
         conclusions = [
             self._range(want, is_ours, requests)
             if want.length

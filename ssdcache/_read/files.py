@@ -95,7 +95,8 @@ class LargeFile(io.RawIOBase):
         self.name = show(opened.ref.location)
         self.needed_until = 0  #: where the caller's read ends, if it comes through a buffer
         self._position = 0
-        self._fetched = 0  # the bytes that the source has sent, and that no read has counted yet
+        self._fetched = 0  # the bytes that have been sent, and that no read has counted yet
+        self._from_peers = 0  # those of them that peers sent
         self._held: deque[tuple[int, int, memoryview]] = deque(maxlen=_PIECES_HELD)  # newest first
         self._run_start = self._run_stop = 0  # of the latest reads that followed each other
 
@@ -137,8 +138,10 @@ class LargeFile(io.RawIOBase):
             self._crc = None
         if not self._opened.screened:
             missed = min(position - start, self._fetched)
+            from_peers = min(missed, self._from_peers)
             self._fetched -= missed
-            self._reader().count_bytes(position - start, missed)
+            self._from_peers -= from_peers
+            self._reader().count_bytes(position - start, missed, from_peers)
         self._position = self._run_stop = position
         return position - start
 
@@ -180,6 +183,7 @@ class LargeFile(io.RawIOBase):
             if not (opened.missed or opened.screened):  # the second is a list, which is not counted
                 reader.count_miss_after_all(opened)
             self._fetched += sum(one.ref.length for one in requests.values())
+            self._from_peers += sum(one.from_peers for one in requests.values())
             pieces += [Piece(at, one.data) for at, one in requests.items() if one.data is not None]
         self._hold(sorted(pieces, key=lambda piece: piece.start))
 

@@ -35,7 +35,8 @@ class Batch:
     def __init__(self, refs: Sequence[Ref], keys: list[bytes]) -> None:
         self.refs, self.keys = refs, keys
         self.found: list[Any] = [None] * len(refs)
-        self.missed: set[int] = set()  #: the source was read for them, now or by prefetching
+        #: Those that were fetched, now or by prefetching, each with the bytes that peers sent.
+        self.missed: dict[int, int] = {}
         self.first_reads: dict[bytes, int] = {}  #: prefetched keys, with the slots of their rows
         self.claimed: list[int] = []  #: what was not ready, and is being fetched by someone
         self.unclaimed: list[int] = []  #: the rest of what was not ready
@@ -69,7 +70,7 @@ def read_hits(
             (batch.claimed if entry.claimant else batch.unclaimed).append(number)
         elif entry.unread:
             if state.is_first_use(entry):
-                batch.missed.add(number)
+                batch.missed[number] = entry.length * entry.is_from_a_peer
             batch.first_reads[keys[number]] = slot
 
 
@@ -88,7 +89,9 @@ def read_joined(store: Store, state: RunState, batch: Batch, allocate: Allocate)
         return None
     if has_unread:
         unread = rows["unread"]
-        batch.missed.update(np.flatnonzero(unread * (rows["checked"] >= state.started)).tolist())
+        missed = np.flatnonzero(state.are_first_uses(unread, rows["checked"]))
+        from_peers = (rows["length"] * (unread > 1))[missed]
+        batch.missed.update(zip(missed.tolist(), from_peers.tolist()))
         batch.first_reads.update(compress(zip(batch.keys, rows["slot"].tolist()), unread.tolist()))
     return Joined(memory[:size], rows["length"])
 

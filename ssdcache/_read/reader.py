@@ -125,11 +125,12 @@ class Reader:
         whole = [one for one in requests if one.goal is not Goal.OPEN or one.data is not None]
         size = sum(request.entry.length for request in whole)
         missed = sum(request.entry.length for request in whole if request.missed)
-        self._counters.add_reads(len(requests) + more_hits, misses, size, missed)
+        from_peers = sum(request.from_peers for request in whole)
+        self._counters.add_reads(len(requests) + more_hits, misses, size, missed, from_peers)
         self._notices.show()
 
-    def count_bytes(self, size: int, missed_size: int) -> None:
-        self._counters.add_reads(0, 0, size, missed_size)
+    def count_bytes(self, size: int, missed_size: int, from_peers: int) -> None:
+        self._counters.add_reads(0, 0, size, missed_size, from_peers)
 
     def uncount(self, size: int) -> None:
         """Take back a read that was only ahead of a reader's. If it was a miss, that one is."""
@@ -198,7 +199,7 @@ class Reader:
             assert request.data is not None
             batch.found[number] = np.frombuffer(request.data, np.uint8)
             if request.missed:
-                batch.missed.add(number)
+                batch.missed[number] = request.from_peers
 
     def _await_briefly(self, keys: list[bytes]) -> None:
         """Watch others' claims, the last first. That is cheaper than a fetcher, but not as sure."""
@@ -224,7 +225,10 @@ class Reader:
         return self._counters.add_wait(SSD_WAIT, idle) if idle > _LEAST_WAIT else 0
 
     def _count(self, batch: Batch, size: int, missed_size: int, tally: Tally) -> None:
-        self._counters.add_reads(len(batch.found), len(batch.missed), size, missed_size)
+        from_peers = sum(batch.missed.values())
+        self._counters.add_reads(len(batch.found), len(batch.missed), size, missed_size, from_peers)
         self._notices.show()
         tally.samples += len(batch.found)
-        tally.hits += len(batch.found) - len(batch.missed)
+        tally.size += size
+        tally.missed += missed_size
+        tally.from_peers += from_peers

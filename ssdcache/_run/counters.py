@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ssdcache._base.shares import Shares
 from ssdcache._run.memory import RunMemory, offset_of
 
 COUNTERS = (
@@ -17,8 +18,10 @@ COUNTERS = (
 (HITS, MISSES, BYTES_READ, FETCHES, BYTES_FETCHED, CHECKS) = range(6)
 (RETRIES, REPAIRS, UNCHECKED, REPLACED, SOURCE_WAIT, SSD_WAIT) = range(6, 12)
 PEER_HITS, BYTES_FROM_PEERS = range(12, 14)
-BYTES_MISSED = len(COUNTERS)  #: of those read, the ones that the source sent for that read
-_HISTOGRAM = BYTES_MISSED + 1
+BYTES_MISSED = len(COUNTERS)  #: of those read, the ones that were fetched for that read
+MISSED_FROM_PEERS = BYTES_MISSED + 1  #: of those, the ones that came from other nodes
+SENT_TO_PEERS, FETCHED_FOR_PEERS = BYTES_MISSED + 2, BYTES_MISSED + 3  #: by a node server, in bytes
+_HISTOGRAM = BYTES_MISSED + 4
 _BINS, _BINS_PER_DOUBLING, _FASTEST = 100, 4, 1e-5  # a latency histogram follows the counters
 _BIN_STARTS = _FASTEST * 2 ** (np.arange(1, _BINS) / _BINS_PER_DOUBLING)  # from the second on
 _ROWS, _ROW = 256, _HISTOGRAM + _BINS
@@ -32,10 +35,12 @@ def shared_offset(counter: int) -> int:
 
 @dataclass(slots=True)
 class Tally:
-    """What some reads came to. Waits are in nanoseconds."""
+    """What some reads came to. `size` and the next two are in bytes, and waits in nanoseconds."""
 
     samples: int = 0
-    hits: int = 0
+    size: int = 0
+    missed: int = 0
+    from_peers: int = 0
     source_wait: int = 0
     ssd_wait: int = 0
 
@@ -54,12 +59,15 @@ class Counters:
         self._histogram = self._rows[start // _ROW, _HISTOGRAM:]
         self.this_thread = _ThreadWaits()
 
-    def add_reads(self, reads: int, misses: int, size: int, missed_size: int) -> None:
+    def add_reads(
+        self, reads: int, misses: int, size: int, missed_size: int, from_peers: int = 0
+    ) -> None:
         row = self.row
         row[HITS] += reads - misses
         row[MISSES] += misses
         row[BYTES_READ] += size
         row[BYTES_MISSED] += missed_size
+        row[MISSED_FROM_PEERS] += from_peers
 
     def add_fetches(self, seconds: Sequence[float], size: int, checks: int = 0) -> None:
         """Count replies, of which some were only `checks`."""
@@ -80,6 +88,9 @@ class Counters:
 
     def total(self, counter: int) -> int:
         return int(self._rows[:, counter].sum())
+
+    def shares(self) -> Shares:
+        return Shares(*map(self.total, (BYTES_READ, BYTES_MISSED, MISSED_FROM_PEERS)))
 
     def stats(self) -> dict[str, float]:
         totals = self._rows.sum(0)

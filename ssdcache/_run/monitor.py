@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from ssdcache._base.launcher import job_name, ranks_or_alone
-from ssdcache._run.counters import Counters
+from ssdcache._run.counters import FETCHED_FOR_PEERS, SENT_TO_PEERS, Counters
 from ssdcache._run.epochs import Epoch, OpenEpochs, describe
 from ssdcache._run.notices import Notices
 from ssdcache._store.store import Store
@@ -19,21 +19,28 @@ _MOST_POINTS = 160  # when the timeline is full, every other point goes
 _EPOCHS_KEPT = 12
 _DATASETS_KEPT = 8
 _SAVE_EVERY = 5.0  # seconds, even if nothing has changed
-_WAIT_FOR_PEERS, _WAIT_FOR_PEERS_AT_THE_END = 5.0, 1.0
-_PEERS_START_WITHIN = 600.0  # seconds; an earlier record of the same job is of an earlier step
+_WAIT_FOR_RANKS, _WAIT_FOR_RANKS_AT_THE_END = 5.0, 1.0
+_RANKS_START_WITHIN = 600.0  # seconds; an earlier record of the same job is of an earlier step
 
 
 class Monitor:
     def __init__(
-        self, store: Store, counters: Counters, notices: Notices, epochs: OpenEpochs, started: int
+        self,
+        store: Store,
+        counters: Counters,
+        notices: Notices,
+        epochs: OpenEpochs,
+        started: int,
+        is_node_server: bool = False,
     ) -> None:
+        self._is_node_server = is_node_server
         self._store, self._counters, self._notices = store, counters, notices
         self._open_epochs, self._started = epochs, started / 1e9
         self.datasets: list[str] = []
         self.readers: dict[int, str] = {}
         self._epochs: list[Epoch] = []
         self._unlogged: list[tuple[float, Epoch]] = []
-        self._timeline: list[list[float]] = [[0] * 5]
+        self._timeline: list[list[float]] = [[0] * 8]
         self._spacing = _TICK / 2
         self._saved: object = None
         self._mutex = threading.Lock()
@@ -71,26 +78,30 @@ class Monitor:
         elapsed = time.time() - started
         waited = stats["source_wait_s"], stats["ssd_wait_s"]
         point = [round(x, 2) for x in (elapsed, stats["hits"], stats["misses"], *waited)]
+        point += self._counters.shares()
         if elapsed >= self._timeline[-1][0] + self._spacing:
             self._timeline.append(point)
         if len(self._timeline) > _MOST_POINTS:
             self._timeline = self._timeline[::2]
             self._spacing = elapsed / len(self._timeline)
-        state = (stats, len(self.datasets), elapsed // _SAVE_EVERY)
+        sent, fetched = map(self._counters.total, (SENT_TO_PEERS, FETCHED_FOR_PEERS))
+        state = (stats, sent, len(self.datasets), elapsed // _SAVE_EVERY)
         if (changed or state != self._saved) and self._store.space.has_room_for_notes():
             self._saved = state
             rank = ranks_or_alone().rank
             record: dict[str, Any] = {"pid": os.getpid(), "job": job_name(), "rank": rank}
             record |= {"started": started, "datasets": self.datasets[:_DATASETS_KEPT]}
             record |= {"stats": stats, "epochs": self._epochs, "timeline": [*self._timeline, point]}
+            if self._is_node_server:
+                record["for_peers"] = {"bytes_sent": sent, "bytes_fetched": fetched}
             self._store.runs.save(record)
 
     def _log_epochs(self, last: bool) -> None:
         """Log each epoch once the node's other ranks have saved theirs, or have had time to."""
         while self._unlogged:
             since, epoch = self._unlogged[0]
-            node = [epoch, *self._peers(epoch)]
-            patience = _WAIT_FOR_PEERS_AT_THE_END if last else _WAIT_FOR_PEERS
+            node = [epoch, *self._of_other_ranks(epoch)]
+            patience = _WAIT_FOR_RANKS_AT_THE_END if last else _WAIT_FOR_RANKS
             if len(node) >= ranks_or_alone().local_size or time.monotonic() > since + patience:
                 log.info("%s", describe(node, self._store.settings))
                 del self._unlogged[0]
@@ -99,8 +110,8 @@ class Monitor:
             else:
                 return
 
-    def _peers(self, epoch: Epoch) -> list[Epoch]:
-        own, earliest = ranks_or_alone(), self._started - _PEERS_START_WITHIN
+    def _of_other_ranks(self, epoch: Epoch) -> list[Epoch]:
+        own, earliest = ranks_or_alone(), self._started - _RANKS_START_WITHIN
         by_rank = {
             record["rank"]: Epoch(*theirs)
             for record in (self._store.runs.records() if own.local_size > 1 else ())

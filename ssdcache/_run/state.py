@@ -109,4 +109,13 @@ class RunState:
 
     def is_first_use(self, entry: Entry) -> bool:
         """Tell whether this run prefetched an entry that nobody has read yet, which is a miss."""
-        return bool(entry.unread) and entry.checked >= self.started
+        return bool(entry.unread and self.are_first_uses(entry.unread, entry.checked))
+
+    def are_first_uses(self, unread: Any, checked: Any) -> Any:
+        """Of an immutable source, a peer's copy may have had its last check before this run."""
+        has_our_mark = (unread == self.peer_mark()) & (not self.since)
+        return (unread != 0) & ((checked >= self.started) | has_our_mark)
+
+    def peer_mark(self) -> int:
+        """Return the `unread` of what this run prefetches from peers, which few other runs have."""
+        return 2 + self.started % 254

@@ -66,11 +66,17 @@ class Entry(NamedTuple):
     claimed: int = 0  #: since when, in seconds since 1970
     kind: int = ABSENT
     crc: int = 0
-    unread: int = 0  #: prefetched and not yet used. Readers clear it, so the CRC leaves it out
+    #: Prefetched and not yet used: 1, or more if from a peer. Readers clear it, outside the CRC.
+    unread: int = 0
 
     @property
     def is_stored(self) -> bool:
         return self.kind != ABSENT
+
+    @property
+    def is_from_a_peer(self) -> bool:
+        """This is known only while it is unread."""
+        return self.unread > 1
 
     @property
     def is_standalone(self) -> bool:
@@ -138,7 +144,7 @@ def new_entry(
     checksum: int,
     version: int,
     checked: int,
-    unread: bool,
+    unread: int,
 ) -> Entry:
     """Return an unclaimed entry at a pack and offset, in a third of the time that Entry() takes."""
     pack, offset = address

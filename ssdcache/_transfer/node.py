@@ -46,6 +46,7 @@ _SEND_TIMEOUT = struct.pack("ll", 2, 0)
 # Seconds without a welcome, and without any answer. The server's own limits are well below that.
 _LONGEST_START, _LONGEST_WAIT = 30.0, 120.0
 _NOT_FOUND = Answer(Outcome.LACKING)
+_NOT_MET = "This node finished before it had found all the others through SSDCACHE_PEER_DIR."
 
 
 class ServerBriefing(NamedTuple):
@@ -74,6 +75,7 @@ class NodeClient:
         self._open: dict[int, tuple[int, Deliver]] = {}  # by number: the tag, and who wants it
         self._numbers = self._server = 0  # the second is a pid, once it has welcomed us
         self._pause = self._retry_at = self._connected_at = self._heard_at = 0.0
+        self.why_alone = _NOT_MET  #: empty once this node has shared with all the others
 
     def connect(self) -> bool:
         """Tell whether there is a server to ask. It lasts while anyone is connected."""
@@ -137,11 +139,17 @@ class NodeClient:
                     if isinstance(message := decode(wire.receive(line)), Welcome):
                         self._server = message.pid
                     elif isinstance(message, Alone):
-                        self._warn(Notice.PEERS, message.reason)
+                        self._note(message.reason)
                     else:
                         self._heard_at = time.monotonic()
                         self._pass_on(message)
             self._hang_up(line)
+
+    def _note(self, reason: str) -> None:
+        """A server that starts again after the others have finished must not say that none came."""
+        self.why_alone = self.why_alone and reason
+        if self.why_alone and not roots_of_the_job():  # else the job's last line says it
+            self._warn(Notice.PEERS, reason)
 
     def _pass_on(self, message: Answers) -> None:
         by_asker: dict[Deliver, Answers] = {}

@@ -80,7 +80,7 @@ class Answers(msgspec.Struct, array_like=True, tag=True):
 
 
 class Alone(msgspec.Struct, array_like=True, tag=True):
-    """From the server: why this node shares with none, or not with all."""
+    """From the server: why this node shares with none, or not with all. Empty if it does."""
 
     reason: str
 

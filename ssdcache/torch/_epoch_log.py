@@ -2,7 +2,7 @@
 
 import time
 
-from ssdcache._run.counters import BYTES_MISSED
+from ssdcache._base.shares import Shares
 from ssdcache._run.epochs import Epoch
 from ssdcache._runtime import Runtime, trainers
 
@@ -22,21 +22,21 @@ class EpochLog:
         )
 
     def finish(self, number: int, samples: int | None = None) -> None:
-        """A sample is a file, unless `samples` counts them. Then their hits go by the bytes."""
+        """A sample is a file, unless `samples` counts them."""
         seconds = time.monotonic() - self._began
         for runtime, before in self._before.items():
             totals = _totals(runtime)
             change = {name: value - before[name] for name, value in totals.items()}
-            hits, count = int(change["hits"]), int(change["hits"] + change["misses"])
+            count = int(change["hits"] + change["misses"])
             if samples is not None and totals["bytes_read"]:
-                missed = min(1, change["bytes_missed"] / max(1, change["bytes_read"]))
-                hits, count = round(samples * (1 - missed)), samples
+                count = samples
             if count and runtime.monitor:
                 name = ", ".join(runtime.monitor.datasets) or "the data"
                 waits = change["source_wait_s"], change["ssd_wait_s"]
-                runtime.monitor.tick(Epoch(name, number, count, hits, seconds, *waits))
+                shares = Shares(*(int(change[field]) for field in Shares._fields))
+                runtime.monitor.tick(Epoch.of(name, number, count, shares, seconds, *waits))
         self._before = {}
 
 
 def _totals(runtime: Runtime) -> dict[str, float]:
-    return runtime.stats() | {"bytes_missed": runtime.counters.total(BYTES_MISSED)}
+    return runtime.stats() | runtime.counters.shares()._asdict()

@@ -2,14 +2,19 @@
 
 from ssdcache._enable.board import READ_BYTES, SOURCE_BYTES, WAITED
 from ssdcache._enable.job import Job, JobPlan
-from ssdcache._run.counters import BYTES_FETCHED, BYTES_READ, SOURCE_WAIT, Counters
+from ssdcache._run.counters import BYTES_FETCHED, BYTES_MISSED, BYTES_READ, SOURCE_WAIT, Counters
 from ssdcache._run.epochs import OpenEpochs
 from ssdcache._run.memory import RunMemory
 from ssdcache._run.monitor import Monitor
 from ssdcache._run.notices import Notices
 from ssdcache._store.store import Store
 
-_COUNTERS = {BYTES_READ: READ_BYTES, BYTES_FETCHED: SOURCE_BYTES, SOURCE_WAIT: WAITED}
+_COUNTERS = {
+    BYTES_READ: READ_BYTES,
+    BYTES_FETCHED: SOURCE_BYTES,
+    BYTES_MISSED: SOURCE_BYTES,
+    SOURCE_WAIT: WAITED,
+}
 
 
 class Record:

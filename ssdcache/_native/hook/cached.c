@@ -64,11 +64,19 @@ int find_whole(const Setup *in, const uint8_t key[KEY], int64_t patience, Row *r
     }
 }
 
+/* As `RunState.is_first_use`. */
+static Origin origin_of(const Setup *in, const Row *row) {
+    if (!row->unread || !in->run) return CACHED;
+    int64_t started = in->run[RUN_STARTED];
+    int has_our_mark = !in->run[RUN_SINCE] && row->unread == 2 + started % 254;
+    if ((int64_t)row->checked < started && !has_our_mark) return CACHED;
+    return row->unread > 1 ? PREFETCHED_FROM_A_PEER : PREFETCHED;
+}
+
 static Unit unit_of(const Setup *in, const Row *row, int64_t start) {
     int64_t at = row->kind == PART ? (int64_t)row->offset * PART_SIZE : row->offset;
-    int is_first_use = row->unread && in->run && (int64_t)row->checked >= in->run[RUN_STARTED];
     return (Unit){row->pack, row->checksum, at, start, row->length, row->kind, row->unread,
-                  is_first_use};
+                  origin_of(in, row)};
 }
 
 static int64_t part_length(const File *file, int64_t number) {
@@ -249,14 +257,14 @@ int read_unit(const Setup *in, File *file, const Unit *unit, char *into, int64_t
     if (is_used_up) mark_read(in, file, unit);
     if (!is_sound || is_used_up) {
         Unit next = is_sound ? *unit : (Unit){0};
-        next.is_unread = 0, next.is_first_use &= stop < unit->start + unit->length;
+        next.is_unread = 0, next.origin = stop < unit->start + unit->length ? next.origin : CACHED;
         remember(&file->parts[start / PART_SIZE], next);
     }
     return is_sound;
 }
 
 /* Return a read-only descriptor of a packed file's bytes. */
-int copy_to_memory(const Setup *in, File *file, int *is_first_use) {
+int copy_to_memory(const Setup *in, File *file, Origin *origin) {
     Unit unit;
     if (copied_bytes + file->size > MOST_COPIED || !find_unit(in, file, 0, 0, &unit)) return -1;
     if (unit.length != file->size || unit.kind == PART) return -1;
@@ -267,7 +275,7 @@ int copy_to_memory(const Setup *in, File *file, int *is_first_use) {
         copy = reopen(memory, O_RDONLY | O_CLOEXEC);
     free(bytes);
     if (memory >= 0) close(memory);
-    *is_first_use = unit.is_first_use;
+    *origin = unit.origin;
     return copy;
 }
 

@@ -18,10 +18,10 @@ void adopt_copy(int descriptor, File *file, Holding holding) {
 }
 
 /* Return a descriptor of a whole copy, and what kind it is. */
-static int whole_copy(const Setup *in, File *file, Holding *holding, int *is_first_use) {
-    int copy = file->size <= LARGEST_PACKED ? copy_to_memory(in, file, is_first_use) : -1;
+static int whole_copy(const Setup *in, File *file, Holding *holding, Origin *origin) {
+    int copy = file->size <= LARGEST_PACKED ? copy_to_memory(in, file, origin) : -1;
     *holding = copy < 0 ? LOCAL : IN_MEMORY;
-    if (copy >= 0) return count_bytes(in, file->size, *is_first_use ? PREFETCHED : CACHED, 0), copy;
+    if (copy >= 0) return count_bytes(in, file->size, *origin, 0), copy;
     if ((copy = open_checked(in, file, 0, file->part_count, CHECKED_FOR_A_COPY)) < 0) return -1;
     int is_whole = lseek(copy, 0, SEEK_END) == file->size && !lseek(copy, 0, SEEK_SET);
     for (int64_t number = 0; number < file->part_count; number++)
@@ -68,8 +68,8 @@ int read_packed(const Setup *in, const char *name, const Row *row, char *into) {
     if (file) use_row(in, file, row);
     int is_sound = file && find_unit(in, file, 0, 0, &unit) && unit.length == row->length &&
                    read_unit(in, file, &unit, into, 0, row->length);
-    if (is_sound) count_bytes(in, row->length, unit.is_first_use ? PREFETCHED : CACHED, 0);
-    if (is_sound) count_file(in, unit.is_first_use);
+    if (is_sound) count_bytes(in, row->length, unit.origin, 0);
+    if (is_sound) count_file(in, unit.origin != CACHED);
     let_go(file);
     return is_sound;
 }
@@ -83,13 +83,14 @@ int fresh_copy(const Setup *in, const char *name, int flags, int64_t patience) {
     File *file = new_file(name, row.length, row.version);
     if (file) use_row(in, file, &row);
     Holding holding;
-    int is_first_use = 0, copy = file ? whole_copy(in, file, &holding, &is_first_use) : -1;
+    Origin origin = CACHED;
+    int copy = file ? whole_copy(in, file, &holding, &origin) : -1;
     if (copy >= 0) {
         if (!(flags & O_CLOEXEC)) fcntl(copy, F_SETFD, 0);
         int lowest = fcntl(copy, flags & O_CLOEXEC ? F_DUPFD_CLOEXEC : F_DUPFD, 0);
         if (lowest >= 0) close(MOST(copy, lowest)), copy = LEAST(copy, lowest);
         adopt_copy(copy, file, holding);
-        count_file(in, is_first_use);
+        count_file(in, origin != CACHED);
     }
     let_go(file);
     return copy;

@@ -102,10 +102,10 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
     unsigned long long mounts;
     int is_immutable, run;
     PyObject *starter;
-    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnnn)O", &roots, &roots_size, &excluded,
+    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnnnn)O", &roots, &roots_size, &excluded,
                           &excluded_size, &cache, &filler, &unserved, &watchers, &pins, &board_path,
                           &marks_path, &began, &booted, &mounts, &is_immutable, &run, &places[0], &places[1],
-                          &places[2], &places[3], &places[4], &places[5], &places[6], &starter))
+                          &places[2], &places[3], &places[4], &places[5], &places[6], &places[7], &starter))
         return NULL;
     Setup *new = calloc(1, sizeof *new);
     if (!new || !prepare_once() || !share_file(board, BOARD_SIZE, board_path) ||

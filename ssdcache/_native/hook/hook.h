@@ -42,7 +42,7 @@ enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
 enum { OWED_SHARE = 4, UNREAD_SHARE_LATER = 11, ALWAYS_WHOLE = 128 << 10 };
 /* As in _run/state.py and _run/counters.py. */
 enum { RUN_STARTED, RUN_SINCE, RUN_CLOSED };
-enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, BYTES_FETCHED, SOURCE_WAIT, COUNTS };
+enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, BYTES_FETCHED, SOURCE_WAIT, MISSED_FROM_PEERS, COUNTS };
 
 typedef _Atomic int64_t Word;
 
@@ -76,12 +76,15 @@ static inline int is_in_sample(void) { return is_worker || is_loading; }
 /* Our locks refuse their own holder, which a signal handler may be. */
 static inline int take(pthread_mutex_t *lock) { return !pthread_mutex_lock(lock); }
 
+/* Where a read's bytes came from. A prefetched copy counts as cached after its first use. */
+typedef enum { CACHED, PREFETCHED, PREFETCHED_FROM_A_PEER, UNCACHED } Origin;
+
 /* A stretch of a file that has one checksum in the cache: all of a packed file, or a part. */
 typedef struct {
     uint64_t pack, checksum;
     int64_t at, start; /* where it lies in the cache's file, and in the source's */
     uint32_t length;
-    uint8_t kind, is_unread, is_first_use;
+    uint8_t kind, is_unread, origin;
 } Unit;
 
 typedef struct {
@@ -144,11 +147,10 @@ void use_row(const Setup *, File *, const Row *);
 int find_unit(const Setup *, File *, int64_t position, int64_t patience, Unit *);
 int read_unit(const Setup *, File *, const Unit *, char *into, int64_t start, int64_t stop);
 int saved_status(const Setup *, const char *name, uint64_t version, struct stat *);
-int copy_to_memory(const Setup *, File *, int *is_first_use);
+int copy_to_memory(const Setup *, File *, Origin *);
 int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t budget);
 
 /* notes.c */
-typedef enum { CACHED, PREFETCHED, UNCACHED } Origin;
 void count_bytes(const Setup *, int64_t size, Origin, int64_t waited);
 void count_file(const Setup *, int is_miss);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);

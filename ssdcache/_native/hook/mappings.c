@@ -159,7 +159,7 @@ static int prepare(const Setup *in, Mapping *mapping, int descriptor, int *is_in
     int local = open_checked(in, file, mapping->first, last, is_writable ? INT64_MAX : CHECKED_AT_ONCE);
     int wish = file->size >= OWN_FILE_FROM && !file->is_brief ? NEEDS_A_FILE : 0;
     if (local < 0 && file->size <= LARGEST_PACKED)
-        *is_in_memory = (local = copy_to_memory(in, file, &mapping->is_first_use)) >= 0;
+        *is_in_memory = (local = copy_to_memory(in, file, &mapping->origin)) >= 0;
     for (int64_t number = mapping->first; number < last; number++)
         is_whole &= local >= 0 && file->parts[number].is_checked;
     if (*is_in_memory && wish) note(in, file, wish, -1, -1);

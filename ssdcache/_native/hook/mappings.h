@@ -15,7 +15,8 @@ typedef struct Mapping {
     int64_t size, offset, made_at, scanned, moved, copied;
     int protection;
     char *anchor; /* a second mapping of the source, which takes this one's place to undo a move */
-    int is_movable, is_given_back, is_first_use;
+    int is_movable, is_given_back;
+    Origin origin;
     ino_t local_inode;
     File *file;
     struct Mapping *next; /* once it is dropped */

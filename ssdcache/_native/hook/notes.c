@@ -28,7 +28,8 @@ void count_bytes(const Setup *in, int64_t size, Origin origin, int64_t waited) {
     /* What the filler has fetched came from the source too, though a reader finds it on the SSD. */
     int64_t missed = origin == CACHED ? LEAST(size, MOST(0, board[FETCHED] - board[CHARGED])) : size;
     if (missed) *(in_run ? in->counts[BYTES_MISSED] : &board[SOURCE_BYTES]) += missed;
-    if (missed && origin != PREFETCHED) {
+    if (in_run && origin == PREFETCHED_FROM_A_PEER) *in->counts[MISSED_FROM_PEERS] += missed;
+    if (missed && (origin == CACHED || origin == UNCACHED)) {
         board[CHARGED] += missed;
         if (in_run) *in->counts[BYTES_FETCHED] += missed;
     }

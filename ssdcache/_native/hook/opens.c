@@ -40,7 +40,7 @@ static void adopt(const Setup *in, int descriptor, const char *name, int flags, 
     File *file = take_up(in, descriptor, name, flags, opened_at);
     if (file) {
         int is_there = find_unit(in, file, 0, is_in_sample() * AWAIT_FOR, &unit);
-        count_file(in, !is_there || unit.is_first_use);
+        count_file(in, !is_there || unit.origin != CACHED);
     }
     let_go(file);
 }

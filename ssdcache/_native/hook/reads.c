@@ -37,7 +37,7 @@ static ssize_t serve(const Setup *in, File *file, int descriptor, char *into, si
         char *bytes = into + (position - at);
         end = LEAST(end, stop);
         if (is_there && read_unit(in, file, &unit, bytes, position, end)) {
-            count_bytes(in, end - position, unit.is_first_use ? PREFETCHED : CACHED, 0);
+            count_bytes(in, end - position, unit.origin, 0);
             position = end;
             continue;
         }
