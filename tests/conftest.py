@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import os
 import re
@@ -16,6 +17,10 @@ from tests.support.slowfs import slow_mount
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection, here and in every fork, walks all the libraries
 
 
 def pytest_terminal_summary(terminalreporter):
