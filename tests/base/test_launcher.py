@@ -23,6 +23,7 @@ def launch(monkeypatch, variables):
         monkeypatch.setenv(*pair.split("="))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
@@ -48,6 +49,7 @@ def test_ranks_come_from_the_innermost_launcher(monkeypatch, variables, expected
     assert (schedule.shard_id, schedule.num_shards) == expected[:2]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [

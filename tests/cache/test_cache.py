@@ -17,6 +17,7 @@ from tests.support.files import contents_of, numbered, write
 from tests.support.processes import cli_json, finish, helpers, run, small_disk, start, wait_until
 
 
+@pytest.mark.quick
 def test_importing_starts_nothing_and_loads_neither_dali_nor_torch():
     code = """
         import json, sys, threading, psutil, ssdcache
@@ -36,6 +37,7 @@ def test_second_read_sends_the_source_nothing(root, mount):
         assert not any(source.counters().values())
 
 
+@pytest.mark.quick
 def test_next_run_checks_each_file_once_and_reads_none(root, mount):
     source = mount(numbered(root, 50))
     for reads in (50, 0):
@@ -58,6 +60,7 @@ def test_warm_immutable_run_sends_the_source_nothing(root, mount):
     assert not any(source.counters().values())
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("immutable", [False, True])
 def test_refresh_sees_a_change(root, immutable):
     with Cache(immutable=immutable) as cache:
@@ -90,6 +93,7 @@ def test_a_link_that_is_pointed_elsewhere_gives_the_new_files(root, tmp_path):
         assert bytes(Dataset(tmp_path / "current")[0][0]) == expected
 
 
+@pytest.mark.quick
 def test_prefetch_fetches_in_the_background_and_skips_what_is_missing(root, mount):
     source = mount(numbered(root, 200))
     paths = sorted(source.path / path.relative_to(root) for path in root.rglob("*.jpg"))
@@ -132,6 +136,7 @@ def test_a_signal_to_the_job_reaches_the_trainer_but_not_its_helper(root, number
     assert finish(start(code, numbered(root, 50), int(number)), timeout=30) == ("", "")
 
 
+@pytest.mark.quick
 def test_threads_share_one_fetch(root, mount):
     source = mount(numbered(root, 40), 2)
     data = Dataset(source.path)

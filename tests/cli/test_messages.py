@@ -2,10 +2,13 @@
 
 import socket
 
+import pytest
+
 from tests.support.files import numbered
 from tests.support.processes import cli, cli_json
 
 
+@pytest.mark.quick
 def test_evict_says_what_was_never_cached(root, tmp_path):
     cli("warm", numbered(root, 4))
     (line,) = cli("evict", tmp_path / "dat")[0].splitlines()
@@ -14,6 +17,7 @@ def test_evict_says_what_was_never_cached(root, tmp_path):
     assert cli("evict", "/nope", root)[0].splitlines()[1].startswith("Evicted 4 files")
 
 
+@pytest.mark.quick
 def test_warm_of_a_missing_source_prints_only_its_error():
     out, errors = cli("warm", "/nope", code=1)
     assert not out and "/nope" in errors and len(errors.splitlines()) == 1

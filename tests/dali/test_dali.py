@@ -52,6 +52,7 @@ def same_as_native(batch=3, **arguments):
     assert batches(ours, steps) == batches(native, steps)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(12))
 def test_generated_trees_read_as_the_native_reader_reads_them(root, seed):
     pick = random.Random(seed)
@@ -104,6 +105,7 @@ def test_lists_read_as_the_native_reader_reads_them(root, tmp_path, monkeypatch)
     same_as_native(files=["a/b c.jpg", str(root / "a/1.jpg")], batch=2)
 
 
+@pytest.mark.quick
 def test_every_native_argument_is_taken(root):
     for name in filter(lambda name: not name.islower(), readers.__all__):
         native = set(backend.GetSchema(f"readers__{name}").GetArgumentNames())
@@ -185,6 +187,7 @@ def test_random_shuffle_keeps_shards_apart_when_ranks_are_seeded_differently(roo
     assert first != second and list(map(sorted, first)) == list(map(sorted, second))
 
 
+@pytest.mark.quick
 def test_round_robin(root):
     place = {"file_root": numbered(root, 8), "shard_id": 1, "num_shards": 2}
     assert numbers(pipeline(readers.file, placement="none", **place), 1) == [1, 3, 5, 7]

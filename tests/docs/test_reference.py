@@ -13,6 +13,8 @@ from ssdcache.dali import _versions
 from tests.support.files import REPOSITORY
 from tests.support.pages import PAGES
 
+pytestmark = pytest.mark.quick
+
 
 def text(*pages):
     return "".join((REPOSITORY / "docs" / f"{page}.md").read_text() for page in pages)

@@ -74,6 +74,7 @@ def every_way(top):
     return [*found, Path("a/t.txt").read_text(), np.fromfile("a/t.txt", np.uint8).tolist()]
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("is_sample", [False, True])
 def test_modes_names_descriptors_and_errors_are_as_without_it(root, monkeypatch, is_sample):
@@ -148,6 +149,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_file_reads_back_new(root, change):
     write(root, {"a/file": b"old", "spare/file": b"new", "other": b"new"})
@@ -162,6 +164,7 @@ def test_a_changed_file_reads_back_new(root, change):
     assert found == outcome(path.read_bytes) != b"old"
 
 
+@pytest.mark.quick
 def test_leaving_puts_everything_back_and_prints_a_line(root, tmp_path, capsys):
     def snapshot():
         return (

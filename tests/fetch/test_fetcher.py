@@ -17,6 +17,8 @@ from ssdcache._source.base import ChangedError
 from ssdcache._store.entry import NOTHING, PART_SIZE
 from tests.support.files import contents_of, write
 
+pytestmark = pytest.mark.quick
+
 LARGE = contents_of(1, 9 << 20)
 
 

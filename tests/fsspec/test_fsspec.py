@@ -10,6 +10,8 @@ from tests.support.files import write
 from tests.support.processes import run
 from tests.support.servers import s3_server
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def new_instances():

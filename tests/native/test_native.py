@@ -18,6 +18,8 @@ from ssdcache._store.entry import NOTHING, Entry
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import finish, start
 
+pytestmark = pytest.mark.quick
+
 loops = _native.loops
 
 

@@ -31,6 +31,7 @@ def flat(lists):
     return list(itertools.chain.from_iterable(lists))
 
 
+@pytest.mark.quick
 @given(
     extra=st.integers(0, 200) | st.integers(2040, 2500),
     batch=st.integers(1, 70),
@@ -67,6 +68,7 @@ def test_global_batches_depend_only_on_their_size(count, seed, shuffle):
             assert all(part == [i for i in expected if i in part] for part in parts)
 
 
+@pytest.mark.quick
 def test_a_short_last_batch():
     assert list(map(len, epoch_of(100, 32, 1, last_batch="partial")[0])) == [32, 32, 32, 4]
 
@@ -111,6 +113,7 @@ def test_seed_and_epoch_are_not_interchangeable():
     assert epoch_of(50, 50, 1, epoch=1, seed=0) != epoch_of(50, 50, 1, epoch=0, seed=1)
 
 
+@pytest.mark.quick
 def test_the_order_that_a_seed_gives_never_changes(root):
     data = Dataset(root, files=[f"{i}.jpg" for i in range(5000)])
     found = [

@@ -54,6 +54,7 @@ def test_24_nodes_take_one_copy(source):
     assert copies(source) <= 1.1
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("way", ["read", "open"])
 def test_a_file_that_all_read_at_once_is_sent_once(root, mount, way):
     source = mount(write(root, {"model": (data := contents_of(1, 50 << 20))}), 2)

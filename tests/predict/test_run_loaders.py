@@ -172,6 +172,7 @@ def test_data_outside_the_roots_is_pointed_out(root, tmp_path, capsys):
     assert f"A loader opened files in {tmp_path}/other/c00/" in capsys.readouterr().err
 
 
+@pytest.mark.quick
 def test_a_datasets_own_prefetch_wins(source):
     class Own(Files):
         def prefetch(self, indices):
@@ -185,6 +186,7 @@ def test_a_datasets_own_prefetch_wins(source):
         assert epoch(Own(source.path), only_the_batch_was_read) == told
 
 
+@pytest.mark.quick
 def test_our_loader_fetches_ahead_for_a_plain_dataset_without_a_warning(source, warned):
     with ssdcache.enable(source.path):
         batches = iter(ssdcache.torch.DataLoader(Files(source.path), 2))
@@ -280,6 +282,7 @@ def test_a_costly_datasets_names_are_read_from_its_table(root, mount, shape, mon
     assert [one for one in told if one not in ran][-500:] == paths[-500:]
 
 
+@pytest.mark.quick
 def test_no_dry_run_outlives_its_pass(source):
     def children():
         found, me = set(), psutil.Process()

@@ -32,6 +32,7 @@ def test_default_caches_share_one_helper_until_the_last_is_closed(root, monkeypa
     assert not helpers() and not any(psutil.pid_exists(one.pid) for one in shared)
 
 
+@pytest.mark.quick
 def test_a_later_run_in_the_same_helper_sees_a_changed_file(root):
     kept = fetch_ahead(root)
     write(root, {kept.name(0): b"changed"})

@@ -20,6 +20,7 @@ def source(root, mount):
     return mount(write(root, {"big.tar.gz": BIG}))
 
 
+@pytest.mark.quick
 def test_a_range_is_served_without_the_whole_file(source):
     with Cache() as cache, cache.open(source.path / "big.tar.gz") as file:
         assert (file.seekable(), file.writable()) == (True, False)
@@ -34,6 +35,7 @@ def test_a_range_is_served_without_the_whole_file(source):
     assert source.counters()["bytes"] < SIZE
 
 
+@pytest.mark.quick
 def test_small_files_open_read_only_too(root):
     with Cache().open(write(root, {"a": b"one\ntwo\n"}) / "a") as file:
         assert (list(file), file.seek(4), file.read()) == ([b"one\n", b"two\n"], 4, b"two\n")
@@ -41,6 +43,7 @@ def test_small_files_open_read_only_too(root):
             file.write(b"x")
 
 
+@pytest.mark.quick
 def test_an_open_file_never_mixes_versions(root):
     with Cache().open(write(root, {"big": BIG}) / "big") as file:
         assert file.read(10) == BIG[:10]
@@ -49,6 +52,7 @@ def test_an_open_file_never_mixes_versions(root):
             file.read()
 
 
+@pytest.mark.quick
 def test_a_damaged_part_alone_is_fetched_again(source):
     cache = Cache()
     local = cache.local_path(source.path / "big.tar.gz")

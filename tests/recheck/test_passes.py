@@ -142,6 +142,7 @@ def test_a_changed_folder_has_its_files_checked_and_no_others(root, mount, small
         a_pass(data)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("witness", ["latest", "large"])
 def test_one_file_found_changed_in_place_has_all_checked(root, small_sample, witness):
     write(root, {"c0/large": contents_of(0, LARGE)})
@@ -181,6 +182,7 @@ def test_what_was_prefetched_into_a_full_cache_is_checked_too(root):
     assert a_pass(data) == files | {data.name(index): new}
 
 
+@pytest.mark.quick
 def test_a_local_path_follows_a_file_that_is_renamed_over(root):
     with Cache() as cache:
         assert cache.local_path(write(root, {"a": b"old"}) / "a").read_bytes() == b"old"
@@ -189,6 +191,7 @@ def test_a_local_path_follows_a_file_that_is_renamed_over(root):
         assert cache.local_path(root / "a").read_bytes() == b"new"
 
 
+@pytest.mark.quick
 def test_a_replaced_archive_is_refused_and_a_chmod_is_not(root):
     write(root, {"x.tar": tar_bytes({"a": b"old"})})
     data = Dataset(root / "x.tar")

@@ -31,6 +31,7 @@ def torch_epochs(folder, cache):
     )
 
 
+@pytest.mark.quick
 def test_counters_agree_with_the_mount(root, mount):
     source = mount(numbered(root, 200), 2)
     with Cache() as cache:
@@ -43,6 +44,7 @@ def test_counters_agree_with_the_mount(root, mount):
     assert all(type(value) in (int, float) for value in stats.values())
 
 
+@pytest.mark.quick
 def test_a_sample_fetched_ahead_is_a_miss_once_and_a_hit_in_a_later_run(root):
     for expected in ((10, 10), (0, 30)):
         with Cache() as cache:

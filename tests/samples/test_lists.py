@@ -9,6 +9,8 @@ from tests.support.files import shared, write
 from tests.support.processes import run
 from tests.support.servers import s3_server
 
+pytestmark = pytest.mark.quick
+
 NUMBERED = [("a/1.jpg", 3), ("b/two words.jpg", 0)]
 WORDED = [("a/1.jpg", 1), ("b/two words.jpg", 0)]
 BARE = [("a/1.jpg", -1), ("b/two words.jpg", -1)]

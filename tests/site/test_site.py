@@ -96,6 +96,7 @@ def test_every_users_bytes_are_seen_and_freed_by_age_with_their_rights(public, s
     assert "run it as root" in finish(as_user(60001, "site", "status", "--site-dir", ssd), 1)[1]
 
 
+@pytest.mark.quick
 def test_one_unreadable_cache_does_not_hide_the_others(public):
     need_root("other users")
     for uid in (60001, 60002):

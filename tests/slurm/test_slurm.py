@@ -208,6 +208,7 @@ def test_the_prologs_check_counts_for_its_job_until_a_refresh(public, mount):
         assert site.run("srun", "-wnode1", sys.executable, "-c", train) == "40\n"
 
 
+@pytest.mark.quick
 def test_what_changes_after_the_prologs_check_is_seen(root, cache_dir, monkeypatch):
     write(root, {"warmed/old": b"1", "warmed/checked": b"1", "other/file": b"1"})
     paths = [root / name for name in ("warmed/old", "warmed/checked", "other/file")]
@@ -221,6 +222,7 @@ def test_what_changes_after_the_prologs_check_is_seen(root, cache_dir, monkeypat
     assert [bytes(Cache().read(path)) for path in paths] == [b"22"] * 3
 
 
+@pytest.mark.quick
 def test_a_note_counts_for_one_attempt_of_one_users_job(tmp_path, monkeypatch):
     need_root("another user's file")
     directory = str(tmp_path)
@@ -240,6 +242,7 @@ def test_a_note_counts_for_one_attempt_of_one_users_job(tmp_path, monkeypatch):
         assert prolog_check(directory) is None
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("text", "expected"),
     [

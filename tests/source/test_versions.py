@@ -22,6 +22,7 @@ def everything(source):
         return [bytes(sample) for sample, _ in Dataset(source, cache=cache)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("size", [100, LARGE])
 def test_a_rewrite_that_keeps_size_and_mtime_is_seen(root, size):
     write(root, {"a": contents_of(0, size)})
@@ -30,6 +31,7 @@ def test_a_rewrite_that_keeps_size_and_mtime_is_seen(root, size):
     assert everything(root) == [contents_of(1, size)]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("name", "pack"), [("x.tar", tar_bytes), ("x.zip", zip_bytes)])
 def test_an_archive_that_is_rewritten_with_its_size_and_mtime_is_seen(root, name, pack):
     write(root, {name: pack({"a": b"old"})})

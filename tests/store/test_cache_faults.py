@@ -95,6 +95,7 @@ def test_damage_costs_one_warning_and_the_cache_fills_again(
     assert cli_json("status")["bytes"] > 200_000
 
 
+@pytest.mark.quick
 def test_a_flipped_byte_costs_one_file(root, cache_dir, mount):
     source = mount(numbered(root, 50))
     with Cache() as cache:
@@ -105,6 +106,7 @@ def test_a_flipped_byte_costs_one_file(root, cache_dir, mount):
     assert source.counters()["reads"] == data.cache.stats()["repairs"] == 1
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("size", [None, 100])
 def test_junk_in_every_file_at_once(root, cache_dir, size):
     run(READER, numbered(root, 100), 0, 1)
@@ -150,6 +152,7 @@ def test_training_goes_on_from_the_source_when_the_ssd_cannot_be_written(root, t
     assert re.search(causes.get(fault, "Cannot write.*Read-only file system"), errors)
 
 
+@pytest.mark.quick
 def test_io_errors_from_the_ssd(root, cache_dir, monkeypatch, warned):
     def broken(*_):
         raise OSError(5, "Input/output error")

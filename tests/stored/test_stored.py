@@ -17,6 +17,8 @@ from nvidia.dali import Pipeline
 import ssdcache
 from tests.support.archives import tar_bytes
 
+pytestmark = pytest.mark.quick
+
 STORED, ROOT = Path(__file__).parent, "/ssdcache-stored"
 SAMPLES = [b"one", b"two", bytes(9 << 20)]
 REST = [2, 0]

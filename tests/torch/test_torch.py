@@ -31,6 +31,7 @@ def saved(source):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
 
 
+@pytest.mark.quick
 def test_image_folder_lists_and_labels_as_torchvision_does(root):
     names = [
         ".h/0.png",
@@ -107,6 +108,7 @@ def test_equal_steps_and_exactly_once(extra, batch, shards, workers, policy, dro
         assert len(seen) - count < shards * (batch if policy == "pad" else 1)
 
 
+@pytest.mark.quick
 def test_100_files_at_batch_32(root):
     assert list(map(len, loader(ssdcache.Dataset(numbered(root, 100)), 32))) == [32, 32, 32, 4]
 
@@ -160,6 +162,7 @@ class Own(torch.utils.data.Dataset):
         self.cache.prefetch(self.paths[index] for index in indices)
 
 
+@pytest.mark.quick
 def test_own_datasets_are_fetched_ahead_through_subset_and_concat(root, mount):
     source = mount(numbered(root, 100))
     own = Own(sorted(source.path / path.relative_to(root) for path in root.rglob("*.jpg")))
@@ -200,6 +203,7 @@ def test_resume_at_any_step_twice_with_other_workers(root, stop):
     assert list(third) == list(whole)
 
 
+@pytest.mark.quick
 def test_a_state_from_the_end_of_an_epoch_resumes_with_the_next(root):
     first, second = (loader(ssdcache.Dataset(numbered(root, 10))) for _ in range(2))
     list(first)

@@ -20,6 +20,7 @@ def snapshot(folder):
         return {data.name(i): bytes(data[i][0]) for i in range(len(data))}
 
 
+@pytest.mark.quick
 def test_the_next_run_sees_every_kind_of_change(root):
     snapshot(write(root, dict.fromkeys(["same size", "replaced", "deleted", "kept"], b"old")))
     write(root, {"same size": b"new", "temporary": b"other", "a/added": b"new"})
@@ -54,6 +55,7 @@ def test_a_file_that_changes_during_a_read_is_never_a_mixture(root, mount, size)
     assert set(found) == set(b"B") and len(found) == size
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("code", [errno.EIO, errno.ESTALE, errno.ETIMEDOUT])
 def test_passing_errors_are_retried(root, mount, code):
     source = mount(numbered(root, 20))
