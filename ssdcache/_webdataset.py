@@ -8,7 +8,7 @@ from ssdcache._base.location import AnyPath, show
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._dataset import Indexed, checked_indices, samples_of
 from ssdcache._samples.lister import Recipe
-from ssdcache._samples.shards import Choice, Grouping, Shards, expanded
+from ssdcache._samples.shards import Grouping, MemberFilter, Shards, expanded
 from ssdcache._samples.trees import Rules
 from ssdcache._store.packs import Bytes
 
@@ -45,7 +45,7 @@ class WebDataset(Indexed):
         paths: Paths,
         index_paths: Paths | None,
         cache: Cache | None,
-        choice: Choice | None = None,
+        choice: MemberFilter | None = None,
         grouping: Grouping | None = None,
         ahead: bool = False,
     ) -> None:
@@ -88,7 +88,7 @@ def make_webdataset(
     paths: Paths,
     index_paths: Paths | None,
     cache: Cache | None,
-    choice: Choice,
+    choice: MemberFilter,
     grouping: Grouping | None = None,
 ) -> WebDataset:
     """Make a dataset for a reader that picks its own members, and is sure to prefetch them."""

@@ -22,19 +22,19 @@ class ClientLimit(NamedTuple):
         return f"{self.requests:,} {self.what} ({self.name})"
 
 
-class Client(NamedTuple):
+class ClientFacts(NamedTuple):
     file_system: str
     limits: list[ClientLimit]
     notes: list[str]
 
 
-def of_client(location: bytes) -> Client:
+def of_client(location: bytes) -> ClientFacts:
     if is_url(location):
-        return Client("", [], [])
+        return ClientFacts("", [], [])
     return of_mount(mount_of(os.stat(location)), Path("/sys"))
 
 
-def of_mount(mount: Mount, sysfs: Path) -> Client:
+def of_mount(mount: Mount, sysfs: Path) -> ClientFacts:
     limits, notes, version = [], [], mount.options.get("vers", "")
 
     def add(pattern: str, what: str) -> None:
@@ -62,7 +62,7 @@ def of_mount(mount: Mount, sysfs: Path) -> Client:
             "This mount's listings bring no attributes (nordirplus, noac, lookupcache=none or a "
             "short actimeo), so each run asks the server about each file."
         )
-    return Client(mount.kind, limits, notes)
+    return ClientFacts(mount.kind, limits, notes)
 
 
 def bound(rates: Sequence[Mapping[str, float]], limits: Sequence[ClientLimit]) -> tuple[str, str]:

@@ -61,14 +61,17 @@ def _table(heading: tuple[str, ...], rows: list[tuple[object, ...]]) -> str:
     return f"<table><tr>{head}{body}</table>" if rows else "<p>None has finished.</p>"
 
 
+def _with_bytes(point: list[Any]) -> list[Any]:
+    """Before version 0.2, a timeline counted only samples."""
+    _, hits, misses, _, _, *in_bytes = point
+    return point if in_bytes else [*point, hits + misses, misses, 0]
+
+
 def _page(record: dict[str, Any]) -> str:
     stats, seconds = record["stats"], max(record["timeline"][-1][0], 1e-3)
     source, ssd = stats["source_wait_s"] / seconds, stats["ssd_wait_s"] / seconds
     began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(record["started"]))
-    # Before version 0.2, a timeline counted only samples.
-    timeline = [
-        one if one[5:] else [*one, one[1] + one[2], one[2], 0] for one in record["timeline"]
-    ]
+    timeline = list(map(_with_bytes, record["timeline"]))
     shares, serving = Shares(*timeline[-1][5:]), record.get("for_peers")
     has_peers = bool(serving or shares.from_peers)
     epochs: list[tuple[object, ...]] = [

@@ -41,7 +41,7 @@ _SHORT = 8  # bytes; extensions up to this long are told apart as integers
 Mask = NDArray[np.bool_]
 
 
-class Choice(Protocol):
+class MemberFilter(Protocol):
     """Picks among one shard's members and samples. Its `repr` is part of the manifest's key."""
 
     def __call__(
@@ -54,7 +54,7 @@ class Choice(Protocol):
 
 
 class Grouped(NamedTuple):
-    """One shard's samples. `Choice` says what its last three fields mean."""
+    """One shard's samples. `MemberFilter` says what its last three fields mean."""
 
     keys: list[bytes]
     rows: Indices  #: of the members, in the archive's table
@@ -78,7 +78,7 @@ class Shards:
 
     paths: tuple[bytes, ...]
     index_paths: tuple[bytes, ...] | None = None  #: one for each shard, or one folder
-    choice: Choice | None = None
+    choice: MemberFilter | None = None
     grouping: Grouping | None = field(default=None, repr=False)
 
 

@@ -18,7 +18,7 @@ _MOST_ADDRESSES = 4096  # that a process remembers
 _EXPIRED = (401, 403, 410)  # what a signed URL gets once it is too old
 
 
-class _Reply(NamedTuple):
+class _Response(NamedTuple):
     url: str
     headers: Mapping[str, str]
     body: Iterator[bytes] | None  #: unread; None for a HEAD or a redirect
@@ -83,7 +83,7 @@ class Hub(Generic):
         self._addresses[location, stat] = address
 
     @contextlib.contextmanager
-    def _resolved(self, location: bytes, method: str) -> Iterator[tuple[Stat, _Reply, str]]:
+    def _resolved(self, location: bytes, method: str) -> Iterator[tuple[Stat, _Response, str]]:
         """Yield a file's stat, the reply that gave it, and the address of that version."""
         with self._client() as client, self._finding_repository:
             file = client.resolve_path(self._path(location))
@@ -115,7 +115,7 @@ class Hub(Generic):
     @contextlib.contextmanager
     def _following(
         self, method: str, url: str, extra: Mapping[str, str], until_described: bool = False
-    ) -> Iterator[_Reply]:
+    ) -> Iterator[_Response]:
         """Follow redirects, but `until_described` not one that has a file's size and version."""
         for _ in range(_MOST_REDIRECTS):
             with self._request(method, url, extra) as reply:
@@ -127,7 +127,7 @@ class Hub(Generic):
         raise OSError(errno.ELOOP, "The Hub redirects without end; check HF_ENDPOINT")
 
     @contextlib.contextmanager
-    def _request(self, method: str, url: str, extra: Mapping[str, str]) -> Iterator[_Reply]:
+    def _request(self, method: str, url: str, extra: Mapping[str, str]) -> Iterator[_Response]:
         hub = self._hub
         with self._client() as client, contextlib.ExitStack() as stack:
             hubs = (client.endpoint, hub.constants.HUGGINGFACE_CO_URL_HOME)  # a mirror may defer
@@ -150,10 +150,10 @@ class Hub(Generic):
             if method == "HEAD" or "location" in reply.headers:
                 b"".join(body)  # or the connection could not be used again
                 body = None
-            yield _Reply(url, reply.headers, body)
+            yield _Response(url, reply.headers, body)
 
 
-def _body(reply: _Reply, stat: Stat, start: int, length: int) -> bytes:
+def _body(reply: _Response, stat: Stat, start: int, length: int) -> bytes:
     data = b"".join(reply.body or ())
     if len(data) == stat.size:  # all of it, whether or not that was asked for
         data = data[start : start + length]

@@ -63,7 +63,7 @@ _FIELDS = row_dtype(hash=(">u4", 0), key=("V16", 0))
 _Pread = Callable[[int, int, int], bytes]
 
 
-class _Table(Held):
+class _IndexFile(Held):
     """One file of the index. A row's slot is its offset plus `base`: void in other tables."""
 
     _serials = itertools.count()
@@ -81,7 +81,7 @@ class _Table(Held):
 class Index:
     def __init__(self, folder: CacheFolder, locks: Locks, space: Space, settings: Settings) -> None:
         self._folder, self._locks, self._space, self._settings = folder, locks, space, settings
-        self._table = _Table()
+        self._table = _IndexFile()
         self._locked = 0  # the byte of the bucket that we hold
         self._no_rebuild_until = 0.0
         self.is_malformed = False
@@ -98,13 +98,13 @@ class Index:
         try:
             descriptor = _open(self._folder.at(layout.INDEX))
         except OSError:
-            self._table = _Table()
+            self._table = _IndexFile()
             return
         buckets, rest = divmod(os.fstat(descriptor).st_size, _PAGE)
         # Else read-ahead makes large folios, and each small write dirties a whole one.
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self.is_malformed = buckets.bit_count() != 1 or bool(rest)
-        self._table = _Table(descriptor, 0 if self.is_malformed else buckets)
+        self._table = _IndexFile(descriptor, 0 if self.is_malformed else buckets)
         if self.is_malformed:
             self._folder.damaged("its index has the wrong size")
 
@@ -305,7 +305,7 @@ class Index:
             self._locks.release(number)
         self.refresh()
 
-    def _scan(self, table: _Table) -> Iterator[NDArray[Any]]:
+    def _scan(self, table: _IndexFile) -> Iterator[NDArray[Any]]:
         size = table.size // table.pieces
         for piece in range(table.pieces):
             try:

@@ -94,7 +94,7 @@ def evict(store: Store, sources: Sequence[bytes], unused_for: float) -> Evicted:
         left: set[bytes] = set()
         for pack in store.reclaimer.inventory(idle=False):
             records = store.reclaimer.records(pack.id)
-            meant = [record for record in records if is_meant(record[2])]
+            meant = [(key, length, name) for key, length, name in records if is_meant(name)]
             in_use = pack.id in pinned or store.locks.is_held(pack.id)
             if records and not meant:
                 continue

@@ -120,7 +120,7 @@ class PackWriter:
         """Write as many of the files as fit, and return their offsets."""
         if libc.linked_size(self._descriptor) != self.size:
             return []
-        lengths = [len(file[2]) for file in files]
+        lengths = [len(data) for _, _, data in files]
         spares = [-length % _ALIGNMENT for length in lengths]
         offsets = list(accumulate(map(add, lengths, spares), initial=self.used))
         count, names = bisect(offsets, self.size) - 1, b""
@@ -131,7 +131,7 @@ class PackWriter:
             # The names go first, so that sealing after a kill never cuts off an indexed file.
             libc.pwrite(self._names, names := b"".join(records[:count]), self._names_used)
         buffers = [_PADDINGS[0]] * (2 * count)
-        buffers[::2] = [file[2] for file in files[:count]]
+        buffers[::2] = [data for _, _, data in files[:count]]
         buffers[1::2] = [_PADDINGS[spare] for spare in spares[:count]]
         write_all(self._descriptor, buffers, self.used)
         self.used, self._names_used = offsets[count], self._names_used + len(names)

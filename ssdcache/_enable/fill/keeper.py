@@ -202,7 +202,8 @@ class Keeper:
             since, counts_for_all = file.checks_count_from, file.local_mtime + CLOCK_TICK
             time.sleep(min(CLOCK_TICK, max(0, counts_for_all - time.time_ns())) / 1e9)
             keys = [part_key(file.key, whole, number) for number in range(whole.part_count)]
-            rows = [one for one in zip(keys, store.index.find_all(keys)[0]) if one[1].is_stored]
+            found, _ = store.index.find_all(keys)
+            rows = [(key, row) for key, row in zip(keys, found) if row.is_stored]
             with store.index.writing():
                 now = time.time_ns()
                 for key, row in rows:

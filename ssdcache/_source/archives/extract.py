@@ -53,8 +53,8 @@ def extract(member: Member, name: bytes, data: Data) -> Data:
     if len(contents) != member.size:
         raise fails_its_crc(name)
     if member.check not in (crc ^ name_check(stored), crc):
-        is_sound = crc == LOCAL_HEADER.unpack_from(data)[1]
-        raise misnamed(name, stored) if is_sound else fails_its_crc(name)
+        _, crc_in_header, _, _ = LOCAL_HEADER.unpack_from(data)
+        raise misnamed(name, stored) if crc == crc_in_header else fails_its_crc(name)
     return contents
 
 
@@ -73,7 +73,8 @@ def misnamed(name: bytes, in_header: bytes) -> ArchiveError:
 
 
 def name_in_header(data: Data) -> bytes:
-    return bytes(data[LOCAL_HEADER.size : LOCAL_HEADER.size + LOCAL_HEADER.unpack_from(data)[2]])
+    _, _, name_length, _ = LOCAL_HEADER.unpack_from(data)
+    return bytes(data[LOCAL_HEADER.size : LOCAL_HEADER.size + name_length])
 
 
 def data_start(data: Data) -> int:
@@ -98,7 +99,10 @@ def check_headers(member: Member, name: bytes, headers: bytes) -> None:
         entry = Parser(file).entry(0)
     except ArchiveError:
         entry = None
-    if entry is None or entry.member[1:5] != member[1:5]:
+    if (
+        entry is None
+        or entry.member._replace(offset=member.offset, is_link=member.is_link) != member
+    ):
         raise StaleIndexError(
             f"The member {os.fsdecode(name)!r} is not where the archive's index says. Delete the "
             "index, or make it again with `ssdcache index`"

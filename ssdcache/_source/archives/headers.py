@@ -17,7 +17,7 @@ _WORTH_SKIPPING = 8 << 10
 _LAYOUT_KEYWORDS = ("path", "linkpath", "size", "GNU.sparse")
 
 
-class Entry(NamedTuple):
+class TarEntry(NamedTuple):
     name: bytes
     member: Member
     target: bytes
@@ -48,11 +48,11 @@ class Parser:
     """For one thread. What it finds at a position does not depend on what it has read before."""
 
     def __init__(self, file: File) -> None:
-        self._window = _Window(file)
+        self._window = _BufferedArchive(file)
         self._tar = tarfile.TarFile(fileobj=io.BytesIO(_ZEROS), encoding="utf-8")
         self._tar.fileobj = self._window  # type: ignore[assignment]
 
-    def entry(self, position: int) -> Entry | None:
+    def entry(self, position: int) -> TarEntry | None:
         """Return the entry whose headers start here, or None at the archive's end marker."""
         window, tar = self._window, self._tar
         if self.peek(position, BLOCK) == _ZEROS:
@@ -76,7 +76,7 @@ class Parser:
             raise _damaged(position)
         size = info.size if kind == Kind.TAR else 0
         member = Member(position, info.offset_data - position + size, size, zlib.crc32(name), kind)
-        return Entry(name, member, _bytes(info.linkname), tar.offset)
+        return TarEntry(name, member, _bytes(info.linkname), tar.offset)
 
     def peek(self, position: int, length: int) -> bytes:
         self._window.begin(position)
@@ -103,7 +103,7 @@ def _kind(info: tarfile.TarInfo) -> int:
     return Kind.SYMLINK if info.issym() else HARD_LINK if info.islnk() else IGNORED
 
 
-class _Window:
+class _BufferedArchive:
     """The file that tarfile reads. Requests grow while the headers lie close together."""
 
     def __init__(self, file: File) -> None:

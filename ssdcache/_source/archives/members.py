@@ -147,7 +147,8 @@ class Builder:
             raise too_many()
         self._rows += _ROW.pack(*member)
         self._names += name + b"\0"
-        if member[4] == _SYMLINK:
+        _, _, _, _, kind, _ = member
+        if kind == _SYMLINK:
             self._targets.append(target)
 
     def build(self) -> Members:

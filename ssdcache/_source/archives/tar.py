@@ -20,8 +20,8 @@ from ssdcache._source.archives.headers import (
     BLOCK,
     HARD_LINK,
     IGNORED,
-    Entry,
     Parser,
+    TarEntry,
     cut_off,
     first_header,
     is_header,
@@ -163,20 +163,20 @@ def _gaps(listed: Members, size: int) -> list[tuple[int, int]]:
     return [(int(starts[run[0]]), int(ends[run[-1]])) for run in runs if len(run)]
 
 
-def _entries(listed: Members) -> Iterator[Entry]:
+def _entries(listed: Members) -> Iterator[TarEntry]:
     for row, name in enumerate(itertools.chain.from_iterable(in_batches(listed.joined))):
         end = (member := listed[row]).offset + member.length
-        yield Entry(name, member, b"", end + -end % BLOCK)
+        yield TarEntry(name, member, b"", end + -end % BLOCK)
 
 
-def _next(entry: Entry) -> int:
+def _next(entry: TarEntry) -> int:
     """Return where to explore after an entry: inside it, if it is a tar."""
     member = entry.member
     is_entered = member.size and is_inner_tar(entry.name)
     return member.offset + member.length - member.size if is_entered else entry.end
 
 
-def _explore(file: File, position: int, end: int, searches: bool = True) -> Iterator[Entry]:
+def _explore(file: File, position: int, end: int, searches: bool = True) -> Iterator[TarEntry]:
     parser, budget = Parser(file), max((end - position) // _SEARCHED_SHARE, _SEARCH_STEP)
     while position < end:
         entry = None
@@ -199,16 +199,16 @@ def _explore(file: File, position: int, end: int, searches: bool = True) -> Iter
 class _Found:
     """Entries in columns, since there may be millions."""
 
-    def __init__(self, entries: Iterable[Entry]) -> None:
+    def __init__(self, entries: Iterable[TarEntry]) -> None:
         self.numbers, self.texts = array("q"), bytearray()
         for name, member, target, end in entries:
             self.numbers.extend((*member[:5], end, len(self.texts), len(name), len(target)))
             self.texts += name + target
 
-    def __getitem__(self, place: int) -> Entry:
+    def __getitem__(self, place: int) -> TarEntry:
         offset, length, size, check, kind, end, *text = self.numbers[9 * place : 9 * place + 9]
         both = bytes(self.texts[text[0] : sum(text)])
-        return Entry(
+        return TarEntry(
             both[: text[1]], Member(offset, length, size, check, kind), both[text[1] :], end
         )
 
@@ -231,7 +231,7 @@ class _Memo:
         self._order = np.argsort(positions, kind="stable")
         self._positions = positions[self._order]
 
-    def get(self, position: int) -> Entry | None:
+    def get(self, position: int) -> TarEntry | None:
         place = int(self._positions.searchsorted(position, "right")) - 1
         if place < 0 or self._positions.item(place) != position:
             return None
