@@ -175,6 +175,7 @@ def _serve_the_node(descriptor: int) -> NoReturn:
     runtime = Runtime.begin(dataclasses.replace(settings, **changes), since, is_node_server=True)
     runtime.context.transfers.promise_not_to_fork()
     runtime.passes.watch_every_run()
+    runtime.store.has_peers = True
     parts = runtime.context, runtime.reader, runtime.backends
     sys.excepthook = lambda _, error, __: _fail(error)
     server = NodeServer(job, *parts, runtime.begin_pass, runtime.notices.warn)

@@ -56,6 +56,7 @@ class Runtime:
         self.archives = SourceArchives(self.backends, staged)
         source = SourceAsker(self.backends, health, self.counters, self.archives)
         self.peers = self._peers()
+        self.store.has_peers = self.peers is not None
         pool = Pool(Throttle(self.store))
         transfers = Transfers(source, pool, self.backends.posix, health, self.peers)
         self.context = FetchContext(self.store, transfers, self.state, self.counters)

@@ -1,11 +1,13 @@
 """Writing a batch of replies through to the store: first their bytes, then their rows."""
 
 import errno
+import time
 from collections.abc import Callable, Sequence
 
 from ssdcache._base.location import holds_secret
 from ssdcache._fetch.request import Goal, Kind, PartRequest, Request
 from ssdcache._run.counters import BYTES_FROM_PEERS, PEER_HITS, REPLACED, Counters
+from ssdcache._run.state import RunState
 from ssdcache._store import layout, upgrade
 from ssdcache._store.appender import Address
 from ssdcache._store.entry import (
@@ -34,11 +36,11 @@ _new = tuple.__new__  # a third of the time that a named tuple's own constructor
 
 class Committer:
     def __init__(
-        self, store: Store, counters: Counters, overflow: Append | None = None, peer_mark: int = 1
+        self, store: Store, state: RunState, counters: Counters, overflow: Append | None = None
     ) -> None:
         """`overflow` takes what has no room to be kept. Only prefetching has one."""
-        self._store, self._counters, self._overflow = store, counters, overflow
-        self._peer_mark = peer_mark
+        self._store, self._state, self._counters, self._overflow = store, state, counters, overflow
+        self._peer_mark = state.peer_mark()
 
     def write(self, requests: Sequence[Request], replies: list[Reply]) -> list[Entry]:
         """Store the replies' bytes, and return the entry for each: not stored if none fit.
@@ -46,8 +48,10 @@ class Committer:
         The reply for a part that has pieces is replaced by one with all of its bytes.
         """
         self._count(requests, replies)
-        entries, unread = [NOTHING] * len(replies), self._overflow is not None
-        numbers, files, local = [], [], Goal.LOCAL
+        entries = [NOTHING] * len(replies)
+        kept: dict[int, File] = {}
+        borrowed: dict[int, File] = {}
+        local, store = Goal.LOCAL, self._store
         for number, (request, reply) in enumerate(zip(requests, replies)):
             if reply.is_outdated:
                 request.outdated, request.known = request.known, NOTHING
@@ -59,27 +63,15 @@ class Committer:
             if not is_usual and (entry := self._settle(request, reply)) is not None:
                 entries[number] = entry
             else:
-                numbers.append(number)
-                files.append(_new(File, (request.key, request.name, reply.data)))
-        for kind, append in ((PACKED, self._store.kept.append), (OVERFLOWED, self._overflow)):
-            if not (files and append):
-                continue
-            addresses = append(files)
-            for number, address in zip(numbers, addresses):
-                reply = replies[number]
-                entries[number] = new_entry(
-                    address or _NOWHERE,
-                    kind if address else ABSENT,
-                    reply.size,
-                    reply.checksum,
-                    reply.version,
-                    reply.asked,
-                    unread and bool(address) and (self._peer_mark if reply.is_from_peer else 1),
-                )
-            left = [at for at, address in enumerate(addresses) if not address]
-            numbers, files = [numbers[at] for at in left], [files[at] for at in left]
-            if any(requests[number].kind in _COUNTED for number in numbers):
-                self._store.warn_full()
+                files = borrowed if reply.is_borrowed and request.goal is not Goal.KEEP else kept
+                files[number] = _new(File, (request.key, request.name, reply.data))
+        left = self._append(store.kept.append, PACKED, kept, replies, entries)
+        if any(requests[number].kind in _COUNTED for number in left):
+            store.warn_full()
+        left |= self._append(store.borrowed.append, PACKED, borrowed, replies, entries)
+        if left and self._overflow:
+            in_order = {number: left[number] for number in sorted(left)}
+            self._append(self._overflow, OVERFLOWED, in_order, replies, entries)
         return entries
 
     def index(
@@ -92,6 +84,29 @@ class Committer:
             self._index_one(request, reply, entry) if slot < 0 else entry
             for request, reply, entry, slot in zip(requests, replies, entries, slots)
         ]
+
+    def _append(
+        self,
+        append: Append,
+        kind: int,
+        files: dict[int, File],
+        replies: Sequence[Reply],
+        entries: list[Entry],
+    ) -> dict[int, File]:
+        """Store files, by their replies' numbers, and set their entries. Return those left over."""
+        left, is_ahead = {}, self._overflow is not None
+        for number, address in zip(files, append([*files.values()]) if files else ()):
+            reply = replies[number]
+            contents = reply.size, reply.checksum, reply.version
+            if address:
+                unread = is_ahead and (self._peer_mark if reply.is_from_peer else 1)
+                entries[number] = new_entry(address, kind, *contents, reply.asked, unread)
+            else:
+                # Such a row says when a reader had the file, and a peer's check may be far older.
+                had = time.time_ns() if reply.is_from_peer else reply.asked
+                entries[number] = new_entry(_NOWHERE, ABSENT, *contents, had, False)
+                left[number] = files[number]
+        return left
 
     def _index_one(self, request: Request, reply: Reply, entry: Entry) -> Entry:
         index, key, slot = self._store.index, request.key, request.slot
@@ -135,31 +150,36 @@ class Committer:
         if request.screened and holds_secret(bytes(data)):
             return NOTHING
         if isinstance(request, PartRequest):
-            return self._settle_part(request, data, reply.checksum)
+            return self._settle_part(request, data, reply)
         if request.goal is Goal.LOCAL:
-            entry = seen._replace(length=0)
-            return store.write_standalone(File(request.key, request.name, data), entry) or entry
+            file, entry = File(request.key, request.name, data), seen._replace(length=0)
+            return store.write_standalone(file, entry, reply.is_borrowed) or entry
         return None
 
-    def _settle_part(self, part: PartRequest, data: bytes, checksum: int) -> Entry | None:
+    def _settle_part(self, part: PartRequest, data: bytes, reply: Reply) -> Entry | None:
         blocks, number = part.blocks, part.start // PART_SIZE
         if not blocks.whole.is_standalone:
-            is_whole_part = blocks.size_at(part.start, part.stop) == PART_SIZE
-            return None if is_whole_part else blocks.write(self._store, part.start, data)
+            if blocks.size_at(part.start, part.stop) == PART_SIZE:
+                return None
+            return blocks.write(self._store, part.start, data, reply.is_borrowed)
         if self._store.write_part(blocks.whole, part.name, number, data):
-            return Entry(blocks.whole.pack, len(data), checksum, offset=number, kind=PART)
+            return Entry(blocks.whole.pack, len(data), reply.checksum, offset=number, kind=PART)
         return NOTHING
 
     def _settle_large(self, request: Request, entry: Entry) -> Entry:
         """Find a place for a file of which only the size and version are known."""
         store = self._store
-        if request.goal is not Goal.OPEN:
-            if pack := store.create_standalone(request.key, request.name, entry.length):
+        # Its parts then have different owners, and only in packs can the borrowed ones go alone.
+        is_spread = store.has_peers and entry.version != 0 and not self._state.reads_by_home()
+        needs_one_file = request.goal in (Goal.KEEP, Goal.LOCAL)
+        if needs_one_file or not (is_spread or request.goal is Goal.OPEN):
+            key, is_borrowed = request.key, is_spread and request.goal is Goal.LOCAL
+            if pack := store.create_standalone(key, request.name, entry.length, 0, is_borrowed):
                 return entry.stored_at(pack, 0, STANDALONE, False)
             store.warn_full()
         if not entry.version:  # nothing says that the blocks of an earlier copy are this one's
             entry = entry._replace(checksum=layout.new_id())
-        if request.goal in (Goal.KEEP, Goal.LOCAL):
+        if needs_one_file:
             is_same = request.sparse.is_stored and request.sparse.same_contents(entry)
             return request.sparse.confirmed(entry.version, entry.checked) if is_same else entry
         (address,) = store.kept.append([File(request.key, request.name, b"")])
@@ -173,6 +193,8 @@ class Committer:
             return NOTHING if is_gone or is_outdated else now.unclaimed()
         known = request.known
         is_confirmed = (entry.pack, entry.offset) == (known.pack, known.offset)
+        if is_confirmed and layout.is_borrowed(known.pack) and not now.is_stored:  # it was evicted
+            return NOTHING
         if not (now.is_stored and known.is_stored and is_confirmed):
             self._counters.row[REPLACED] += now.is_kept
         elif now.same_contents(known):  # the copy that was checked, which may have moved

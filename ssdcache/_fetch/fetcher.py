@@ -63,7 +63,7 @@ class Fetcher(ABC):
         """
         self._store, self._transfers, self._state, self._counters = context
         self._memory, self._is_ahead = memory, overflow is not None
-        self._committer = Committer(self._store, self._counters, overflow, self._state.peer_mark())
+        self._committer = Committer(self._store, self._state, self._counters, overflow)
         self._channel = Channel(self._transfers, self._is_ahead)
         self.todo: deque[Request] = deque()
         self.asked: dict[int, Request] = {}  #: by ticket
@@ -92,7 +92,7 @@ class Fetcher(ABC):
             with store.index.writing():
                 entries = self._committer.index(answered, replies, entries)
                 claimed = self._claim(wanted)
-            store.kept.indexed()
+            store.indexed()
         self._send(claimed)
         for request, reply, entry in zip(answered, replies, entries):
             self._conclude(request, reply, entry)

@@ -14,7 +14,8 @@ from ssdcache._source.archives.extract import extract
 from ssdcache._source.archives.members import Kind, Members
 from ssdcache._source.base import Stat, same_but_for_ctime
 from ssdcache._source.source import Backends
-from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key
+from ssdcache._store.blocks import Blocks
+from ssdcache._store.entry import NOTHING, OVERFLOWED, PACKED, PART_SIZE, SPARSE, Entry
 from ssdcache._store.packs import Bytes
 from ssdcache._store.store import Store
 from ssdcache._store.upgrade import drop_doubtful_parts
@@ -87,13 +88,15 @@ class Staged:
         if entry.version != version and same_but_for_ctime(entry.version, version):
             # A table from before versions held the ctime has the whole version only in its row.
             version = self._store.index.get(table_key(self._backends, archive)).version
-        return entry if entry.version == version and entry.is_kept else NOTHING
+        is_copy = entry.is_kept or (entry.kind == SPARSE and self._store.has_peers)
+        return entry if entry.version == version and is_copy else NOTHING
 
     def _unit(self, archive: bytes, whole: Entry, position: int) -> Entry:
         if whole.kind == PACKED:
             return whole
-        key = part_key(self._backends.key(archive), whole, position // PART_SIZE)
-        return self._store.index.get(key)
+        blocks = Blocks(self._backends.key(archive), archive, whole)
+        part = self._store.index.get(blocks.key_at(position - position % PART_SIZE, PART_SIZE))
+        return NOTHING if part.kind == OVERFLOWED else part
 
     def _read_unit(self, archive: bytes, unit: Entry, start: int, end: int) -> memoryview | None:
         first, data = self._store.slices.read(unit, Ref(archive).name, start, end)

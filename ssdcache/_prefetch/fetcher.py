@@ -96,7 +96,7 @@ class AheadFetcher(Fetcher):
         super()._finish(request, entry)
 
     def _is_pointless(self, request: Request, entry: Entry) -> bool:
-        file, overflow, kept = _file_of(request), self._overflow, self._store.kept
+        file, overflow, store = _file_of(request), self._overflow, self._store
         if (feed := file.feed).has_passed(file.step):
             return True
         if entry is not NOTHING:  # a reader who could not wait may have had it already
@@ -106,11 +106,11 @@ class AheadFetcher(Fetcher):
         if not (size := self._size(request, entry)):
             return False
         if size > overflow.share:
-            return not kept.has_room_for(size)
-        if kept.is_full and feed.is_paused():
+            return not store.kept.has_room_for(size)
+        if store.is_full and feed.is_paused():
             feed.take_again()
             return True
-        return kept.is_full and feed.is_wasteful(overflow.share, self._state.unread)
+        return store.is_full and feed.is_wasteful(overflow.share, self._state.unread)
 
     def _size(self, request: Request, entry: Entry) -> int:
         """Guess how much room a request's reply will need."""

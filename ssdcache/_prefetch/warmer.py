@@ -55,6 +55,7 @@ class Warmer:
         self._retried: set[bytes] = set()
         self._is_full = False
         self._transfers.promise_not_to_fork()
+        self._store.has_peers = False  # what it has counted as cached must stay, even if borrowed
 
     def run(self, work: Any, report: Callable[[WarmProgress], None], stop: Any) -> None:
         """Take lists from the queue `work` until it gives None, or `stop[0]` is set.

@@ -66,6 +66,10 @@ class Appender:
                     elif is_new or not (is_new := self._start_pack(rest)):
                         addresses.append(None)
                         is_new = False
+                if self._use is Use.BORROW and (writer := self._writer):
+                    is_spent = None in addresses or writer.used == writer.size
+                    if is_spent:  # an open pack cannot be evicted
+                        self.finish_pack()
             except OSError as error:
                 self._presizer.failed(error)
                 self.finish_pack()
@@ -122,13 +126,14 @@ class Appender:
         def names_size(size: int) -> int:
             return min(size // 8, 2 * record * size // least) + record + _SPARE_NAMES
 
-        is_refused = self._use is Use.KEEP and self._space.is_refused(least + names_size(least))
+        is_refused = self._space.is_refused(least + names_size(least), self._use)
         if is_refused or least >= 1 << 31:  # a row's offset has 32 bits
             return False
         if self._writer:
             self._written += self._writer.used
         for size in self._sizes_to_try(self._best_size(files), least):
-            if self._presize(pack := layout.new_id(), size, names_size(size)):
+            pack = layout.new_id(self._use is Use.BORROW)
+            if self._presize(pack, size, names_size(size)):
                 self.finish_pack()
                 self.is_full = False
                 kind = OVERFLOWED if self._use is Use.OVERFLOW else PACKED

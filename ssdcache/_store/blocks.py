@@ -90,27 +90,29 @@ class Blocks(NamedTuple):
                     break
             position = first + size
 
-    def write(self, store: Store, start: int, data: bytes) -> Entry:
+    def write(self, store: Store, start: int, data: bytes, is_borrowed: bool = False) -> Entry:
         """Keep what fits of a range within one part. The caller indexes its first block."""
         files, view, at = [], memoryview(data), 0
         while at < len(data):
             size = self.size_at(start + at, start + len(data))
             files.append(File(self.key_at(start + at, size), self.name, view[at : at + size]))
             at += size
-        if not self.is_marked(store, start):
+        addresses = store.borrowed.append(files) if is_borrowed else []
+        if not self.is_marked(store, start):  # never borrowed, since kept blocks may rely on it
             files.append(File(self.key_at(start - start % PART_SIZE, MARKER), self.name, b""))
+        addresses += store.kept.append(files[len(addresses) :])
         entries = [
             Entry(0, len(file.data), checksum(file.data)).stored_at(*address, PACKED, False)
             if address
             else NOTHING
-            for file, address in zip(files, store.kept.append(files))
+            for file, address in zip(files, addresses)
         ]
         if any(entry.is_stored for entry in entries[1:]):
             with store.index.writing():
                 for file, entry in zip(files[1:], entries[1:]):
                     if entry.is_stored:
                         store.index.put(file.key, entry)
-        if NOTHING in entries:
+        if NOTHING in entries and not is_borrowed:
             store.warn_full()
         return entries[0]
 

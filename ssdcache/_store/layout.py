@@ -10,14 +10,23 @@ INDEX, LOCK, USAGE, THROTTLE, CATALOG = "index", "lock", "usage", "throttle", "c
 RECORD, PINS, ROOTS = "json", "pins", "roots"  #: the endings of a run's files
 
 ID_MARK = 1 << 60  #: set in every id, so that its 16 hex digits start with a 1
+_BORROWED, _BORROWED_BITS = 0x1B0BB, 44  # how a borrowed pack's id starts, and what follows that
 _ID_DIGITS = 16
 _LONGEST_SUFFIX = 32  # two of them still leave a legal file name
 _STANDALONE = "-file"
 
 
-def new_id() -> int:
+def new_id(borrowed: bool = False) -> int:
     """Return a number that names a pack or a run, and is its byte in the lock file."""
-    return secrets.randbits(60) | ID_MARK
+    if borrowed:
+        return _BORROWED << _BORROWED_BITS | secrets.randbits(_BORROWED_BITS)
+    number = secrets.randbits(60) | ID_MARK
+    return new_id() if is_borrowed(number) else number
+
+
+def is_borrowed(pack: int) -> bool:
+    """Tell whether a pack or standalone file holds copies of what is kept elsewhere in the job."""
+    return pack >> _BORROWED_BITS == _BORROWED
 
 
 def id_of(path: str) -> int:

@@ -5,6 +5,7 @@ A pack is only ever unlinked or cut off past its last file, so a reader's view s
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ _WASTE, _WASTE_WHEN_SHORT = 0.4, 0.25
 _MANY_PACKS, _BATCH = 256, 16
 _MOVED_AT_ONCE = 32 << 20  # bytes, which are held in memory
 _FORGOTTEN_AT_ONCE = 4096  # rows, after which a rebuild of the index gets its turn
+_ABANDONED_AFTER = 7 * 86400  # seconds without use, after which a pack's room counts as spare
 
 
 @dataclass
@@ -37,6 +39,10 @@ class Pack:
     size: int = 0
     used: float = 0.0  #: when a run last took it up
     is_standalone: bool = False
+
+    @property
+    def is_borrowed(self) -> bool:
+        return layout.is_borrowed(self.id)
 
 
 class Reclaimer:
@@ -78,28 +84,26 @@ class Reclaimer:
             if locked:
                 self._compact(_WASTE)
 
-    def make_room(self, need: int, use: Use = Use.KEEP) -> None:
-        """Free `need` bytes if that is possible without taking anything from a live job."""
+    def make_room(self, need: int, use: Use = Use.KEEP, has_peers: bool = False) -> bool:
+        """Free `need` bytes, taking only borrowed copies from live jobs. Tell if evicting did."""
         if need > self._space.limit(use):
-            return
+            return False
         with self._exclusively() as locked:
             if not locked:
-                return
+                return False
             self.sweep()
             short = need - self._space.room(use)
             pinned, roots = self._runs.needed()
             packs = self.inventory()
             spare = sum(pack.size for pack in packs) // _BATCH if len(packs) > _MANY_PACKS else 0
-            for pack in packs if short > 0 else ():
-                if short <= -spare:
+            for pack in self._evictable(packs, pinned, roots, use, has_peers) if short > 0 else ():
+                self._evict(pack)
+                if (short := short - pack.size) <= -spare:
                     break
-                if pack.id not in pinned and not self.holds_any(pack, roots):
-                    self.forget([key for key, _, _ in self._contents(pack.id)])
-                    self.remove(pack)
-                    short -= pack.size
-            if short > 0:
+            if short > 0 and use is not Use.BORROW:
                 self.remove_manifests(pinned)
                 self._compact(_WASTE_WHEN_SHORT)
+        return short <= 0
 
     def inventory(self, idle: bool = True) -> list[Pack]:
         """Return the packs, or those that nobody is writing, least recently used first."""
@@ -142,6 +146,8 @@ class Reclaimer:
 
     def move_out(self, pack: Pack) -> None:
         """Copy what is still indexed of a pack to new ones, and delete it if all of that fitted."""
+        if pack.is_borrowed:  # in a new pack, its files would pass for this node's own
+            return self._evict(pack)
         remaining = list(self._contents(pack.id))
         while remaining:
             files, entries, size = [], [], 0
@@ -163,6 +169,38 @@ class Reclaimer:
                 return
         self.remove(pack)
         self._packs.drop_changed()
+
+    def _evictable(
+        self, packs: list[Pack], pinned: set[int], roots: set[bytes], use: Use, has_peers: bool
+    ) -> Iterator[Pack]:
+        """Yield the packs that may go for a use, those that would be missed least first."""
+
+        def is_unneeded(pack: Pack) -> bool:
+            return pack.id not in pinned and not self.holds_any(pack, roots)
+
+        def is_spare(pack: Pack) -> bool:
+            is_abandoned = pack.used < time.time() - _ABANDONED_AFTER
+            return (pack.is_borrowed or is_abandoned) and is_unneeded(pack)
+
+        def is_unread_copy(pack: Pack) -> bool:
+            return pack.is_borrowed and pack.id not in pinned
+
+        def is_copy(pack: Pack) -> bool:  # A pinned standalone file may be a local_path, or mapped.
+            return is_unread_copy(pack) or (pack.is_borrowed and not pack.is_standalone)
+
+        turns = [is_spare]
+        if use is not Use.BORROW:
+            turns += [is_copy, is_unneeded] if has_peers else [is_unneeded, is_unread_copy]
+        gone: set[int] = set()
+        for may_go in turns:
+            for pack in packs:
+                if pack.id not in gone and may_go(pack):
+                    gone.add(pack.id)
+                    yield pack
+
+    def _evict(self, pack: Pack) -> None:
+        self.forget([key for key, _, _ in self._contents(pack.id)])
+        self.remove(pack)
 
     def _contents(self, pack: int) -> Iterator[tuple[bytes, bytes, Entry]]:
         """Yield the key, name and entry of each file whose current copy is in a pack."""

@@ -18,6 +18,8 @@ _REFUSED_FOR = 3.0  # seconds; looking for room again for every file would cost 
 _PAUSE_IN_SEARCHES = 20  # among very many files, looking takes at most a twentieth of the time
 _OVERFLOW_SHARE, _LARGEST_OVERFLOW = 14, 8 << 30  # a fourteenth of the cap
 _SPARE_SHARE = 50  # a fiftieth, for a compacted pack beside its original
+# Two packs' worth stay free, or borrowed copies would take back the room that they have just left.
+_UNBORROWED_SHARE = 32
 # The margin holds what is not presized: folders, the catalog and the records of runs.
 _MARGIN, _MARGIN_SHARE, _LARGEST_EXTRA_MARGIN = 192 << 10, 64, 16 << 20
 _SMALLEST_CAP_WITH_NOTES, _MARGIN_WITHOUT_NOTES = 1 << 20, 48 << 10
@@ -27,6 +29,7 @@ _LEDGER = struct.Struct("<qq")
 
 
 class Use(Enum):
+    BORROW = "copies of what other nodes keep, which have the room that nothing else needs"
     KEEP = "samples and manifests, which leave room for the two below"
     SPARE = "a new index or a compacted pack, which briefly stands beside the old one"
     OVERFLOW = "overflow packs, which have a slice of the cap to themselves"
@@ -36,27 +39,49 @@ def on_disk(size: int) -> int:
     return -(-size // BLOCK) * BLOCK
 
 
+class Refusal:
+    """The least that lately found no room."""
+
+    def __init__(self) -> None:
+        self._until, self._least = 0.0, 0
+
+    def note(self, need: int, searched_for: float) -> None:
+        pause = max(_REFUSED_FOR, _PAUSE_IN_SEARCHES * searched_for)
+        self._until, self._least = time.monotonic() + pause, need
+
+    def covers(self, need: int) -> bool:
+        return need >= self._least and time.monotonic() < self._until
+
+    @property
+    def seconds_left(self) -> float:
+        return max(0.0, self._until - time.monotonic())
+
+    @property
+    def was_for_room(self) -> bool:
+        return self._least > 0
+
+
 class Space:
     def __init__(self, folder: CacheFolder, locks: Locks, settings: Settings) -> None:
         self._folder, self._locks, self._settings = folder, locks, settings
         self._allowance = Allowance.of(settings.directory, settings.max_size)
-        self._refused_until, self._least_refused = 0.0, 0
+        self._refusals = {use: Refusal() for use in Use}
 
-    def refuse(self, need: int, searched_for: float = 0.0) -> None:
+    def refuse(self, need: int, searched_for: float = 0.0, use: Use = Use.KEEP) -> None:
         """Remember for a while that this much could not be kept: 0 if the disk itself failed."""
-        pause = max(_REFUSED_FOR, _PAUSE_IN_SEARCHES * searched_for)
-        self._refused_until, self._least_refused = time.monotonic() + pause, need
+        for one in {use, Use.BORROW}:
+            self._refusals[one].note(need, searched_for)
 
-    def is_refused(self, need: int) -> bool:
-        return need >= self._least_refused and time.monotonic() < self._refused_until
+    def is_refused(self, need: int, use: Use = Use.KEEP) -> bool:
+        return self._refusals[use].covers(need)
 
     def refused_for(self) -> float:
         """Return the seconds until room is looked for again."""
-        return max(0.0, self._refused_until - time.monotonic())
+        return self._refusals[Use.KEEP].seconds_left
 
     @property
     def lacked_room(self) -> bool:
-        return self._least_refused > 0
+        return self._refusals[Use.KEEP].was_for_room
 
     def cap(self, used: int | None = None) -> int:
         """Return the most that the folder may hold: the setting, or less on a crowded disk."""
@@ -83,7 +108,8 @@ class Space:
         limit = cap - self.overflow_slice(cap) - margin
         if use is Use.SPARE:
             return limit
-        return limit - max(2 * self._size(layout.INDEX), cap // _SPARE_SHARE)
+        limit -= max(2 * self._size(layout.INDEX), cap // _SPARE_SHARE)
+        return limit - cap // _UNBORROWED_SHARE if use is Use.BORROW else limit
 
     def room(self, use: Use) -> int:
         used = self._sum(layout.OVERFLOW) if use is Use.OVERFLOW else self.recount()

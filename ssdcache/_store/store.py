@@ -24,11 +24,14 @@ from ssdcache._store.space import BLOCK, Space, Use
 from ssdcache._store.writer import File, name_record, write_all
 
 _REFRESH_EVERY = 0.5  # seconds
+_MOST_SEARCHES = 8  # for room, while other writers keep taking what was made
 
 
 class Store:
     def __init__(self, settings: Settings, warn: Warn, run: int = 0) -> None:
         self.settings, self._warn = settings, warn
+        #: Other nodes stand behind its borrowed copies, so even those that are in use may go.
+        self.has_peers = False
         self.folder = CacheFolder(settings.directory, warn)
         self.locks = locks_of(self.folder)
         self.space = Space(self.folder, self.locks, settings)
@@ -36,8 +39,8 @@ class Store:
         self.runs = Runs(self.folder, self.locks, run)
         self.packs = Packs(self.folder, settings.mmap, self.runs.pin)
         self._mutex = threading.RLock()  # for appending and reclaiming, which call each other
-        self.kept, self.overflow, self._spare = map(
-            self._appender, (Use.KEEP, Use.OVERFLOW, Use.SPARE)
+        self.kept, self.borrowed, self.overflow, self._spare = map(
+            self._appender, (Use.KEEP, Use.BORROW, Use.OVERFLOW, Use.SPARE)
         )
         self.slices = Slices(self.folder, self.index, self.packs, self.kept, self.runs.pin)
         self.reclaimer = Reclaimer(
@@ -59,16 +62,26 @@ class Store:
             self.index.refresh()
             self.packs.drop_changed()
 
+    @property
+    def is_full(self) -> bool:
+        """Some files are being turned away, if only those of other nodes."""
+        return self.kept.is_full or self.borrowed.is_full
+
+    def indexed(self) -> None:
+        """Say that what this thread appended to `kept` or `borrowed` has its rows."""
+        self.kept.indexed()
+        self.borrowed.indexed()
+
     @contextlib.contextmanager
     def reclaiming(self) -> Iterator[bool]:
         """Be the only one who deletes or moves packs, and yield whether that worked."""
         with self._mutex, self.locks.exclusive("reclaim", self.settings) as locked:
             yield locked
 
-    def create(self, sizes: dict[str, int]) -> bool:
+    def create(self, sizes: dict[str, int], use: Use = Use.KEEP) -> bool:
         """Presize files that are to be kept, evicting for them if need be."""
-        make = functools.partial(self.space.create, Use.KEEP, sizes)
-        return self._with_room(sum(sizes.values()), len(sizes), make)
+        make = functools.partial(self.space.create, use, sizes)
+        return self._with_room(sum(sizes.values()), len(sizes), make, use)
 
     def extend(self, whole: Entry, name: bytes, size: int) -> int:
         """Grow a standalone file to a size if that fits, and return the size that it has."""
@@ -80,21 +93,26 @@ class Store:
         grow = functools.partial(self.space.grow, file, size)
         return size if now < size and self._with_room(size - now, 1, grow) else now
 
-    def _with_room(self, need: int, files: int, make: Callable[[], bool]) -> bool:
-        if self.space.is_refused(need):
+    def _with_room(
+        self, need: int, files: int, make: Callable[[], bool], use: Use = Use.KEEP
+    ) -> bool:
+        if self.space.is_refused(need, use):
             return False
         began = time.thread_time()
         try:
             if make():
                 return True
             self.refresh(now=True)
-            self.reclaimer.make_room(need + 2 * BLOCK * files)
-            if make():
-                return True
+            for _ in range(_MOST_SEARCHES):
+                had_room = self.reclaimer.make_room(need + 2 * BLOCK * files, use, self.has_peers)
+                if make():
+                    return True
+                if not had_room:
+                    break
         except OSError as error:
             self._failed(error)
             return False
-        self.space.refuse(need, time.thread_time() - began)
+        self.space.refuse(need, time.thread_time() - began, use)
         return False
 
     @contextlib.contextmanager
@@ -108,9 +126,14 @@ class Store:
             self.folder.remove(name)
             self.locks.release(number)
 
-    def create_standalone(self, key: bytes, name: bytes, length: int, size: int = 0) -> int:
-        """Presize a standalone file or its first `size` bytes. Return its id, or 0 without room."""
-        pack = layout.new_id()
+    def create_standalone(
+        self, key: bytes, name: bytes, length: int, size: int = 0, is_borrowed: bool = False
+    ) -> int:
+        """Presize a standalone file or its first `size` bytes. Return its id, or 0 without room.
+
+        One that `is_borrowed` gets its room like any other, but keeps it only while it is pinned.
+        """
+        pack = layout.new_id(is_borrowed)
         record = name_record(key, length, name)
         self.runs.pin(pack)
         sizes = {layout.standalone(pack, name): size or length, layout.names(pack): len(record)}
@@ -137,9 +160,10 @@ class Store:
             return False
         return True
 
-    def write_standalone(self, file: File, entry: Entry) -> Entry | None:
+    def write_standalone(self, file: File, entry: Entry, is_borrowed: bool = False) -> Entry | None:
         """Give bytes a file of their own and index its parts. The caller indexes the whole."""
-        pack = self.create_standalone(file.key, file.name, len(file.data))
+        is_borrowed |= layout.is_borrowed(entry.pack)
+        pack = self.create_standalone(file.key, file.name, len(file.data), 0, is_borrowed)
         whole = Entry(pack, len(file.data), 0, entry.version, entry.checked, kind=STANDALONE)
         for number in range(whole.part_count):
             data = file.data[number * PART_SIZE : (number + 1) * PART_SIZE]
@@ -160,7 +184,7 @@ class Store:
             )
 
     def close(self) -> None:
-        for appender in (self.kept, self.overflow, self._spare):
+        for appender in (self.kept, self.borrowed, self.overflow, self._spare):
             appender.close()
         self.packs.close()
 
@@ -171,7 +195,8 @@ class Store:
         return Appender(use, self.folder, self.locks, self.space, presizer, self._mutex)
 
     def _create_pack(self, use: Use, sizes: dict[str, int]) -> bool:
-        is_made = self.create(sizes) if use is Use.KEEP else self.space.create(use, sizes)
+        may_evict = use in (Use.KEEP, Use.BORROW)
+        is_made = self.create(sizes, use) if may_evict else self.space.create(use, sizes)
         if is_made and use is not Use.OVERFLOW:
             self.runs.pin(layout.id_of(next(iter(sizes))))
         return is_made

@@ -116,6 +116,7 @@ class Reply(NamedTuple):
     data: bytes | None = None  #: or a view. None if the copy will do, or the file is too large
     is_outdated: bool = False  #: the source no longer has the version of the ask's copy
     is_from_peer: bool = False
+    is_borrowed: bool = False  #: a peer or the node server keeps it for the job
 
 
 @dataclass(slots=True)

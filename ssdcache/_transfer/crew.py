@@ -58,8 +58,8 @@ class CrewLine:
                 may_be_an_upgrade = same_but_for_ctime(version, ask.copy.version)
                 unfinished.append(Unfinished(ticket, None, not may_be_an_upgrade))
             else:
-                fields = (ticket, None, asked, seconds, size, version, checksum, data, False, False)
-                replies.append(_new(Reply, fields))
+                fields = (ticket, None, asked, seconds, size, version, checksum, data)
+                replies.append(_new(Reply, (*fields, False, False, False)))
         return replies, unfinished
 
     def close(self) -> None:

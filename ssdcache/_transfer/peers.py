@@ -84,7 +84,8 @@ class PeerLine:
                 if is_sound(want, answer):
                     # The peer has vouched for `since`, though the call's time blurs the age.
                     asked = max(batch.sent - answer.age, since, 1)
-                    replies.append(_reply(ticket, answer, asked, now - sent_at, batch.is_from_peer))
+                    origin = batch.is_from_peer, _is_borrowed(asks[ticket], want, batch)
+                    replies.append(_reply(ticket, answer, asked, now - sent_at, *origin))
                     transits.append(now - sent_at - batch.at_source)
                 else:
                     left.append((ticket, asks[ticket]))
@@ -125,6 +126,12 @@ class PeerLine:
         self._wake()
 
 
-def _reply(ticket: int, answer: Answer, asked: int, seconds: float, is_from_peer: bool) -> Reply:
+def _is_borrowed(ask: Ask, want: Want, batch: Answers) -> bool:
+    """This node's server keeps a range of a member too, under the key of its archive."""
+    is_of_member = type(ask) is RangeAsk and ask.purpose is Purpose.MEMBER
+    return not want.is_own and (batch.is_from_peer or is_of_member)
+
+
+def _reply(ticket: int, answer: Answer, asked: int, seconds: float, *origin: bool) -> Reply:
     found = answer.size, answer.version, answer.checksum, answer.data
-    return tuple.__new__(Reply, (ticket, None, asked, seconds, *found, False, is_from_peer))
+    return tuple.__new__(Reply, (ticket, None, asked, seconds, *found, False, *origin))
