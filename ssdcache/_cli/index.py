@@ -16,7 +16,7 @@ from ssdcache._cache import Cache, runtime_of
 from ssdcache._cli import output
 from ssdcache._samples.shards import expanded, shard_locations
 from ssdcache._source.archives import indexes
-from ssdcache._source.archives.members import ArchiveError, Kind, Members
+from ssdcache._source.archives.members import ArchiveError, MemberKind, Members
 from ssdcache._source.archives.paths import index_beside, index_in, is_zip_name, place_of
 from ssdcache._source.archives.table import Indexes
 from ssdcache._source.source import retrying
@@ -56,7 +56,7 @@ def run(sources: Sequence[str], folder: str | None, force: bool, as_json: bool) 
                 if isinstance(found, OSError):
                     errors.append(str(found))
                 else:
-                    files = int((found.rows["kind"] != Kind.FOLDER).sum())
+                    files = int((found.rows["kind"] != MemberKind.FOLDER).sum())
                     counts.update(archives=1, members=files)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

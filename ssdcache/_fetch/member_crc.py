@@ -9,7 +9,7 @@ from xxhash import xxh3_128_digest
 from ssdcache._base.location import show
 from ssdcache._fetch.request import Request
 from ssdcache._source.archives.extract import fails_its_crc
-from ssdcache._source.archives.members import LARGEST_WHOLE, ArchiveError, Kind
+from ssdcache._source.archives.members import LARGEST_WHOLE, ArchiveError, MemberKind
 from ssdcache._store.blocks import BLOCK_SIZES, Blocks
 from ssdcache._store.entry import PART_SIZE, Entry
 from ssdcache._store.packs import Bytes
@@ -32,7 +32,7 @@ class MemberCrc:
         if not file.ref.member or file.ref.length <= LARGEST_WHOLE:  # `extract` has seen all of it
             return None
         member = file.ref.listed
-        if member.kind != Kind.STORED or store.index.get(_passed_key(file)).checked:
+        if member.kind != MemberKind.STORED or store.index.get(_passed_key(file)).checked:
             return None
         return cls(file, member.check)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import public_name
-from ssdcache._source.archives.members import Kind, Member
+from ssdcache._source.archives.members import Member, MemberKind
 from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends, mounted_key
 from ssdcache._store.entry import LARGEST_PACKED, ranges_key
@@ -16,7 +16,7 @@ WHOLE = -1
 COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _MEMBER_FIELDS, _KIND = len(Member._fields), Member._fields.index("kind")
 _SLASH = ord("/")
-_STORED, _DEFLATED = int(Kind.STORED), int(Kind.DEFLATED)
+_STORED, _DEFLATED = int(MemberKind.STORED), int(MemberKind.DEFLATED)
 
 
 class Ref(NamedTuple):

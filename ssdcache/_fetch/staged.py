@@ -11,7 +11,7 @@ import numpy as np
 from ssdcache._base.location import is_url
 from ssdcache._fetch.ref import COMPLETED, Ref, member_ref, table_key
 from ssdcache._source.archives.extract import extract
-from ssdcache._source.archives.members import Kind, Members
+from ssdcache._source.archives.members import MemberKind, Members
 from ssdcache._source.base import Stat, same_but_for_ctime
 from ssdcache._source.source import Backends
 from ssdcache._store.blocks import Blocks
@@ -35,7 +35,9 @@ class Staged:
         if not ref.member or (whole := self._copy(ref.location, ref.version)) is NOTHING:
             return False
         last = (member := ref.listed).offset + member.length - 1
-        return member.kind <= Kind.DEFLATED and self._unit(ref.location, whole, last).is_stored
+        return (
+            member.kind <= MemberKind.DEFLATED and self._unit(ref.location, whole, last).is_stored
+        )
 
     def member(self, ref: Ref) -> Bytes | None:
         """Return a member's contents, or None if the source is to be asked."""

@@ -22,7 +22,7 @@ from ssdcache._predict.indices import pickled
 from ssdcache._predict.interception import Interceptor
 from ssdcache._predict.need import Need
 from ssdcache._predict.sandbox import Sandbox
-from ssdcache._prefetch.passes import State, current_span, entered
+from ssdcache._prefetch.passes import PassState, current_span, entered
 from ssdcache._runtime import Runtime
 
 _PATIENCE = 60.0  # seconds for one answer
@@ -128,7 +128,7 @@ class _DryRunClient:
         with self._kept:
             try:
                 for number, indices, span in iter(work.get, None):
-                    if not span or span.owner.progress.state is not State.ABANDONED:
+                    if not span or span.owner.progress.state is not PassState.ABANDONED:
                         with entered(span):
                             self._ask(number, indices)
                 return

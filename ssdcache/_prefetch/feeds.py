@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Goal, Request
-from ssdcache._prefetch.passes import Announcement, Progress, State
+from ssdcache._prefetch.passes import Announcement, PassState, Progress
 from ssdcache._read.reader import Reader
 from ssdcache._run.counters import BYTES_FETCHED, Counters
 from ssdcache._samples.resolver import Resolver
@@ -271,8 +271,8 @@ class Announced(Paced):
     def follow(self, progress: Progress) -> None:
         if progress.position > self.position:
             self._move(progress.position)
-        self._is_abandoned |= progress.state is State.ABANDONED
-        self.is_finished |= progress.state is State.FINISHED
+        self._is_abandoned |= progress.state is PassState.ABANDONED
+        self.is_finished |= progress.state is PassState.FINISHED
 
     def is_paused(self) -> bool:
         """What is left of a finished pass is the next epoch's, and that pass will announce it."""

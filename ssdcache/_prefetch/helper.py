@@ -11,7 +11,7 @@ from ssdcache._prefetch.client import Message
 from ssdcache._prefetch.feeds import Announced, Clock, Feed, LaneContext, Prefetches
 from ssdcache._prefetch.fetcher import AheadFetcher
 from ssdcache._prefetch.overflow import Overflow
-from ssdcache._prefetch.passes import Announcement, Progress, State
+from ssdcache._prefetch.passes import Announcement, PassState, Progress
 from ssdcache._prefetch.window import Plan, Window
 from ssdcache._read.reader import Reader
 from ssdcache._samples.resolver import Resolver
@@ -72,7 +72,7 @@ class Helper:
         if isinstance(news, Progress):
             if isinstance(feed := feeds.get(news.owner), Announced):
                 feed.follow(news)
-                if news.state is State.ABANDONED:
+                if news.state is PassState.ABANDONED:
                     del feeds[news.owner]
         elif isinstance(news, Announcement):
             samples = self._unpickled(subject) if subject else None

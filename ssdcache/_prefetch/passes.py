@@ -23,7 +23,7 @@ _STEPS_ALWAYS_REPORTED = 64  # a loader draws the first ones for its workers in 
 Send = Callable[[tuple[bytes, Any]], None]
 
 
-class State(Enum):
+class PassState(Enum):
     RUNNING = "it will draw more"
     FINISHED = "it has drawn its last batch"
     ABANDONED = "nothing more of it will be read"
@@ -34,7 +34,7 @@ class Progress(NamedTuple):
 
     owner: int
     position: int
-    state: State = State.RUNNING
+    state: PassState = PassState.RUNNING
 
 
 class Announcement(NamedTuple):
@@ -68,7 +68,7 @@ class Pass:
         """A finalizer may call this, in any process and while any lock is held."""
         if self._is_python_ending():
             return
-        state = State.FINISHED if is_finished else State.ABANDONED
+        state = PassState.FINISHED if is_finished else PassState.ABANDONED
         self.progress = self.progress._replace(state=state)
         if self.listeners and os.getpid() == self._pid:
             with contextlib.suppress(RuntimeError):  # out of threads, or Python is exiting
@@ -108,6 +108,6 @@ def announce(send: Send, subject: bytes, wanted: Any) -> None:
     """Have samples fetched ahead. `subject` is their pickled Samples, or empty for paths."""
     if (span := current_span.get()) is None:
         send((subject, Announcement(wanted, time.time_ns())))
-    elif (progress := span.owner.progress).state is not State.ABANDONED:
+    elif (progress := span.owner.progress).state is not PassState.ABANDONED:
         span.owner.listeners.add(send)
         send((subject, Announcement(wanted, time.time_ns(), progress, span.first, span.stop)))

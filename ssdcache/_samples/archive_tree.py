@@ -16,7 +16,7 @@ from ssdcache._samples.trees import Rules, Subpath
 from ssdcache._source.archives.extract import refusal
 from ssdcache._source.archives.members import (
     ArchiveError,
-    Kind,
+    MemberKind,
     Members,
     clean,
     in_batches,
@@ -30,7 +30,7 @@ MOST_LINKED_FOLDERS = 100_000  #: a few links can lead to the same folders in co
 MISSING = -1
 _MOST_HOPS = 40  # as in Linux
 _CLUTTER = b"__MACOSX"
-_COMPRESSED = (Kind.DEFLATED, Kind.TOO_LARGE)
+_COMPRESSED = (MemberKind.DEFLATED, MemberKind.TOO_LARGE)
 
 Rows = NDArray[np.int64]
 _NO_ROWS = np.empty(0, np.int64)
@@ -45,17 +45,22 @@ class Tree:
         self._starts = starts_of(self._joined)
         self._hashes: NDArray[np.uint64] | None = None
         self._by_hash = np.empty(0, np.uint32)
-        rows = np.flatnonzero(members.rows["kind"] == Kind.SYMLINK).tolist()
+        rows = np.flatnonzero(members.rows["kind"] == MemberKind.SYMLINK).tolist()
         self._links = {
             self._path(row): target
             for row, target in zip(rows, members.targets)
             if self._exact([self._path(row)]) == [row]
         }
         inner = members.rows["kind"][members.own :]
-        tops = np.flatnonzero((inner == Kind.FOLDER) | (inner == Kind.UNLISTABLE)) + members.own
+        tops = (
+            np.flatnonzero((inner == MemberKind.FOLDER) | (inner == MemberKind.UNLISTABLE))
+            + members.own
+        )
         folders = set(map(self._path, tops.tolist()))
         tars = {
-            self._path(row): row for row in inner_tars(members, list(Kind)) if row < members.own
+            self._path(row): row
+            for row in inner_tars(members, list(MemberKind))
+            if row < members.own
         }
         self._tars = {path for path in tars if path[:-4] in folders}
         # A tar that the zip has compressed is a file, as if unpacked. But among tars that are
@@ -65,7 +70,7 @@ class Tree:
         self._closed = {path for path in compressed if _parent(path) not in beside_folders}
         self._tars -= self._closed
         stems = {path[:-4] for path in self._closed}
-        unlistable = np.flatnonzero(members.rows["kind"] == Kind.UNLISTABLE).tolist()
+        unlistable = np.flatnonzero(members.rows["kind"] == MemberKind.UNLISTABLE).tolist()
         self._refused = {row: path for row in unlistable if (path := self._path(row)) not in stems}
 
     def find(self, paths: Sequence[bytes]) -> list[int]:
@@ -127,7 +132,7 @@ class Tree:
         below = {name: _under(folder, name) for name in folders[folder] if name != _CLUTTER}
         for name in rows.keys() & below.keys():
             (later,) = self._exact([path := below[name]])
-            if later < self.members.own and self.members[later].kind == Kind.FOLDER:
+            if later < self.members.own and self.members[later].kind == MemberKind.FOLDER:
                 del rows[name]
             elif later == rows[name] and not (len(files.get(path, ())) or folders[path]):
                 del below[name]
@@ -149,7 +154,7 @@ class Tree:
     def _folders(self) -> tuple[dict[bytes, Rows], dict[bytes, set[bytes]]]:
         """Return the rows of each folder's files, and the names of each folder's subfolders."""
         kinds = self.members.rows["kind"]
-        is_folder = (kinds == Kind.FOLDER) | (kinds == Kind.UNLISTABLE)
+        is_folder = (kinds == MemberKind.FOLDER) | (kinds == MemberKind.UNLISTABLE)
         numbers: dict[bytes, int] = defaultdict(itertools.count().__next__)
         paths = itertools.chain.from_iterable(in_batches(self._joined))
         parents = map(operator.itemgetter(0), map(bytes.rpartition, paths, itertools.repeat(b"/")))
@@ -158,7 +163,7 @@ class Tree:
         rows = rows[np.argsort(parent_of[rows], kind="stable")]
         ends = np.bincount(parent_of[rows], minlength=len(numbers)).cumsum()
         files = dict(zip(numbers, np.split(rows, ends[:-1])))
-        for row in (*np.flatnonzero(kinds == Kind.FOLDER).tolist(), *self._refused):
+        for row in (*np.flatnonzero(kinds == MemberKind.FOLDER).tolist(), *self._refused):
             files.setdefault(self._path(row), _NO_ROWS)
         folders: dict[bytes, set[bytes]] = {b"": set()}
         for path in files:
@@ -211,7 +216,7 @@ _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
 def _unlistable(stem: bytes) -> Exception:
-    return refusal(stem + b".tar", Kind.UNLISTABLE) or AssertionError()
+    return refusal(stem + b".tar", MemberKind.UNLISTABLE) or AssertionError()
 
 
 def _parent(path: bytes) -> bytes:

@@ -80,7 +80,9 @@ class Archive:
         if row == MISSING:
             return Member(0, 0, 0, 0, NOT_THERE if path.strip(b"/.") else A_FOLDER)
         member = self.table.members[row]
-        return member._replace(kind=A_FOLDER) if member.kind == members.Kind.FOLDER else member
+        return (
+            member._replace(kind=A_FOLDER) if member.kind == members.MemberKind.FOLDER else member
+        )
 
 
 class ArchivePath(NamedTuple):

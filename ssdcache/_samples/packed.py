@@ -12,7 +12,7 @@ from ssdcache._samples.archives import Archive, Archives
 from ssdcache._samples.manifest import MEMBER, Chunk, Packing, Version, outside_any_archive
 from ssdcache._samples.trees import Rules
 from ssdcache._source.archives.extract import refusal
-from ssdcache._source.archives.members import ROW, Kind, Rows
+from ssdcache._source.archives.members import ROW, MemberKind, Rows
 from ssdcache._source.archives.paths import may_enter_archive
 
 
@@ -33,7 +33,7 @@ def readable(archive: Archive, rows: Indices, number: int) -> Rows:
     """Return some members as a manifest has them, or refuse now rather than in mid-epoch."""
     table = archive.table.members
     found = table.rows.take(rows)
-    for row in rows[found["kind"] > Kind.DANGLING][:1].tolist():
+    for row in rows[found["kind"] > MemberKind.DANGLING][:1].tolist():
         if error := refusal(table.name(row), table[row].kind):
             raise type(error)(error.errno, error.strerror, show(archive.version.location))
     return widened(found, number)

@@ -64,6 +64,16 @@ class ChangedError(OSError):
         super().__init__(*(arguments or (errno.ESTALE, "The file changed while it was being read")))
 
 
+def require_unchanged(stat: Stat, now: Stat, is_short: bool = False, is_exact: bool = True) -> None:
+    """Raise ChangedError unless a read was of this version, given the file's stat after it.
+
+    A reader that cannot start again is not `is_exact`, so a chmod or a new link does not stop it.
+    """
+    is_alike = now.size == stat.size and same_but_for_ctime(now.version, stat.version)
+    if is_short or not (now == stat if is_exact else is_alike):
+        raise ChangedError
+
+
 class BusyError(OSError):
     """The server answered, but could not serve the request now: it is slow, not down."""
 

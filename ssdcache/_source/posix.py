@@ -17,6 +17,7 @@ from ssdcache._source.base import (
     Stat,
     Wanted,
     mounted_version,
+    require_unchanged,
     same_but_for_ctime,
     version_of,
     version_of_status,
@@ -52,15 +53,10 @@ def _fstat(descriptor: int) -> Stat:
     return Stat(status.st_size, version_of_status(status))
 
 
-def _fetched(descriptor: int) -> Stat:
+def fetched_stat(descriptor: int) -> Stat:
+    """Return the server's word on an open file, which `fstat` may answer from a cache."""
     found = fetch_attributes(descriptor=descriptor)
     return found.stat if found else _fstat(descriptor)
-
-
-def _require(stat: Stat, now: Stat) -> None:
-    """A reader of ranges cannot start again, so a chmod or a new link must not stop it."""
-    if now.size != stat.size or not same_but_for_ctime(now.version, stat.version):
-        raise ChangedError
 
 
 def _after_close(location: bytes) -> Stat:
@@ -145,46 +141,36 @@ class Posix:
                 raise ChangedError
             data = _read_whole(descriptor, stat.size)
             if mounts.mount_of(before).kind == "nfs4":
-                after = None if _CLOSE_RENEWS_ATIME else _fetched(descriptor)
+                after = None if _CLOSE_RENEWS_ATIME else fetched_stat(descriptor)
             elif stat.size > _ONE_REQUEST:  # several may straddle a write, which a cache would hide
-                after = _fetched(descriptor)
+                after = fetched_stat(descriptor)
             else:
                 after = _fstat(descriptor)
         finally:
             os.close(descriptor)
-        if (after or _after_close(location)) != stat or len(data) != stat.size:
-            raise ChangedError
+        require_unchanged(stat, after or _after_close(location), len(data) < stat.size)
         return Stat(stat.size, 0 if is_unsettled(before) else stat.version), data
 
     def read_range(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
-        data, now = self._read_range(location, start, length)
-        _require(stat, now)
-        return data
+        return self.read_part(location, stat, start, length, is_exact=False)
 
-    def read_part(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
-        """Like `read_range`, for a reader that can start again even if only the ctime has moved."""
-        data, now = self._read_range(location, start, length)
-        if now != stat:
-            raise ChangedError
-        return data
-
-    def _read_range(self, location: bytes, start: int, length: int) -> tuple[bytes, Stat]:
+    def read_part(
+        self, location: bytes, stat: Stat, start: int, length: int, is_exact: bool = True
+    ) -> bytes:
         """Bypass the page cache, which one range's open may empty while another is being read."""
         descriptor = self._open(location)
         try:
             go_direct(descriptor)
-            data, now = read_directly(descriptor, start, length), _fetched(descriptor)
+            data, now = read_directly(descriptor, start, length), fetched_stat(descriptor)
         finally:
             os.close(descriptor)
-        if len(data) != length:
-            raise ChangedError
-        return data, now
+        require_unchanged(stat, now, len(data) < length, is_exact)
+        return data
 
     def read_in_archive(self, location: bytes, stat: Stat, start: int, length: int) -> bytes:
         try:
             data = self._held_open(location, stat).read(start, length)
-            if len(data) != length:
-                raise ChangedError
+            require_unchanged(stat, stat, len(data) < length)  # `confirm` does the rest
         except OSError:  # a descriptor may have gone stale with its mount
             self.archives.drop(location, stat)
             raise
@@ -194,7 +180,7 @@ class Posix:
         """Raise ChangedError if an archive has been written to."""
         try:
             archive = self._held_open(location, stat)
-            _require(stat, _fetched(archive.descriptor))
+            require_unchanged(stat, fetched_stat(archive.descriptor), is_exact=False)
         except OSError:
             self.archives.drop(location, stat)
             raise
@@ -202,7 +188,7 @@ class Posix:
     def _held_open(self, location: bytes, stat: Stat) -> OpenArchive:
         def open_it() -> OpenArchive:
             archive = OpenArchive(self._open(location))
-            _require(stat, _fstat(archive.descriptor))
+            require_unchanged(stat, _fstat(archive.descriptor), is_exact=False)
             return archive
 
         return self.archives.get(location, stat, open_it)

@@ -13,8 +13,8 @@ from ssdcache._source.archives.indexes import Origin
 from ssdcache._source.archives.members import (
     LARGEST_WHOLE,
     ArchiveError,
-    File,
-    Kind,
+    ArchiveFile,
+    MemberKind,
     Members,
 )
 from ssdcache._source.archives.paths import place_of
@@ -35,7 +35,7 @@ NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that 
 _ATTEMPTS_IN_A_SCAN = 4
 _LONGEST_RUN = 512 << 10  # of members that one read brings; more would cost parallelism
 _WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
-_TAR, _DEFLATED = int(Kind.TAR), int(Kind.DEFLATED)
+_TAR, _DEFLATED = int(MemberKind.TAR), int(MemberKind.DEFLATED)
 
 
 class ArchiveChangedError(ChangedError):
@@ -105,11 +105,11 @@ class SourceArchives:
             raise error
         try:
             # Parts can only be cut from a member whose data lies in the archive as it is.
-            is_large = member.kind == Kind.STORED and member.size > LARGEST_WHOLE
-            if wanted(stat) or not (member.kind == Kind.TAR or is_large):
+            is_large = member.kind == MemberKind.STORED and member.size > LARGEST_WHOLE
+            if wanted(stat) or not (member.kind == MemberKind.TAR or is_large):
                 data = self.read(location, file, member.offset, member.length)
                 return stat, bytes(extract(member, name, data))
-            if member.kind == Kind.TAR:
+            if member.kind == MemberKind.TAR:
                 headers = self.read(location, file, member.offset, member.length - member.size)
                 check_headers(member, name, headers)
             return stat, None
@@ -174,13 +174,13 @@ class SourceArchives:
             return find_members(file, Origin(*stat, place_of(archive)), where, self._index, warn)
 
     @contextlib.contextmanager
-    def _file(self, archive: bytes, stat: Stat, threads: int) -> Iterator[File]:
+    def _file(self, archive: bytes, stat: Stat, threads: int) -> Iterator[ArchiveFile]:
         def read(start: int, length: int) -> bytes:
             # A blip must not start a long scan again.
             return _persist(archive, lambda: self.read(archive, stat, start, length, False))
 
         try:
-            yield File(read, stat.size, threads)
+            yield ArchiveFile(read, stat.size, threads)
         finally:  # an archive that is being written looks damaged
             self._backends.confirm(archive, stat)
 

@@ -16,7 +16,7 @@ from ssdcache._base.location import AnyPath
 from ssdcache._cache import Cache
 from ssdcache._samples.shards import Grouped
 from ssdcache._source.archives.headers import BLOCK
-from ssdcache._source.archives.members import Kind, Members
+from ssdcache._source.archives.members import MemberKind, Members
 
 #: A sample's key, and the extension and row of each of its members.
 _Sample = tuple[bytes, list[tuple[bytes, int]]]
@@ -32,7 +32,7 @@ class ByScan:
 
     def __call__(self, shard: int, table: Members) -> Grouped:
         own, names = table.rows[: table.own], table.joined.split(b"\0")
-        is_file = np.isin(own["kind"], [Kind.TAR, Kind.SPARSE]) & ~own["is_link"]
+        is_file = np.isin(own["kind"], [MemberKind.TAR, MemberKind.SPARSE]) & ~own["is_link"]
         files = [(names[row], row) for row in np.flatnonzero(is_file).tolist()]
         # One program wrote the tar, so one name of each sort tells how all of them are stored.
         long = [row for name, row in files if len(name) > tarfile.LENGTH_NAME]

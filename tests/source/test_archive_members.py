@@ -21,7 +21,7 @@ from ssdcache._samples.archive_tree import MISSING, Tree
 from ssdcache._samples.trees import Rules
 from ssdcache._source.archives import indexes, members, shards, tar
 from ssdcache._source.archives.extract import StaleIndexError
-from ssdcache._source.archives.members import ArchiveError, Kind
+from ssdcache._source.archives.members import ArchiveError, MemberKind
 from ssdcache._source.archives.scan import scan
 from tests.support.archives import (
     Ranges,
@@ -360,4 +360,4 @@ def test_a_real_shard():
     assert list(samples_of(data, scan(Ranges(data).file))) == library_samples(data)
     names = subprocess.run(["tar", "-tf", path], capture_output=True, text=True).stdout.split()
     assert sorted(unpacked(data)) == sorted(names)
-    assert (scan(Ranges(data).file).rows["kind"] == Kind.TAR).all()
+    assert (scan(Ranges(data).file).rows["kind"] == MemberKind.TAR).all()

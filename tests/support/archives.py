@@ -13,7 +13,7 @@ from pathlib import Path
 from ssdcache._samples.archive_tree import Tree
 from ssdcache._samples.trees import Rules
 from ssdcache._source.archives.extract import extract, refusal
-from ssdcache._source.archives.members import File
+from ssdcache._source.archives.members import ArchiveFile
 from ssdcache._source.archives.scan import scan
 from tests.support.files import contents_of
 
@@ -114,7 +114,7 @@ class Ranges:
 
     def __init__(self, data, threads=1):
         self.data, self.requests = data, []
-        self.file = File(self._read, len(data), threads)
+        self.file = ArchiveFile(self._read, len(data), threads)
 
     def _read(self, start, length):
         assert start >= 0 and length > 0 and start + length <= len(self.data)

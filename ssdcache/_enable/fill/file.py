@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 
 from ssdcache._enable.notes import Note
-from ssdcache._source.base import ChangedError, Stat, version_of_status
+from ssdcache._source.base import ChangedError, Stat, require_unchanged, version_of_status
 from ssdcache._source.folders import SOURCE_TICK, has_changed_since, is_unsettled
+from ssdcache._source.posix import fetched_stat
 from ssdcache._source.source import mounted_key
-from ssdcache._source.statx import fetch_attributes
 from ssdcache._store.entry import LARGEST_PACKED, PART_SIZE
 
 
@@ -70,10 +70,7 @@ class OpenFile:
             if 0 <= (age := time.time_ns() - before.st_ctime_ns) < SOURCE_TICK:
                 time.sleep((SOURCE_TICK - age) / 1e9)
             data = os.pread(descriptor, length, start)
-            found = fetch_attributes(descriptor=descriptor)
-            after = found.stat.version if found else version_of_status(os.fstat(descriptor))
-        if (len(data), after) != (length, self.version):
-            raise ChangedError
+            require_unchanged(self.stat, fetched_stat(descriptor), len(data) < length)
         return data
 
     @property

@@ -6,18 +6,30 @@ import struct
 import zlib
 
 from ssdcache._source.archives.headers import BLOCK, Parser
-from ssdcache._source.archives.members import ArchiveError, File, Kind, Member, name_check
+from ssdcache._source.archives.members import (
+    ArchiveError,
+    ArchiveFile,
+    Member,
+    MemberKind,
+    name_check,
+)
 
 Data = bytes | memoryview
-_TAR = int(Kind.TAR)
+_TAR = int(MemberKind.TAR)
 LOCAL_HEADER = struct.Struct("<4s10xI8xHH")  # a zip's: the signature, a CRC, and two lengths
 
 _REFUSALS: dict[int, str] = {
-    Kind.SPARSE: "is a sparse file. Pack the tar again without --sparse",
-    Kind.ENCRYPTED: "is encrypted. Unpack the zip, and pack it again without a password",
-    Kind.OTHER_METHOD: "is neither stored nor deflated. Unpack the zip, and pack it with zip -0",
-    Kind.TOO_LARGE: "would expand past the limit of 1 GiB. Store it uncompressed, with zip -0",
-    Kind.UNLISTABLE: "is a tar that is compressed, damaged or cut off. Store it as a plain tar",
+    MemberKind.SPARSE: "is a sparse file. Pack the tar again without --sparse",
+    MemberKind.ENCRYPTED: "is encrypted. Unpack the zip, and pack it again without a password",
+    MemberKind.OTHER_METHOD: (
+        "is neither stored nor deflated. Unpack the zip, and pack it with zip -0"
+    ),
+    MemberKind.TOO_LARGE: (
+        "would expand past the limit of 1 GiB. Store it uncompressed, with zip -0"
+    ),
+    MemberKind.UNLISTABLE: (
+        "is a tar that is compressed, damaged or cut off. Store it as a plain tar"
+    ),
 }
 
 
@@ -27,7 +39,7 @@ class StaleIndexError(ArchiveError):
 
 def refusal(name: bytes, kind: int) -> OSError | None:
     """Return why a member of this kind cannot be read, unless it can."""
-    if kind <= Kind.DEFLATED:
+    if kind <= MemberKind.DEFLATED:
         return None
     if kind in _REFUSALS:
         return ArchiveError(f"The member {os.fsdecode(name)!r} {_REFUSALS[kind]}")
@@ -42,7 +54,7 @@ def extract(member: Member, name: bytes, data: Data) -> Data:
         return data[start:]
     start = data_start(data)
     try:
-        if member.kind == Kind.STORED:
+        if member.kind == MemberKind.STORED:
             contents = data[start : start + member.size]
         else:  # never beyond the size in the directory, which was checked against the limit
             inflate = zlib.decompressobj(-zlib.MAX_WBITS).decompress
@@ -94,7 +106,7 @@ def check_headers(member: Member, name: bytes, headers: bytes) -> None:
         and zlib.crc32(last[:100].partition(b"\0")[0]) == member.check
     ):
         return  # as nearly always, and in a thirtieth of tarfile's time
-    file = File(lambda start, length: headers[start : start + length], member.length + BLOCK)
+    file = ArchiveFile(lambda start, length: headers[start : start + length], member.length + BLOCK)
     try:
         entry = Parser(file).entry(0)
     except ArchiveError:

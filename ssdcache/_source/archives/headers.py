@@ -6,7 +6,7 @@ import tarfile
 import zlib
 from typing import NamedTuple
 
-from ssdcache._source.archives.members import ArchiveError, File, Kind, Member
+from ssdcache._source.archives.members import ArchiveError, ArchiveFile, Member, MemberKind
 
 BLOCK = tarfile.BLOCKSIZE
 LONGEST_HEADERS = 1 << 20  #: of one member, with its long name and extended attributes
@@ -47,7 +47,7 @@ def first_header(data: bytes) -> int | None:
 class Parser:
     """For one thread. What it finds at a position does not depend on what it has read before."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: ArchiveFile) -> None:
         self._window = _BufferedArchive(file)
         self._tar = tarfile.TarFile(fileobj=io.BytesIO(_ZEROS), encoding="utf-8")
         self._tar.fileobj = self._window  # type: ignore[assignment]
@@ -72,9 +72,9 @@ class Parser:
         if tar.offset > window.size:
             raise cut_off()
         kind, name = _kind(info), _bytes(info.name)
-        if kind == Kind.TAR and not name:  # the block with its long name has been wiped
+        if kind == MemberKind.TAR and not name:  # the block with its long name has been wiped
             raise _damaged(position)
-        size = info.size if kind == Kind.TAR else 0
+        size = info.size if kind == MemberKind.TAR else 0
         member = Member(position, info.offset_data - position + size, size, zlib.crc32(name), kind)
         return TarEntry(name, member, _bytes(info.linkname), tar.offset)
 
@@ -95,18 +95,18 @@ def _kind(info: tarfile.TarInfo) -> int:
     if info.type == b"D":  # in these, tarfile takes the times for a part of each name
         raise ArchiveError("An incremental tar cannot be read. Pack it again without -g or -G")
     if info.issparse():
-        return Kind.SPARSE
+        return MemberKind.SPARSE
     if info.isreg():
-        return Kind.TAR
+        return MemberKind.TAR
     if info.isdir():
-        return Kind.FOLDER
-    return Kind.SYMLINK if info.issym() else HARD_LINK if info.islnk() else IGNORED
+        return MemberKind.FOLDER
+    return MemberKind.SYMLINK if info.issym() else HARD_LINK if info.islnk() else IGNORED
 
 
 class _BufferedArchive:
     """The file that tarfile reads. Requests grow while the headers lie close together."""
 
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: ArchiveFile) -> None:
         self._read, self.size = file.read, file.size
         self._data, self._start = b"", 0
         self._position = self._began = 0

@@ -19,8 +19,8 @@ from ssdcache._source.archives.members import (
     REVISION,
     ROW,
     ArchiveError,
-    File,
-    Kind,
+    ArchiveFile,
+    MemberKind,
     Members,
     join,
 )
@@ -51,7 +51,7 @@ def encode(members: Members, origin: Origin) -> bytes:
     return data + xxh3_64_digest(data)
 
 
-def load(data: bytes, file: File, origin: Origin) -> Members:
+def load(data: bytes, file: ArchiveFile, origin: Origin) -> Members:
     """Return the members in an index file of either kind, if it fits the archive."""
     if data.startswith(_MAGIC):
         members, made_from = _decode(data)
@@ -70,7 +70,7 @@ def load(data: bytes, file: File, origin: Origin) -> Members:
     return _up_to_date(members, file)
 
 
-def _up_to_date(members: Members, file: File) -> Members:
+def _up_to_date(members: Members, file: ArchiveFile) -> Members:
     found = members if members.revision >= REVISION else upgraded_tar(members, file)
     if found is None:
         raise StaleIndexError("it leaves out members where the archive is damaged")
@@ -94,12 +94,12 @@ def _decode(data: bytes) -> tuple[Members, Origin]:
 
 def _is_sound(members: Members, size: int) -> bool:
     rows = members.rows
-    files = rows[rows["kind"] == Kind.TAR]
+    files = rows[rows["kind"] == MemberKind.TAR]
     headers = files["length"] - files["size"]
     return bool(
         members.own <= len(rows) == members.joined.count(b"\0") <= MOST_MEMBERS
-        and len(members.targets) == (rows["kind"] == Kind.SYMLINK).sum()
-        and (rows["kind"] <= max(Kind)).all()
+        and len(members.targets) == (rows["kind"] == MemberKind.SYMLINK).sum()
+        and (rows["kind"] <= max(MemberKind)).all()
         and ((headers >= BLOCK) & (headers <= LONGEST_HEADERS) & (files["size"] >= 0)).all()
         and ((files["offset"] >= 0) & (files["length"] <= size - files["offset"])).all()
     )
@@ -133,10 +133,10 @@ def _parse_wds2idx(data: bytes) -> Members:
     return Members(rows, join(names), [], len(rows), is_complete=False)
 
 
-def _try(members: Members, file: File) -> None:
+def _try(members: Members, file: ArchiveFile) -> None:
     """Check the first and last files, and that no file follows those that are listed."""
     own, parser, position = members.rows[: members.own], Parser(file), 0
-    files = np.flatnonzero((own["kind"] == Kind.TAR) & ~own["is_link"])
+    files = np.flatnonzero((own["kind"] == MemberKind.TAR) & ~own["is_link"])
     for row in sorted({*files[:1].tolist(), *files[-1:].tolist()}):
         member = members[row]
         if member.length < BLOCK:  # a size so large that it wrapped around
@@ -146,7 +146,9 @@ def _try(members: Members, file: File) -> None:
     position += -position % BLOCK
     parser.peek(position, min(USUAL_ENDING, file.size - position))  # one read for all that follows
     while entry := parser.entry(position):
-        if entry.member.kind == Kind.TAR and not entry.name.rpartition(b"/")[2].startswith(b"."):
+        if entry.member.kind == MemberKind.TAR and not entry.name.rpartition(b"/")[2].startswith(
+            b"."
+        ):
             raise StaleIndexError("the archive has grown")
         position = entry.end
     check_the_end(parser, 0, position, file.size)

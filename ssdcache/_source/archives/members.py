@@ -31,7 +31,7 @@ class ArchiveError(OSError, ValueError):
         super().__init__(*((errno.EINVAL, *arguments) if len(arguments) == 1 else arguments))
 
 
-class Kind(IntEnum):
+class MemberKind(IntEnum):
     """How a member is stored. These numbers are on disk."""
 
     TAR = 0
@@ -63,19 +63,19 @@ class Member(NamedTuple):
 ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))))
 Rows = NDArray[np.void]
 _ROW = struct.Struct("<qqqIB?")
-_SYMLINK = int(Kind.SYMLINK)
+_SYMLINK = int(MemberKind.SYMLINK)
 _HEADER = struct.Struct("<QQQ?B6x")
 
 
-class File(NamedTuple):
+class ArchiveFile(NamedTuple):
     """One version of an archive."""
 
     read: Callable[[int, int], bytes]  #: by start and length, from any thread
     size: int
     threads: int = 1  #: how many requests may be under way at once
 
-    def part(self, start: int, size: int) -> "File":
-        return File(lambda at, length: self.read(start + at, length), size)
+    def part(self, start: int, size: int) -> "ArchiveFile":
+        return ArchiveFile(lambda at, length: self.read(start + at, length), size)
 
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         if self.threads == 1 or len(items) < 2:

@@ -2,10 +2,10 @@
 
 from ssdcache._source.archives import tar, zip
 from ssdcache._source.archives.headers import BLOCK
-from ssdcache._source.archives.members import ArchiveError, File, Members
+from ssdcache._source.archives.members import ArchiveError, ArchiveFile, Members
 
 
-def scan(file: File, doubted: zip.Doubted | None = None) -> Members:
+def scan(file: ArchiveFile, doubted: zip.Doubted | None = None) -> Members:
     head = file.read(0, min(BLOCK, file.size)) if file.size else b""
     if tar.is_tar(head):
         return tar.scan(file)

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from ssdcache._source.archives.members import Kind, Members
+from ssdcache._source.archives.members import MemberKind, Members
 
 _METADATA = re.compile(rb"\0__[^/\0]*__(?=[/\0])")  # also a zip's __MACOSX, by its hidden names
-_NOT_FILES = [Kind.FOLDER, Kind.SYMLINK, Kind.DANGLING]
+_NOT_FILES = [MemberKind.FOLDER, MemberKind.SYMLINK, MemberKind.DANGLING]
 _COMPARED_AT_ONCE = 1 << 22  # bytes
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ssdcache._base.location import show
 from ssdcache._source.archives import indexes
 from ssdcache._source.archives.extract import StaleIndexError
-from ssdcache._source.archives.members import REVISION, ArchiveError, File, Members
+from ssdcache._source.archives.members import REVISION, ArchiveError, ArchiveFile, Members
 from ssdcache._source.archives.scan import scan
 from ssdcache._source.base import Stat
 
@@ -48,7 +48,7 @@ class Indexes(NamedTuple):
 
 
 def find_members(
-    file: File,
+    file: ArchiveFile,
     origin: indexes.Origin,
     where: Indexes,
     read: Callable[[bytes], bytes],

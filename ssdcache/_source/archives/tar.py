@@ -28,10 +28,10 @@ from ssdcache._source.archives.headers import (
 )
 from ssdcache._source.archives.members import (
     ArchiveError,
+    ArchiveFile,
     Builder,
-    File,
-    Kind,
     Member,
+    MemberKind,
     Members,
     clean,
     in_batches,
@@ -59,7 +59,7 @@ def is_inner_tar(name: bytes) -> bool:
     return name[-4:].lower() == b".tar" and not name.rpartition(b"/")[2].startswith(b".")
 
 
-def scan(file: File, listed: Members | None = None) -> Members:
+def scan(file: ArchiveFile, listed: Members | None = None) -> Members:
     """Find every member. With some that are `listed` already, only read between those."""
     memo = _Memo()
     if listed is not None:
@@ -77,10 +77,10 @@ def scan(file: File, listed: Members | None = None) -> Members:
         end = member.offset + member.length
         return inside(outer.name(row), file, end - member.size, end, memo)
 
-    return nest(outer, file.each(inner, inner_tars(outer, [Kind.TAR])))
+    return nest(outer, file.each(inner, inner_tars(outer, [MemberKind.TAR])))
 
 
-def inner_tars(members: Members, kinds: Sequence[Kind]) -> list[int]:
+def inner_tars(members: Members, kinds: Sequence[MemberKind]) -> list[int]:
     if b".tar\0" not in members.joined.lower():
         return []
     names = itertools.chain.from_iterable(in_batches(members.joined))
@@ -88,7 +88,9 @@ def inner_tars(members: Members, kinds: Sequence[Kind]) -> list[int]:
     return [row for row in rows if members[row].kind in kinds]
 
 
-def inside(name: bytes, file: File, start: int, end: int, memo: "_Memo | None" = None) -> Members:
+def inside(
+    name: bytes, file: ArchiveFile, start: int, end: int, memo: "_Memo | None" = None
+) -> Members:
     """Return the members of an inner tar, named as if it were a folder. Empty if it is no tar."""
     head = file.read(start, BLOCK) if end - start >= BLOCK else b""
     if not is_tar(head):
@@ -101,14 +103,16 @@ def inside(name: bytes, file: File, start: int, end: int, memo: "_Memo | None" =
 
 def unlistable(name: bytes) -> Members:
     table = Builder()
-    table.add(name[:-4], Member(0, 0, 0, 0, Kind.UNLISTABLE))
+    table.add(name[:-4], Member(0, 0, 0, 0, MemberKind.UNLISTABLE))
     return table.build()
 
 
-def _walk(file: File, memo: "_Memo", position: int, end: int, folder: bytes = b"") -> Members:
+def _walk(
+    file: ArchiveFile, memo: "_Memo", position: int, end: int, folder: bytes = b""
+) -> Members:
     parser, table, start = Parser(file._replace(size=end)), Builder(), position
     if folder:
-        table.add(folder, Member(0, 0, 0, 0, Kind.FOLDER))
+        table.add(folder, Member(0, 0, 0, 0, MemberKind.FOLDER))
     links: dict[int, bytes] = {}
     while entry := memo.get(position) or parser.entry(position):
         if entry.end > end:
@@ -126,11 +130,13 @@ def _walk(file: File, memo: "_Memo", position: int, end: int, folder: bytes = b"
 def _with_hard_links(members: Members, links: dict[int, bytes]) -> Members:
     """Give each link the member that had its target's name when the link was added."""
     rows, latest = members.rows, dict.fromkeys(links.values(), -1)
-    symlinks = dict(zip(np.flatnonzero(rows["kind"] == Kind.SYMLINK).tolist(), members.targets))
+    symlinks = dict(
+        zip(np.flatnonzero(rows["kind"] == MemberKind.SYMLINK).tolist(), members.targets)
+    )
     for row, name in enumerate(itertools.chain.from_iterable(in_batches(members.joined))):
         if row in links:
             target = latest[links[row]]
-            found = members[target] if target >= 0 else Member(0, 0, 0, 0, Kind.DANGLING)
+            found = members[target] if target >= 0 else Member(0, 0, 0, 0, MemberKind.DANGLING)
             rows[row] = found._replace(is_link=True)
             if target in symlinks:
                 symlinks[row] = symlinks[target]
@@ -139,7 +145,7 @@ def _with_hard_links(members: Members, links: dict[int, bytes]) -> Members:
     return dataclasses.replace(members, targets=[symlinks[row] for row in sorted(symlinks)])
 
 
-def _stretches(file: File, memo: "_Memo") -> list[tuple[int, int]]:
+def _stretches(file: ArchiveFile, memo: "_Memo") -> list[tuple[int, int]]:
     """Divide the file, so that finding a stretch's first header costs little beside the rest."""
     sample = list(itertools.islice(_explore(file, 0, file.size, searches=False), _SAMPLED))
     memo.add(_Found(sample))
@@ -154,7 +160,7 @@ def _stretches(file: File, memo: "_Memo") -> list[tuple[int, int]]:
 def _gaps(listed: Members, size: int) -> list[tuple[int, int]]:
     """Return the stretches that the listed members do not cover, joining those that lie close."""
     is_known = np.ones(len(listed), bool)
-    is_known[inner_tars(listed, [Kind.TAR])] = False
+    is_known[inner_tars(listed, [MemberKind.TAR])] = False
     rows = listed.rows[is_known]
     starts = np.append(0, rows["offset"] + rows["length"] + -rows["length"] % BLOCK)
     ends = np.append(rows["offset"], size)
@@ -176,7 +182,9 @@ def _next(entry: TarEntry) -> int:
     return member.offset + member.length - member.size if is_entered else entry.end
 
 
-def _explore(file: File, position: int, end: int, searches: bool = True) -> Iterator[TarEntry]:
+def _explore(
+    file: ArchiveFile, position: int, end: int, searches: bool = True
+) -> Iterator[TarEntry]:
     parser, budget = Parser(file), max((end - position) // _SEARCHED_SHARE, _SEARCH_STEP)
     while position < end:
         entry = None

@@ -11,9 +11,21 @@ import numpy as np
 from ssdcache._source.archives import tar
 from ssdcache._source.archives.ending import check_the_end, could_be_padding
 from ssdcache._source.archives.headers import BLOCK, Parser
-from ssdcache._source.archives.members import REVISION, ArchiveError, File, Kind, Members
+from ssdcache._source.archives.members import (
+    REVISION,
+    ArchiveError,
+    ArchiveFile,
+    MemberKind,
+    Members,
+)
 
-_IN_A_ZIP = [Kind.STORED, Kind.DEFLATED, Kind.ENCRYPTED, Kind.OTHER_METHOD, Kind.TOO_LARGE]
+_IN_A_ZIP = [
+    MemberKind.STORED,
+    MemberKind.DEFLATED,
+    MemberKind.ENCRYPTED,
+    MemberKind.OTHER_METHOD,
+    MemberKind.TOO_LARGE,
+]
 _MOST_OVERHEAD = 1024  # of a zip's member, beside its name: its header, fields and descriptor
 
 
@@ -21,7 +33,7 @@ def is_of_a_zip(members: Members) -> bool:
     return bool(np.isin(members.rows["kind"], _IN_A_ZIP).any())
 
 
-def upgraded_tar(members: Members, file: File) -> Members | None:
+def upgraded_tar(members: Members, file: ArchiveFile) -> Members | None:
     """Return a tar's table if it still holds, by a look at how it and each tar inside it end."""
 
     def holds(span: tuple[int, int, int]) -> bool:
@@ -31,7 +43,7 @@ def upgraded_tar(members: Members, file: File) -> Members | None:
             return True  # only its name is a tar's
         try:
             while entry := parser.entry(position):
-                if entry.member.kind == Kind.TAR and members.is_complete:
+                if entry.member.kind == MemberKind.TAR and members.is_complete:
                     return False
                 position = entry.end
             check_the_end(parser, start, position, end)
@@ -63,8 +75,10 @@ def _tars(members: Members, size: int) -> list[tuple[int, int, int]]:
     ends = rows["offset"] + rows["length"] + -rows["length"] % BLOCK
     spans = [(0, int(ends[: members.own].max(initial=0)), size)]
     inner = np.sort(ends[members.own :])
-    unlistable = set(map(members.name, np.flatnonzero(rows["kind"] == Kind.UNLISTABLE).tolist()))
-    for row in tar.inner_tars(members, [Kind.TAR]) if members.is_complete else ():
+    unlistable = set(
+        map(members.name, np.flatnonzero(rows["kind"] == MemberKind.UNLISTABLE).tolist())
+    )
+    for row in tar.inner_tars(members, [MemberKind.TAR]) if members.is_complete else ():
         if row < members.own and members.name(row)[:-4] not in unlistable:
             end = (member := members[row]).offset + member.length
             last = inner[: inner.searchsorted(end, "right")][-1:].max(initial=end - member.size)

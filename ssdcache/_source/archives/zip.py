@@ -33,9 +33,9 @@ from ssdcache._source.archives.members import (
     LONGEST_NAME,
     MOST_EXPANDED,
     ArchiveError,
+    ArchiveFile,
     Builder,
-    File,
-    Kind,
+    MemberKind,
     Members,
     in_batches,
     name_check,
@@ -52,8 +52,8 @@ _CHECKED_AT_ONCE = 16384
 _MOST_COUNTED = 0xFFFF  # without Zip64. Past that, some writers stop counting and some start over
 _ENCRYPTED = 0x1  # among an entry's flags
 _FOLDER = 0x10  # among its DOS attributes
-_KINDS = {zipfile.ZIP_STORED: Kind.STORED, zipfile.ZIP_DEFLATED: Kind.DEFLATED}
-_OTHER_METHOD = Kind.OTHER_METHOD
+_KINDS = {zipfile.ZIP_STORED: MemberKind.STORED, zipfile.ZIP_DEFLATED: MemberKind.DEFLATED}
+_OTHER_METHOD = MemberKind.OTHER_METHOD
 # How zipfile decodes a name that is not marked as UTF-8. Both keep its bytes; Latin-1 is quicker.
 _LEGACY = "latin-1" if sys.version_info >= (3, 11) else "cp437"
 _OPTIONS: dict[str, Any] = {} if _LEGACY == "cp437" else {"metadata_encoding": _LEGACY}
@@ -62,7 +62,7 @@ _OPTIONS: dict[str, Any] = {} if _LEGACY == "cp437" else {"metadata_encoding": _
 Doubted = Callable[[Members], Iterable[int]]
 
 
-def scan(file: File, head: bytes, doubted: Doubted | None = None) -> Members:
+def scan(file: ArchiveFile, head: bytes, doubted: Doubted | None = None) -> Members:
     """Return the members of a file that starts with `head`."""
     directory = _Directory(_Stream(file), head)
     outer = directory.members.build()
@@ -77,7 +77,9 @@ def scan(file: File, head: bytes, doubted: Doubted | None = None) -> Members:
     if (rows["length"] > room - LOCAL_HEADER.size).any() or (rows["offset"] < 0).any():
         raise _overlapping()
     rows["length"] = np.minimum(room, rows["length"] + _LONGEST_LOCAL_HEADER)
-    inner_tars = tar.inner_tars(outer, [Kind.STORED, Kind.DEFLATED, Kind.TOO_LARGE])
+    inner_tars = tar.inner_tars(
+        outer, [MemberKind.STORED, MemberKind.DEFLATED, MemberKind.TOO_LARGE]
+    )
     early = [*directory.odd, *inner_tars, *_repeated(outer), *(doubted(outer) if doubted else ())]
     _check_names(file, outer, np.frombuffer(directory.name_checks, np.uint32), early)
 
@@ -91,20 +93,20 @@ def scan(file: File, head: bytes, doubted: Doubted | None = None) -> Members:
 
     def inner(row: int) -> Members:
         member = outer[row]
-        if member.kind != Kind.STORED:
+        if member.kind != MemberKind.STORED:
             return tar.unlistable(outer.name(row))
         start = member.offset + data_start(file.read(member.offset, LOCAL_HEADER.size))
         end = min(start + member.size, member.offset + member.length)
         return tar.inside(outer.name(row), file, start, end)
 
     outer = dataclasses.replace(outer, targets=file.each(target, directory.links))
-    rows["kind"][directory.links] = Kind.SYMLINK
-    tars = [row for row in inner_tars if outer[row].kind != Kind.SYMLINK]
+    rows["kind"][directory.links] = MemberKind.SYMLINK
+    tars = [row for row in inner_tars if outer[row].kind != MemberKind.SYMLINK]
     return nest(outer, file.each(inner, tars))
 
 
 def _check_names(
-    file: File, members: Members, name_checks: NDArray[np.uint32], early: list[int]
+    file: ArchiveFile, members: Members, name_checks: NDArray[np.uint32], early: list[int]
 ) -> None:
     """See to it that each member's header must name it as the directory does, which has no CRC.
 
@@ -113,7 +115,7 @@ def _check_names(
     read in parts, and their ranges are made to end with their data, as in a tar.
     """
     rows = members.rows
-    is_large = (rows["kind"] == Kind.STORED) & (rows["size"] > LARGEST_WHOLE)
+    is_large = (rows["kind"] == MemberKind.STORED) & (rows["size"] > LARGEST_WHOLE)
     is_early = is_large.copy()
     is_early[early] = True
 
@@ -191,14 +193,14 @@ class _Directory(zipfile.ZipFile):
         self.name_checks.append(name_check(stored))
         kind = _KINDS.get(info.compress_type, _OTHER_METHOD)
         if name[-1:] == b"/" or (name[-1:] == b"\\" and not size and info.external_attr & _FOLDER):
-            kind = Kind.FOLDER
+            kind = MemberKind.FOLDER
         elif flags & _ENCRYPTED:
-            kind = Kind.ENCRYPTED
-        elif size >= MOST_EXPANDED and kind == Kind.DEFLATED:
-            kind = Kind.TOO_LARGE
+            kind = MemberKind.ENCRYPTED
+        elif size >= MOST_EXPANDED and kind == MemberKind.DEFLATED:
+            kind = MemberKind.TOO_LARGE
         elif stat.S_ISLNK(info.external_attr >> 16):
             self.links.append(len(self.members))
-        if 0 in name or (size and kind == Kind.FOLDER):
+        if 0 in name or (size and kind == MemberKind.FOLDER):
             self.odd.append(len(self.members))
             name = name.partition(b"\0")[0]
         row = (info.header_offset, info.compress_size, size, info.CRC, kind, False)
@@ -219,7 +221,7 @@ class _Sink(list[Any]):
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
+    def __init__(self, file: ArchiveFile) -> None:
         self._file, self._position = file, 0
         self.error: OSError | None = None
         self._short_reads: dict[tuple[int, int], bytes] = {}  # the end records are read twice
