@@ -165,21 +165,30 @@ def _fail(error: BaseException | None) -> NoReturn:
 
 
 def _serve_the_node(descriptor: int) -> NoReturn:
-    from ssdcache._peers.server import NodeServer
+    from ssdcache._peers.clients import decline
 
-    job, settings, since = pickle.load(sys.stdin.buffer)
+    job, settings, since, is_hurried = pickle.load(sys.stdin.buffer)
+    listener = socket.socket(fileno=descriptor)
     os.environ[cluster.SWITCH] = "0"  # what it fetches comes from the source
     threading.excepthook = lambda failure: _fail(failure.exc_value)
     tune_for_fetching()
     changes = {"mmap": False, "immutable": False, "stall_warning": 0, "stall_timeout": 0}
-    runtime = Runtime.begin(dataclasses.replace(settings, **changes), since, is_node_server=True)
+    try:
+        from ssdcache._peers.server import NodeServer
+
+        runtime = Runtime.begin(
+            dataclasses.replace(settings, **changes), since, is_node_server=True
+        )
+    except Exception as error:  # a broken library's import may raise anything
+        decline(listener, f"its node server cannot start ({type(error).__name__}: {error})")
+        os._exit(1)
     runtime.context.transfers.promise_not_to_fork()
     runtime.passes.watch_every_run()
     runtime.store.has_peers = True
     parts = runtime.context, runtime.reader, runtime.backends
     sys.excepthook = lambda _, error, __: _fail(error)
-    server = NodeServer(job, *parts, runtime.begin_pass, runtime.notices.warn)
-    server.serve(socket.socket(fileno=descriptor))
+    server = NodeServer(listener, job, *parts, runtime.begin_pass, runtime.notices.warn)
+    server.serve(is_hurried)
     runtime.close()
     os._exit(0)  # without waiting for calls that may hang
 

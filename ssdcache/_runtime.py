@@ -74,7 +74,8 @@ class Runtime:
             return None
         from ssdcache._transfer.peers import Peers
 
-        return Peers(cluster, self.run.settings, self.state, self.counters, self.notices.warn)
+        parts = self.state, self.backends, self.counters, self.notices.warn
+        return Peers(cluster, self.run.settings, *parts)
 
     @classmethod
     def begin(cls, settings: Settings, since: int, is_node_server: bool = False) -> "Runtime":

@@ -8,7 +8,7 @@ from ssdcache._base import parse
 from ssdcache._base.hostlist import expand
 from ssdcache._base.launcher import node_count, ranks_or_alone
 
-SWITCH = "SSDCACHE_PEERS"
+SWITCH, FOLDER_VARIABLE = "SSDCACHE_PEERS", "SSDCACHE_PEER_DIR"
 #: `run` and `enable` set it, to a JSON list that starts with their roots.
 PLAN_VARIABLE = "SSDCACHE_JOB"
 
@@ -26,6 +26,13 @@ class Cluster(NamedTuple):
 
 def node_name() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+
+
+def peer_folder() -> str:
+    """Return where a job's nodes find each other. It is relative only for a user without a home."""
+    if given := os.environ.get(FOLDER_VARIABLE, "").strip():
+        return os.path.abspath(os.path.expanduser(given))
+    return os.path.expanduser("~/.cache/ssdcache/peers")
 
 
 def roots_of_the_job() -> list[bytes]:

@@ -9,6 +9,8 @@ import sysconfig
 import threading
 from collections.abc import Sequence
 
+from ssdcache._base.cluster import FOLDER_VARIABLE, peer_folder
+
 NODE_SERVER = "node-server"  #: as its first argument, this makes a helper the node server
 # The C extension needs it, and none of the user's threads run in a helper.
 _WITH_THE_GIL = ["-X", "gil=1"] if sysconfig.get_config_var("Py_GIL_DISABLED") else []
@@ -21,8 +23,10 @@ os.register_at_fork(
 
 
 def helper_environment() -> dict[str, str]:
+    """A helper works in "/", so no path in it may be relative."""
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    return {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
+    folder = {FOLDER_VARIABLE: peer_folder()} if os.environ.get(FOLDER_VARIABLE) else {}
+    return {**os.environ, **folder, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"}
 
 
 def start_helper(

@@ -26,12 +26,16 @@ def own_address(first_node: str) -> str:
         )
     if name := _named_by_nccl(os.environ.get("NCCL_SOCKET_IFNAME", "").strip(), list(interfaces)):
         return interfaces[name]
-    with contextlib.suppress(OSError):
-        found = _leading_to(first_node or _ANYWHERE)
-        # A node's own name often resolves to the loopback, which says nothing of the others.
-        if not ipaddress.ip_address(found).is_loopback or _is_the_loopback(first_node):
-            return found
-    return _leading_to(_ANYWHERE)
+    for host in filter(None, (first_node, _ANYWHERE)):
+        with contextlib.suppress(OSError, UnicodeError):
+            found = _leading_to(host)
+            # A node's own name often resolves to the loopback, which says nothing of the others.
+            if not ipaddress.ip_address(found).is_loopback or _is_the_loopback(host):
+                return found
+    for one in interfaces.values():  # many clusters have no default route
+        if not ipaddress.ip_address(one).is_loopback:
+            return one
+    raise OSError("it has no network but the loopback")
 
 
 def _interfaces() -> dict[str, str]:

@@ -17,6 +17,11 @@ MOST_BYTES_IN_A_RESPONSE = 32 << 20
 _LONGEST_RESPONSE = 2 * MOST_BYTES_IN_A_RESPONSE
 _SERVICE = f"ssdcache.Node{PROTOCOL}"
 _MOST_THREADS = 1024
+# A peer that is late, or has failed at one call, is still there.
+_STILL_THERE = {
+    *(grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED),
+    *(grpc.StatusCode.UNKNOWN, grpc.StatusCode.INTERNAL),
+}
 
 Call = TypeVar("Call")
 Response = TypeVar("Response")
@@ -24,7 +29,7 @@ Response = TypeVar("Response")
 
 class Wanted(msgspec.Struct, array_like=True, gc=False):
     want: Want
-    origin: tuple[int, int]  #: see `origins.Origin`
+    origin: tuple[int, int]  #: see `origins.SourceId`
     is_yours: bool  #: the callee is its owner, and is to fetch it if need be
 
 
@@ -89,8 +94,8 @@ def listen(
 
 
 class CallError(Exception):
-    def __init__(self, is_late: bool) -> None:
-        self.is_late = is_late  #: else the peer is gone, or refuses
+    def __init__(self, is_gone: bool) -> None:
+        self.is_gone = is_gone  #: the peer cannot be reached, or refuses us
 
 
 class Connection:
@@ -118,7 +123,7 @@ class Connection:
             stub = self._channel.unary_unary(rpc.path, encode, rpc.decode_response)
             response: Response = stub(call, timeout=timeout)
         except grpc.RpcError as error:
-            raise CallError(error.code() is grpc.StatusCode.DEADLINE_EXCEEDED) from None
+            raise CallError(error.code() not in _STILL_THERE) from None
         except ValueError:  # it has been closed
-            raise CallError(False) from None
+            raise CallError(True) from None
         return response

@@ -11,10 +11,11 @@ from ssdcache._peers.roster import PROTOCOL, Card, Roster
 
 # All in seconds. Until the nodes have met, each would take itself for the owner of everything.
 _LATE_AFTER, _LONGEST_JOINING = 4.0, 30.0  # since the last sign of a new node; since our start
+_HURRIED_JOINING = 0.5  # enough to greet the nodes that are there already
 _LIST_EVERY, _LIST_EVERY_AT_MOST = 0.1, 10.0
 
 
-class Members:
+class Membership:
     def __init__(self, roster: Roster, key: Key, nodes: int, on_change: Callable[[], None]) -> None:
         self._roster, self._key, self._nodes, self._on_change = roster, key, nodes, on_change
         self._peers: dict[str, Peer] = {}
@@ -22,11 +23,18 @@ class Members:
         self._began = self._news_at = time.monotonic()
         self._seen: set[str] = set()  # the cards that have come up
         self._look_now, self._listing = threading.Event(), threading.Lock()
+        self._own: Card | None = None
         self._trouble, self._has_left = "", False
+        self._has_listed, self._most_up = False, -1
         self.has_met = False  #: all the nodes are up, or the rest are late
 
     def join(self, own: Card) -> None:
+        self._own, self._news_at = own, time.monotonic()
         threading.Thread(target=self._keep_listing, args=[own], daemon=True).start()
+
+    def give_up(self, cause: str) -> None:
+        self._trouble = cause
+        self._on_change()
 
     def up(self) -> list[Peer]:
         return [peer for peer in list(self._peers.values()) if peer.is_up]
@@ -39,14 +47,16 @@ class Members:
     def is_complete(self) -> bool:
         return len({peer.card.seed for peer in self.up()}) + 1 >= self._nodes
 
-    def review(self) -> str:
-        """Notice that the nodes have met. If some are missing then, return why."""
+    def review(self, is_hurried: bool = False) -> str | None:
+        """Notice that the nodes have met. When more are up than ever, return why not all are."""
         now = time.monotonic()
         is_late = now > min(self._news_at + _LATE_AFTER, self._began + _LONGEST_JOINING)
-        if self.has_met or not (self.is_complete() or is_late or self._trouble):
-            return ""
-        self.has_met = True
-        return self.why_incomplete()
+        is_settled = self.is_complete() or is_late or bool(self._trouble)
+        self.has_met |= is_settled or (is_hurried and now > self._began + _HURRIED_JOINING)
+        if (is_settled or self._most_up >= 0) and (up := len(self.up())) > self._most_up:
+            self._most_up = up  # and not when some leave, as they do when they finish
+            return self.why_incomplete()
+        return None
 
     def why_incomplete(self) -> str:
         if self.is_complete():
@@ -57,7 +67,9 @@ class Members:
             f"no other has appeared in {self._roster.home}. If they run ssdcache too, set "
             "SSDCACHE_PEER_DIR to a folder that all of them see"
         )
-        if others := [card for card in down if card.protocol != PROTOCOL]:
+        if self._own and not (self._has_listed or self._trouble):
+            cause = f"it cannot use SSDCACHE_PEER_DIR ({self._roster.home} does not answer)"
+        elif others := [card for card in down if card.protocol != PROTOCOL]:
             cause = f"{others[0].node} has another version of ssdcache"
         elif down and not self._trouble:
             cause = (
@@ -67,12 +79,13 @@ class Members:
         count = f"only {len(up)}" if up else "none"
         return f"This node shares its cache with {count} of {self._nodes - 1} others: {cause}."
 
-    def leave(self, own: Card) -> None:
+    def leave(self) -> None:
         """Remove our card, and with the last node those of nodes that were killed."""
         with self._listing:
             self._has_left = True
             dead = [] if self.up() else [card.name for card in self._cards]
-            self._roster.leave([own.name, *dead])
+            if self._own:
+                self._roster.leave([self._own.name, *dead])
 
     def _keep_listing(self, own: Card) -> None:
         pause, has_swept = _LIST_EVERY, False
@@ -93,12 +106,9 @@ class Members:
     def _list(self, own: Card) -> None:
         try:
             cards = [card for card in self._roster.cards(own) if card.seed != own.seed]
-        except FileNotFoundError:  # an earlier job's last node has just removed the folder
-            return
         except OSError as error:
-            self._trouble = f"it cannot use SSDCACHE_PEER_DIR ({error})"
-            return self._on_change()
-        self._cards, self._trouble = cards, ""
+            return self.give_up(f"it cannot use SSDCACHE_PEER_DIR ({error})")
+        self._cards, self._trouble, self._has_listed = cards, "", True
         for card in cards:
             if card.name not in self._peers and card.protocol == PROTOCOL:
                 self._peers[card.name] = Peer(card, self._key, self._note_change)

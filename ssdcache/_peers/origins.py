@@ -20,15 +20,15 @@ from ssdcache._source.source import Backends
 
 _ON_A_SERVER = re.compile(rb"(s3a?|gc?s|az|abfss?|adl|oss|r2|hf|https?)://[^\x1f]*")
 _THIS_MACHINE = re.compile(rb"localhost|127\.|::1")
-_MOST_REMEMBERED = 100_000
+_MOST_REMEMBERED, _MOST_PLAIN = 100_000, 2_000_000  # folders, and files
 
 
-class Origin(NamedTuple):
+class SourceId(NamedTuple):
     name: int  #: a hash of the file system and of where its mount begins, or of a URL's server
     device: int  #: which only counts between nodes that are one machine
 
 
-UNSHARED = Origin(0, 0)
+UNSHARED = SourceId(0, 0)
 
 
 @functools.cache
@@ -42,10 +42,10 @@ class Origins:
         self._backends = backends
         self._second = -1
         self._points: dict[bytes, mounts.MountPoint] = {}
-        self._by_folder: dict[bytes, Origin] = {}
-        self._plain: set[int] = set()  # hashes of the paths that are known to stay on their mounts
+        self._by_folder: dict[bytes, SourceId] = {}
+        self._plain: set[int] = set()  # hashes of the files and versions that stay on their mounts
 
-    def of(self, location: bytes) -> Origin:
+    def of(self, location: bytes) -> SourceId:
         if (second := int(time.monotonic())) != self._second:
             self._second, points = second, mounts.table().points
             if points != self._points or len(self._by_folder) > _MOST_REMEMBERED:
@@ -61,10 +61,10 @@ class Origins:
         is_alike = ours.name == name and (their_machine != machine() or ours.device == device)
         return is_alike and ours is not UNSHARED
 
-    def is_known_to_stay(self, location: bytes) -> bool:
-        return is_url(location) or hash(location) in self._plain
+    def is_known_to_stay(self, location: bytes, version: int) -> bool:
+        return is_url(location) or hash((location, version)) in self._plain
 
-    def stays_on_its_mount(self, path: bytes) -> bool:
+    def stays_on_its_mount(self, path: bytes, version: int) -> bool:
         """Tell whether a file is no link to elsewhere. That may take a request to the source."""
         try:
             is_link = stat.S_ISLNK(os.lstat(path).st_mode)
@@ -72,19 +72,21 @@ class Origins:
             return False
         if is_link and self.of(os.path.realpath(path)) != self.of(path):
             return False
-        self._plain.add(hash(path))
+        if len(self._plain) > _MOST_PLAIN:
+            self._plain.clear()
+        self._plain.add(hash((path, version)))
         return True
 
-    def _of_path(self, path: bytes) -> Origin:
+    def _of_path(self, path: bytes) -> SourceId:
         point = path.rstrip(b"/")
         while point and point not in self._points:
             point = parent(point)[:-1]
         if not (mount := self._points.get(point or b"/")):
             return UNSHARED
         where = (mount.kind, mount.source, mount.root, point, machine() * mount.is_local)
-        return Origin(xxh3_64_intdigest(ascii(where).encode()), mount.device)
+        return SourceId(xxh3_64_intdigest(ascii(where).encode()), mount.device)
 
-    def _of_url(self, folder: bytes) -> Origin:
+    def _of_url(self, folder: bytes) -> SourceId:
         if not _ON_A_SERVER.fullmatch(folder):
             return UNSHARED
         try:
@@ -94,4 +96,4 @@ class Origins:
             return UNSHARED
         is_here = _THIS_MACHINE.search(b"%s %s" % (server, endpoint))
         here = machine() + os.readlink("/proc/self/ns/net") if is_here else ""
-        return Origin(xxh3_64_intdigest(ascii((endpoint, server, here)).encode()), 0)
+        return SourceId(xxh3_64_intdigest(ascii((endpoint, server, here)).encode()), 0)

@@ -34,7 +34,7 @@ class Peer:
         threading.Thread(target=self._watch, daemon=True).start()
 
     def call(self, rpc: Rpc[Call, Response], call: Call, timeout: float) -> Response:
-        """Raise CallError if it is late, or the peer is down."""
+        """Raise CallError if it is late or fails, or the peer is down."""
         with self._changed:
             if not self._open_calls:
                 self._heard_at = time.monotonic()
@@ -46,7 +46,7 @@ class Peer:
             self._heard_at = time.monotonic()
             return response
         except CallError as error:
-            if not error.is_late:
+            if error.is_gone:
                 self._go_down(connection)
             raise
         finally:
@@ -68,7 +68,7 @@ class Peer:
             threading.Thread(target=self._fetch_digest, daemon=True).start()
 
     def forget(self) -> None:
-        self.has_left = True
+        self.has_left, self.digest = True, b""
         self._go_down(self._connection)
 
     def _fetch_digest(self) -> bool:
@@ -86,7 +86,8 @@ class Peer:
             if connection is not self._connection:
                 return
             was_up, self.is_up = self.is_up, False
-            self._connection = Connection(self.card, self._key)
+            if not self.has_left:
+                self._connection = Connection(self.card, self._key)
             self._changed.notify()
         connection.close()
         if was_up:
@@ -98,8 +99,8 @@ class Peer:
             connection.call(IS_BUSY, True, _SILENCE)
             self._heard_at = time.monotonic()
         except CallError as error:
-            if self._heard_at < asked_at or not (error.is_late and self._open_calls):
-                if self.is_up or not error.is_late:  # else let a slow handshake go on
+            if self._heard_at < asked_at or error.is_gone or not self._open_calls:
+                if self.is_up or error.is_gone:  # else let a slow handshake go on
                     self._go_down(connection)
                 return False
         return True

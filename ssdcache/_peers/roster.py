@@ -11,7 +11,8 @@ import time
 import msgspec
 from xxhash import xxh3_64_hexdigest
 
-_VARIABLE, _USUAL_HOME = "SSDCACHE_PEER_DIR", "~/.cache/ssdcache/peers"
+from ssdcache._base.cluster import peer_folder
+
 PROTOCOL = 1  #: of all that nodes say to each other. Nodes that differ in it do not share
 
 _LONGEST_CARD = 16 << 10
@@ -31,13 +32,21 @@ class Roster:
     """Its methods raise OSError, and wait as long as the folder's file system does."""
 
     def __init__(self, job: str) -> None:
-        self.home = os.path.expanduser(os.environ.get(_VARIABLE, "").strip() or _USUAL_HOME)
+        self.home = peer_folder()
         self._folder = os.path.join(self.home, f"job-{xxh3_64_hexdigest(os.fsencode(job))}")
         self._cards: dict[str, Card] = {}
         self._touched = 0.0
 
     def cards(self, own: Card) -> list[Card]:
         """Make sure that our card is there, and return all the others."""
+        try:
+            return self._list(own)
+        except FileNotFoundError:  # an earlier job's last node has just removed the folder
+            return self._list(own)
+
+    def _list(self, own: Card) -> list[Card]:
+        if not os.path.isabs(self.home):
+            raise OSError("this user has no home folder")
         os.makedirs(self.home, 0o700, exist_ok=True)
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._folder, 0o700)

@@ -5,7 +5,7 @@ the calls wait in others.
 """
 
 import time
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ import numpy as np
 
 from ssdcache._peers import digest
 from ssdcache._peers.calls import FETCH, MOST_WANTS, CallError, Fetch, Wanted
-from ssdcache._peers.members import Members
-from ssdcache._peers.origins import UNSHARED, Origin, Origins, machine
+from ssdcache._peers.members import Membership
+from ssdcache._peers.origins import UNSHARED, Origins, SourceId, machine
 from ssdcache._peers.peer import Peer
 from ssdcache._peers.serving import LACKING, LONGEST_RANGE, Serving
 from ssdcache._source.source import Backends
 from ssdcache._transfer.wire import Answer, Answers, Outcome, Terms, Want, Wants
 
-_MOST_CALLS, _BYTES_IN_A_CALL = 4, 4 << 20  # to one peer at once; more wants wait, and go together
+_MOST_CALLS, _BYTES_IN_A_CALL = 4, 4 << 20  # on one way at once; more wants wait, and go together
 _MOST_THREADS = 512
 _MOST_HOLDERS_TRIED, _MOST_CALLS_FOR_A_WANT = 2, 8
 #: Seconds, after which a peer that is there has had its chance with a call. The asker then goes to
@@ -31,6 +31,9 @@ _MOST_MISMATCHES = 3  # of versions, in one file system, before a peer is taken 
 _DIGEST_AGE, _DIGEST_AGE_FOR_A_NODE = 0.5, 0.1  # seconds
 
 Reply = Callable[[Answers], None]
+#: A peer, and whether it is asked as the owner. An owner may wait for a claim, whose holder waits
+#: for a node that seems to have the file. In one call or queue, two such could await each other.
+Way = tuple[Peer, bool]
 
 
 @dataclass(slots=True, eq=False)
@@ -41,7 +44,7 @@ class Errand:
     number: int
     batch: Wants
     reply: Reply
-    origin: Origin
+    origin: SourceId
     is_with_owner: bool = False
     calls: int = 0
     tried: list[Peer] = field(default_factory=list)  #: those that seemed to have it
@@ -51,7 +54,7 @@ class Router:
     def __init__(
         self,
         seed: int,
-        members: Members,
+        members: Membership,
         origins: Origins,
         serving: Serving,
         backends: Backends,
@@ -61,13 +64,14 @@ class Router:
         self._seed, self._members, self._origins = seed, members, origins
         self._serving, self._backends, self._later = serving, backends, later
         self._unrouted: list[Errand] = []
-        self._queues: defaultdict[Peer, deque[Errand]] = defaultdict(deque)
-        self._calls: defaultdict[Peer, int] = defaultdict(int)
-        self._mismatches: dict[tuple[Peer, Origin], int] = {}  # 0 once a version has matched
+        self._queues: defaultdict[Way, deque[Errand]] = defaultdict(deque)
+        self._calls: Counter[Way] = Counter()
+        self._mismatches: dict[tuple[Peer, SourceId], int] = {}  # 0 once a version has matched
         self._threads = ThreadPoolExecutor(_MOST_THREADS)
         self._has_had_gaps = False
 
     def add(self, batch: Wants, reply: Reply, may_share: Callable[[bytes], bool]) -> None:
+        self._serving.pass_began = max(self._serving.pass_began, batch.terms.pass_began)
         errands = [
             Errand(want, number, batch, reply, self._origins.of(want.location))
             for number, want in enumerate(batch.wants, batch.first)
@@ -84,15 +88,15 @@ class Router:
         if not self._members.has_met:
             return
         self._has_had_gaps |= not self._members.is_complete()
-        for peer in [peer for peer in self._queues if not peer.is_up]:
-            self._unrouted += self._queues.pop(peer)
+        for way in [(peer, as_owner) for peer, as_owner in self._queues if not peer.is_up]:
+            self._unrouted += self._queues.pop(way)
         if errands := self._unrouted:
             self._unrouted = []
             self._route(errands)
-        for peer, queue in self._queues.items():
-            while queue and self._calls[peer] < _MOST_CALLS:
-                self._calls[peer] += 1
-                self._threads.submit(self._call, peer, _next_call(queue))
+        for way, queue in self._queues.items():
+            while queue and self._calls[way] < _MOST_CALLS:
+                self._calls[way] += 1
+                self._threads.submit(self._call, way, _next_call(queue))
 
     def _route(self, errands: list[Errand]) -> None:
         peers = self._members.up()
@@ -119,7 +123,7 @@ class Router:
             chosen = holder if is_held else owner
             errand.is_with_owner = chosen == owner and not errand.want.is_own
             if chosen < len(peers) and (is_held or errand.is_with_owner):
-                self._queues[peers[chosen]].append(errand)
+                self._queues[peers[chosen], errand.is_with_owner].append(errand)
             else:
                 own.append(errand)
         self._keep_here(own)
@@ -146,22 +150,23 @@ class Router:
         finally:
             errand.reply(Answers([errand.number], answers, sent))
 
-    def _call(self, peer: Peer, errands: list[Errand]) -> None:
+    def _call(self, way: Way, errands: list[Errand]) -> None:
+        peer, _ = way
         again: list[Errand] = []
         unanswered = errands
         try:
             again, unanswered = self._exchange(peer, errands)
         except CallError as error:
-            again, unanswered = ([], errands) if error.is_late else (errands, [])
+            again, unanswered = (errands, []) if error.is_gone else ([], errands)
         finally:
             for errand in again:
                 errand.calls += 1
             _give_back(unanswered + [one for one in again if one.calls >= _MOST_CALLS_FOR_A_WANT])
             again = [one for one in again if one.calls < _MOST_CALLS_FOR_A_WANT]
-            self._later(lambda: self._end_call(peer, again))
+            self._later(lambda: self._end_call(way, again))
 
-    def _end_call(self, peer: Peer, again: list[Errand]) -> None:
-        self._calls[peer] -= 1
+    def _end_call(self, way: Way, again: list[Errand]) -> None:
+        self._calls[way] -= 1
         self._unrouted += again
 
     def _exchange(self, peer: Peer, errands: list[Errand]) -> tuple[list[Errand], list[Errand]]:
@@ -169,7 +174,8 @@ class Router:
         sent = time.time_ns()
         items = [Wanted(one.want, one.origin, one.is_with_owner) for one in errands]
         since = max(one.batch.terms.since for one in errands)
-        pass_began = max(one.batch.terms.pass_began for one in errands)
+        # What comes is stored for the whole node, so it must do for the rank that is furthest on.
+        pass_began = self._serving.pass_began
         ages = Terms(*(at and max(1, sent - at) for at in (since, pass_began)))
         response = peer.call(FETCH, Fetch(machine(), ages, items), _LONGEST_CALL)
         given = response.answers
@@ -194,7 +200,7 @@ class Router:
             reply(answers)
         return again, unanswered
 
-    def _is_foreign(self, peer: Peer, origin: Origin) -> bool:
+    def _is_foreign(self, peer: Peer, origin: SourceId) -> bool:
         return self._mismatches.get((peer, origin), 0) >= _MOST_MISMATCHES
 
     def _agrees(self, peer: Peer, errands: list[Errand], answers: list[Answer]) -> bool:

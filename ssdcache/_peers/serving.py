@@ -20,6 +20,7 @@ from ssdcache._peers.origins import Origins
 from ssdcache._read.reader import Reader
 from ssdcache._run.counters import FETCHED_FOR_PEERS, SENT_TO_PEERS
 from ssdcache._source.base import Stat
+from ssdcache._source.source import Backends
 from ssdcache._store.blocks import PAGE, Blocks, Piece, gaps
 from ssdcache._store.entry import LARGEST_PACKED, OVERFLOWED, PART_SIZE, Entry
 from ssdcache._transfer.wire import Answer, Outcome, Terms, Want
@@ -52,6 +53,7 @@ class Serving:
         self,
         context: FetchContext,
         reader: Reader,
+        backends: Backends,
         origins: Origins,
         check_a_pass: Callable[[], None],
         may_serve: Callable[[bytes], bool],
@@ -61,6 +63,9 @@ class Serving:
         self._store, self._check_a_pass = context.store, check_a_pass
         self._may_serve, self._warn = may_serve, warn
         self._checking, self._checked_at = threading.Lock(), 0
+        self._backends, self._forgot_at = backends, 0
+        #: When the latest pass began that a process of this node, or a peer, has told us of.
+        self.pass_began = 0
         self._looks = ThreadPoolExecutor(_LOOKS_AT_ONCE)
 
     def respond(self, call: Fetch) -> Fetched:
@@ -89,6 +94,10 @@ class Serving:
         self, wants: Sequence[Want], are_ours: Sequence[bool], terms: Terms, requests: list[Request]
     ) -> list[Answer]:
         """`requests` is empty, and gets those that this makes of the cache."""
+        if self._forgot_at < max(terms.since, self._context.state.since):
+            now = time.time_ns()  # As the asker has, forget where the paths on NFS lead.
+            self._backends.begin_run(now)
+            self._forgot_at = now
         if not all(want.version for want in wants):
             self._check_since(terms.pass_began)
         self._store.refresh(now=self._store.index.is_outdated())
@@ -118,7 +127,7 @@ class Serving:
         if self._checked_at < began:
             with self._checking:
                 if self._checked_at < began:
-                    now = time.time_ns()
+                    now, self.pass_began = time.time_ns(), max(self.pass_began, began)
                     self._check_a_pass()
                     self._checked_at = now
 
@@ -178,20 +187,21 @@ class Serving:
 
     def _without_links(self, wants: list[Want], answers: list[Answer]) -> list[Answer]:
         """A file that was wanted without its version may be a link to this node's own disk."""
-        unsure = [
-            want.location
-            for want, answer in zip(wants, answers)
+        origins = self._origins
+        unsure = {
+            at: (want.location, answer.version)
+            for at, (want, answer) in enumerate(zip(wants, answers))
             if answer.outcome is Outcome.FOUND
-            and not (want.version or self._origins.is_known_to_stay(want.location))
-        ]
-        stay = dict(zip(unsure, self._looks.map(self._origins.stays_on_its_mount, unsure)))
-        pairs = zip(wants, answers)
-        return [answer if stay.get(want.location, True) else LACKING for want, answer in pairs]
+            and not (want.version or origins.is_known_to_stay(want.location, answer.version))
+        }
+        looks = self._looks.map(lambda file: origins.stays_on_its_mount(*file), unsure.values())
+        stay = dict(zip(unsure, looks))
+        return [answer if stay.get(at, True) else LACKING for at, answer in enumerate(answers)]
 
 
 def _is_well_formed(want: Want) -> bool:
     location = want.location
-    if not location or b"\0" in location or b"/../" in location or b"/./" in location:
+    if not location or b"\0" in location + want.path or b"/../" in location or b"/./" in location:
         return False
     if want.member:
         return want.version > 0 and 0 <= want.member.offset <= want.size - want.member.length

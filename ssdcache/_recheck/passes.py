@@ -31,7 +31,7 @@ class Passes:
         posix: Posix,
         notices: Notices,
     ) -> None:
-        self._store, _, self._state, self._counters = context
+        self._store, self._transfers, self._state, self._counters = context
         self._memory, self._reader, self._posix = memory, reader, posix
         self._watched = Watched(reader, self._store, self._state, run)
         self._ask = functools.partial(answers, context, notices.warn)
@@ -48,6 +48,8 @@ class Passes:
         if self._store.settings.immutable:
             return
         self._state.pass_began = time.time_ns()
+        if peers := self._transfers.peers:
+            peers.announce_a_pass()
         with self._mutex, profiled("wait for the source"), self._reader.timed(Tally()):
             self._posix.begin_check()
             Check(self._watched, self._reader, self._state, self._counters, self._ask).run()

@@ -6,7 +6,8 @@ are late for lack of CPU, which a quick reply from the source would take from th
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import psutil
 
@@ -15,6 +16,23 @@ from ssdcache._run.counters import SOURCE_WAIT, Counters
 _PERIOD, _HOLD = 1.0, 10.0  # seconds: between decisions, and before the peers get another try
 _MUCH_SOONER, _WAITING_SHARE, _IDLE_SHARE = 2, 0.25, 0.25
 _FEWEST_REPLIES = 8
+#: Periods in a row. Replies that were held up at once, by a late or a stopped node or by the check
+#: of a pass, fall into one or two, and say nothing of the peers' speed.
+_STRIKES = 3
+
+
+class Clocks(NamedTuple):
+    """Each only grows, and counts seconds."""
+
+    now: float
+    waited: float  #: by the run's readers
+    idle: float  #: by the node's cores
+    on_all_cores: float
+
+
+def read_clocks(counters: Counters) -> Clocks:
+    cpu = psutil.cpu_times()
+    return Clocks(time.monotonic(), counters.total(SOURCE_WAIT) / 1e9, cpu.idle, sum(cpu))
 
 
 class _Mean:
@@ -32,26 +50,26 @@ class _Mean:
         return is_new
 
 
-class Choice:
-    def __init__(self, counters: Counters) -> None:
-        self._counters, self._peers, self._source = counters, _Mean(), _Mean()
+class PeerChoice:
+    def __init__(self, look: Callable[[], Clocks]) -> None:
+        self._look, self._peers, self._source = look, _Mean(), _Mean()
         self.learn_from_peers, self.learn_from_source = self._peers.add, self._source.add
-        self._passed_over_until = 0.0
-        self._before = self._look()
+        self._passed_over_until, self._strikes = 0.0, 0
+        self._before = look()
 
-    def prefers_peers(self) -> bool:
-        if (now := time.monotonic()) > self._before[0] + _PERIOD:
+    def prefers_peers(self, now: float) -> bool:
+        if now > self._before.now + _PERIOD:
             before, self._before = self._before, self._look()
-            seconds, waited, idle, ticks = (new - old for new, old in zip(self._before, before))
+            spent = Clocks(*(new - old for new, old in zip(self._before, before)))
             has_news, _ = self._peers.settle(), self._source.settle()
             peers, source = self._peers.value, self._source.value
-            is_held_up = waited > _WAITING_SHARE * seconds and idle > _IDLE_SHARE * ticks
+            is_held_up = spent.waited > _WAITING_SHARE * spent.now
+            is_held_up &= spent.idle > _IDLE_SHARE * spent.on_all_cores
             if source > peers:
-                self._passed_over_until = 0
-            elif has_news and is_held_up and 0 < source * _MUCH_SOONER < peers:
-                self._passed_over_until = now + _HOLD
+                self._passed_over_until = self._strikes = 0
+            elif has_news:
+                is_bad = is_held_up and 0 < source * _MUCH_SOONER < peers
+                self._strikes = self._strikes + 1 if is_bad else 0
+                if self._strikes >= _STRIKES:
+                    self._passed_over_until = now + _HOLD
         return now >= self._passed_over_until
-
-    def _look(self) -> tuple[float, float, float, float]:
-        cpu = psutil.cpu_times()
-        return time.monotonic(), self._counters.total(SOURCE_WAIT) / 1e9, cpu.idle, sum(cpu)

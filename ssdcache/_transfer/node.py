@@ -22,11 +22,13 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from ssdcache._base import threads
 from ssdcache._base.cluster import Cluster, node_name, roots_of_the_job
+from ssdcache._base.location import is_url
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._base.processes import JOB_SIGNALS, is_working
 from ssdcache._base.settings import Settings
 from ssdcache._base.spawn import NODE_SERVER, own_user_at, start_helper, starting
 from ssdcache._run.state import RunState
+from ssdcache._source.source import Backends
 from ssdcache._transfer import wire
 from ssdcache._transfer.wire import (
     Alone,
@@ -48,11 +50,15 @@ _LONGEST_START, _LONGEST_WAIT = 30.0, 120.0
 _NOT_FOUND = Answer(Outcome.LACKING)
 _NOT_MET = "This node finished before it had found all the others through SSDCACHE_PEER_DIR."
 
+#: The jobs in which this process has waited in vain for late nodes, or has lost a server.
+_hurried: set[Cluster] = set()
+
 
 class ServerBriefing(NamedTuple):
     cluster: Cluster
     settings: Settings
     since: int
+    is_hurried: bool  #: it is not to wait for late nodes
 
 
 #: It takes some answers, each numbered by its want's tag. It is called on any thread.
@@ -66,14 +72,16 @@ def options_hash(settings: Settings) -> int:
 class NodeClient:
     """Any thread may call it. Each want gets one answer, if only that it is lacking."""
 
-    def __init__(self, cluster: Cluster, settings: Settings, state: RunState, warn: Warn) -> None:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, state: RunState, backends: Backends, warn: Warn
+    ) -> None:
         self._cluster, self._settings, self._state, self._warn = cluster, settings, state, warn
-        self._url_options = options_hash(settings)
+        self._url_options, self._backends = options_hash(settings), backends
         self._mutex = threading.RLock()
         self._line: socket.socket | None = None
         self._child: subprocess.Popen[bytes] | None = None
         self._open: dict[int, tuple[int, Deliver]] = {}  # by number: the tag, and who wants it
-        self._numbers = self._server = 0  # the second is a pid, once it has welcomed us
+        self._numbers = self._server = 0  # the second is a pid, once we know it
         self._pause = self._retry_at = self._connected_at = self._heard_at = 0.0
         self.why_alone = _NOT_MET  #: empty once this node has shared with all the others
 
@@ -94,6 +102,8 @@ class NodeClient:
         self, wants: list[Want], tags: Sequence[int], terms: Terms, size: int, deliver: Deliver
     ) -> None:
         """Ask for some wants, each of which is expected to bring about `size` bytes."""
+        urls = [want.location for want in wants if is_url(want.location)]
+        route = self._url_options, {self._backends.backend(url).endpoint for url in urls}
         with self._mutex:
             self._heard_at = self._heard_at if self._open else time.monotonic()
             first, self._numbers = self._numbers, self._numbers + len(wants)
@@ -101,11 +111,11 @@ class NodeClient:
             try:
                 if not (self.connect() and self._line):
                     raise ConnectionRefusedError
-                wire.send(
-                    self._line, Wants(os.getpid(), first, wants, terms, size, self._url_options)
-                )
-            except OSError:
+                wire.send(self._line, Wants(os.getpid(), first, wants, terms, size, *route))
+            except BaseException as error:  # an interrupt, too, may have left half a message
                 self._hang_up(self._line)
+                if not isinstance(error, OSError):
+                    raise
 
     def review(self) -> None:
         """Give up on a server that is stopped. Call it a few times a second while waiting."""
@@ -125,6 +135,8 @@ class NodeClient:
             if line is not self._line:
                 return
             self._line, self._server = None, 0
+            if line and self._retry_at < float("inf"):
+                _hurried.add(self._cluster)
             if line:  # forked children hold it open, so closing would not do
                 with contextlib.suppress(OSError):
                     line.shutdown(socket.SHUT_RDWR)
@@ -137,7 +149,8 @@ class NodeClient:
             with contextlib.suppress(OSError, msgspec.DecodeError):
                 while True:
                     if isinstance(message := decode(wire.receive(line)), Welcome):
-                        self._server = message.pid
+                        with self._mutex:  # by which `connect` has set the line
+                            self._server = message.pid if line is self._line else self._server
                     elif isinstance(message, Alone):
                         self._note(message.reason)
                     else:
@@ -147,6 +160,8 @@ class NodeClient:
 
     def _note(self, reason: str) -> None:
         """A server that starts again after the others have finished must not say that none came."""
+        if reason:
+            _hurried.add(self._cluster)
         self.why_alone = self.why_alone and reason
         if self.why_alone and not roots_of_the_job():  # else the job's last line says it
             self._warn(Notice.PEERS, reason)
@@ -169,24 +184,33 @@ class NodeClient:
         ours = (self._cluster.job, node_name(), self._settings.directory, mounts)
         name = f"\0ssdcache-node-{os.geteuid()}-{xxh3_64_hexdigest(ascii(ours).encode())}"
         for address in (f"{name}-{number}" for number in range(_MOST_SERVERS)):
-            with socket.socket(socket.AF_UNIX) as line:
-                _blocking(line).setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+            # Another user may hold the name, and a stopped server's backlog fills up in time.
+            taken = contextlib.suppress(PermissionError, BlockingIOError)
+            with taken, socket.socket(socket.AF_UNIX) as line:
+                line.setblocking(False)
+                started = 0
                 try:
                     line.connect(address)
                 except ConnectionRefusedError:
-                    self._start_server(address)
+                    started = self._start_server(address)
                     line.connect(address)
                 if is_working(own_user_at(line)):  # the server, or until it listens its starter
-                    return _blocking(line.dup())
+                    self._server, kept = started, line.dup()
+                    kept.setblocking(True)  # whatever default timeout the script has set
+                    kept.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
+                    return kept
         raise ConnectionRefusedError
 
-    def _start_server(self, address: str) -> None:
-        briefing = pickle.dumps(ServerBriefing(self._cluster, self._settings, self._state.since))
+    def _start_server(self, address: str) -> int:
+        """Return its pid, or 0 if another process is starting it."""
+        facts = self._cluster, self._settings, self._state.since, self._cluster in _hurried
+        briefing = pickle.dumps(ServerBriefing(*facts))
         with starting, socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(address)
-            except OSError:  # another process is starting it
-                return time.sleep(_FIRST_PAUSE)
+            except OSError:
+                time.sleep(_FIRST_PAUSE)
+                return 0
             listener.listen(1024)
             if self._child:
                 self._child.poll()
@@ -203,9 +227,4 @@ class NodeClient:
             assert self._child.stdin
             with self._child.stdin as pipe:  # it may hold credentials
                 pipe.write(briefing)
-
-
-def _blocking(line: socket.socket) -> socket.socket:
-    """Whatever default timeout the script has set."""
-    line.setblocking(True)
-    return line
+            return self._child.pid

@@ -11,8 +11,9 @@ from ssdcache._base.notices import Warn
 from ssdcache._base.settings import Settings
 from ssdcache._run.counters import Counters
 from ssdcache._run.state import RunState
+from ssdcache._source.source import Backends
 from ssdcache._transfer.asks import NO_BYTES, Ask, FileAsk, MemberAsk, Purpose, RangeAsk, Reply
-from ssdcache._transfer.choice import Choice
+from ssdcache._transfer.choice import PeerChoice, read_clocks
 from ssdcache._transfer.node import NodeClient
 from ssdcache._transfer.wire import Answer, Answers, Outcome, Terms, Want
 
@@ -33,13 +34,23 @@ class Peers:
     """What one process's channels share."""
 
     def __init__(
-        self, cluster: Cluster, settings: Settings, state: RunState, counters: Counters, warn: Warn
+        self,
+        cluster: Cluster,
+        settings: Settings,
+        state: RunState,
+        backends: Backends,
+        counters: Counters,
+        warn: Warn,
     ) -> None:
-        self.client = NodeClient(cluster, settings, state, warn)
-        self.state, self.choice = state, Choice(counters)
+        self.client = NodeClient(cluster, settings, state, backends, warn)
+        self.state, self.choice = state, PeerChoice(lambda: read_clocks(counters))
 
     def line(self, is_ahead: bool, wake: Callable[[], None]) -> "PeerLine":
         return PeerLine(self, is_ahead, wake)
+
+    def announce_a_pass(self) -> None:
+        """From now on, what any rank of this node gets from a peer must be fresh enough for it."""
+        self.client.send([], [], self.terms(), 0, lambda _: None)
 
     def terms(self) -> Terms:
         state = self.state
@@ -58,7 +69,7 @@ class PeerLine:
         """Pass on those that another node could answer, by their tickets. Return the others."""
         peers, now = self._peers, time.monotonic()
         wants, tickets, others = [], [], []
-        is_worth_it, is_own = peers.choice.prefers_peers(), peers.state.reads_by_home()
+        is_worth_it, is_own = peers.choice.prefers_peers(now), peers.state.reads_by_home()
         for ticket, ask in asks:
             if is_worth_it and (want := self._want(ask, is_own)):
                 wants.append(want)
@@ -92,6 +103,8 @@ class PeerLine:
                     self._sent_at[ticket] = now
             if batch.is_from_peer:
                 self._peers.choice.learn_from_peers(transits)
+        if not asks:  # any that remain were cancelled
+            self._sent_at.clear()
         return replies, left
 
     def review(self) -> float:

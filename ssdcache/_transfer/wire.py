@@ -61,7 +61,7 @@ class Welcome(msgspec.Struct, array_like=True, tag=True):
 
 
 class Wants(msgspec.Struct, array_like=True, tag=True):
-    """From a process. Its times count from 1970."""
+    """From a process. Its times count from 1970. With no wants, it tells of a new pass."""
 
     pid: int
     first: int  #: the number of the first, by which its answer is known. The others follow on
@@ -69,6 +69,7 @@ class Wants(msgspec.Struct, array_like=True, tag=True):
     terms: Terms
     typical_size: int
     url_options: int  #: a hash of the process's `storage_options`
+    endpoints: set[bytes]  #: where the process finds the URLs among them
 
 
 class Answers(msgspec.Struct, array_like=True, tag=True):
