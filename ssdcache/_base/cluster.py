@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ssdcache._base import parse
 from ssdcache._base.hostlist import expand
+from ssdcache._base.interactive import prompt_environment
 from ssdcache._base.launcher import node_count, ranks_or_alone
 
 SWITCH, FOLDER_VARIABLE = "SSDCACHE_PEERS", "SSDCACHE_PEER_DIR"
@@ -53,7 +54,10 @@ def cluster() -> Cluster | None:
     if launcher == "none":
         return None
     first = env.get("MASTER_ADDR", "").strip()
-    step_nodes = expand(env.get("SLURM_STEP_NODELIST", ""))
+    # What is typed into the shell of `srun --pty` runs on none of that step's other nodes.
+    step_nodes = (
+        [] if prompt_environment() is not None else expand(env.get("SLURM_STEP_NODELIST", ""))
+    )
     mpi_size = env.get("OMPI_COMM_WORLD_SIZE") or env.get("PMI_SIZE")
     # Under mpirun, Slurm's variables are its daemons'. Scripts set MASTER_ADDR whenever they like.
     if len(step_nodes) > 1 and mpi_size in (None, env.get("SLURM_STEP_NUM_TASKS")):

@@ -48,11 +48,12 @@ def _shared(command: Any) -> Any:
 def main() -> None:
     """Make training data on slow network storage feel local."""
     # `run` starts without the cost of logging, and its command would inherit the variable.
-    if click.get_current_context().invoked_subcommand != "run":
+    if (command := click.get_current_context().invoked_subcommand) != "run":
         import logging
 
         logging.basicConfig(format="ssdcache: %(message)s")
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # else they spin as NumPy is imported
+    if command not in ("run", "doctor"):
         os.environ[cluster.SWITCH] = "0"  # on each node, a command sees to that node's cache alone
 
 
@@ -164,6 +165,8 @@ def evict(**options: Any) -> None:
 @_shared
 def doctor(**options: Any) -> None:
     """Measure the source and this node, and suggest settings.
+
+    Under a launcher of several nodes, it also tells whether they reach each other, and how fast.
 
     Exit codes: 0 measured, 1 the source cannot be read.
     """

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ssdcache import _native
-from ssdcache._base import units
+from ssdcache._base import cluster, units
 from ssdcache._base.launcher import ranks
 from ssdcache._base.location import as_folder, location_of, show
 from ssdcache._base.mounts import file_system
@@ -48,12 +48,23 @@ def run(source: str, file_list: str | None, cache_dir: str | None, as_json: bool
     if not list_file:
         refuse_cache_inside(as_folder(root), settings.directory)
     settings = dataclasses.replace(settings, stall_timeout=_SECONDS_SILENT)
-    with contextlib.closing(Handle.begin(settings)) as handle:
-        recipe, runtime = (
-            Recipe(root, Rules(), list_file, Format(ignore_labels=True)),
-            handle.runtime,
+    job, sharing = cluster.cluster(), cluster.sharing_cluster()
+    os.environ[cluster.SWITCH] = "0"  # it is the source that is to be timed
+    with contextlib.ExitStack() as stack:
+        runtime, check = (
+            stack.enter_context(contextlib.closing(Handle.begin(settings))).runtime,
+            None,
         )
+        if sharing and ranks().local_rank == 0:
+            from ssdcache._peers.doctor import NodeCheck
+
+            stack.callback(
+                (check := NodeCheck(sharing, settings.directory, runtime.backends)).close
+            )
+        recipe = Recipe(root, Rules(), list_file, Format(ignore_labels=True))
         facts: dict[str, Any] = {"source": _source(runtime, recipe), "ssd": _ssd(runtime.store)}
+        facts["nodes"] = check and check.facts(as_folder(root))
+    facts["sharing_is_off"] = bool(job and job.nodes > 1 and not sharing)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     facts["limits"] = {"shm_free_bytes": shutil.disk_usage("/dev/shm").free}
     facts["limits"] |= {"descriptors": soft, "descriptors_hard": hard}
@@ -204,6 +215,16 @@ def _advice(facts: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _node_lines(nodes: dict[str, Any]) -> Iterator[str]:
+    reached, at = nodes["reached"], f", at {nodes['address']}," if nodes["address"] else ""
+    yield f"Nodes: {nodes['node']}{at} reaches {len(reached)} of {nodes['others']} others"
+    if reached:
+        slowest = max(reached, key=lambda one: one["latency_ms"])
+        yield f"  receives {units.size(nodes['bytes_per_s'])}/s from them"
+        yield "  {latency_ms:.2f} ms for a call to the slowest, {node}".format(**slowest)
+    yield from (f"  {note}" for note in nodes["notes"])
+
+
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     source, ssd, node, place = (facts[name] for name in ("source", "ssd", "limits", "ranks"))
     size, least = units.size, "" if source["listing_complete"] else "at least "
@@ -223,6 +244,10 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     descriptors = f"{node['descriptors']:,} open file descriptors (ulimit -n)"
     yield f"Limits: {size(node['shm_free_bytes'])} of /dev/shm, {descriptors}"
     yield "Ranks: {rank} of {world_size}, local {local_rank} (launcher: {launcher})".format(**place)
+    if facts["sharing_is_off"]:
+        yield f"Nodes: each keeps its cache to itself, because {cluster.SWITCH} is off"
+    elif facts["nodes"]:
+        yield from _node_lines(facts["nodes"])
     yield f"Read loop: {_LOOPS[facts['read_loop']]}"
     yield from facts["notes"]
     yield f"Expected time to warm: {least}{facts['expected_warm_seconds']:,.0f} s"

@@ -1,12 +1,13 @@
 """Every report tells other nodes from the source, in bytes, and says why a node is alone."""
 
+import os
 import re
 
 import pytest
 
 from tests.support.files import numbered
 from tests.support.nodes import Nodes, cache_of, launcher_variables
-from tests.support.processes import CLI, cli, cli_json, finish, start, wait_until
+from tests.support.processes import CLI, cli, cli_json, finish, spawn, start, wait_until
 
 COUNT, SIZE = 100, 5000
 
@@ -83,3 +84,17 @@ def test_the_last_line_alone_says_why_a_node_shared_with_no_other(root):
     assert re.search(r"100% from the SSD.* s\. This node .*PEER_DIR", last_line())  # with no wait
     line = last_line(SSDCACHE_PEERS="0")
     assert re.search(r"100% from the SSD, 0% from the source; .* s\.$", line)
+
+
+def test_the_doctor_names_a_node_that_is_missing_and_one_that_cannot_listen(root):
+    one, other, broken = launcher_variables(3)
+    broken["SSDCACHE_PEER_ADDRESS"] = "no-such-interface"
+    numbered(root, 5)
+    doctors = [spawn([*CLI, "doctor", root], env) for env in (one, other, broken)]
+    one, other, broken = (finish(doctor)[0] for doctor in doctors)
+    assert re.search(
+        r"Nodes: node0, at 127.0.0.1:\d+, reaches 1 of 2 others\n  receives [1-9]", one
+    )
+    assert "slowest, node0" in other and re.search(r"only 1 of 2 .*SSDCACHE_PEER_DIR", other)
+    assert "reaches 0 of 2" in broken and "SSDCACHE_PEER_ADDRESS is 'no-such-interface'" in broken
+    assert not os.listdir(os.environ["SSDCACHE_PEER_DIR"])

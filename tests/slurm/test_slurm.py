@@ -16,6 +16,7 @@ import pytest
 from ssdcache import Cache
 from ssdcache._base.hostlist import expand
 from ssdcache._base.prolog import leave_note, note_path, prolog_check
+from ssdcache._peers.server import LINGER
 from ssdcache._slurm import comment
 from tests.support.files import numbered, write
 from tests.support.processes import small_disk, wait_until
@@ -30,6 +31,15 @@ def warmers(source):
     ]
 
 
+def train_in_an_ordinary_shuffle(site, source, job):
+    """Half of a node's samples are in the other's share."""
+    site.run("srun", *job, *site.train, source.path, site.home / "out", "none")
+    finished = max(path.stat().st_mtime for path in site.home.glob("out/rank*.json"))
+    assert time.time() < finished + LINGER  # the step did not wait for the node servers
+    assert source.counters()["bytes"] <= 0.05 * 4000 * 1000
+    assert site.hits("peer_hits") > 0.4 * 4000
+
+
 def test_the_prolog_warms_each_nodes_share_and_the_epilog_keeps_it(root, public, mount):
     source = mount(numbered(root, 4000), 2)
     root.chmod(0o755)
@@ -42,7 +52,14 @@ def test_the_prolog_warms_each_nodes_share_and_the_epilog_keeps_it(root, public,
             assert f"share {share}/2" in site.logs(node) and f"as uid {NOBODY}" in site.logs(node)
             assert {path.stat().st_uid for path in site.folder(node).rglob("*")} == {NOBODY}
             assert list(site.folder(node).rglob("*.pack"))
+        train_in_an_ordinary_shuffle(site, source, job)
         assert not site.cluster.syslog()
+
+        doctor = [sys.executable, "-m", "ssdcache", "doctor", "--json", source.path]
+        ranks = map(json.loads, site.run("srun", *job[:2], *doctor).splitlines())
+        nodes = {one["nodes"]["node"]: one["nodes"] for one in ranks if one["nodes"]}
+        assert [one["node"] for one in nodes["node1"]["reached"]] == ["node2"]
+        assert all(one["bytes_per_s"] and not one["notes"] for one in nodes.values())
 
 
 @pytest.mark.parametrize("script", ["warm-then-train.sbatch", "warm-while-training.sbatch"])
@@ -57,6 +74,7 @@ def test_the_batch_scripts_need_no_admin(root, public, mount, monkeypatch, scrip
         assert site.hits() >= 0.94 * 4000 * (script == "warm-then-train.sbatch")
         assert source.counters()["reads"] <= 1.3 * 4000
         assert next(public.glob("out/slurm-*.out")).read_text().count("already cached") == 2
+        train_in_an_ordinary_shuffle(site, source, job[:2])
 
 
 def test_bad_comments_leave_the_node_idle_and_the_job_running(public):

@@ -16,11 +16,11 @@ NOBODY = 65534
 TRAIN = b"""
 import json, os, sys, ssdcache
 data = ssdcache.Dataset(sys.argv[1])
-schedule = ssdcache.Schedule(data, 50)
+schedule = ssdcache.Schedule(data, 50, placement=(sys.argv[3:] or ["nearby"])[0])
 batches = [schedule.batch(0, step) for step in range(len(schedule))]
 seen = [int.from_bytes(x[:4], "little") for batch in batches for x, _ in data.__getitems__(batch)]
 with open(f"{sys.argv[2]}/rank{schedule.shard_id}.json", "w") as file:
-    json.dump({"seen": seen, "hits": data.cache.stats()["hits"], "uid": os.getuid()}, file)
+    json.dump({"seen": seen, "uid": os.getuid(), **data.cache.stats()}, file)
 """
 
 
@@ -28,6 +28,7 @@ class Site:
     def __init__(self, cluster, home):
         self.cluster, self.home = cluster, home
         self.env = {k: v for k, v in cluster.env.items() if k != "SSDCACHE_DIR"}
+        self.env["SSDCACHE_PEER_DIR"] = str(home / "out/peers")
         self.train = [sys.executable, home / "train.py"]
 
     def configure(self, **settings):
@@ -53,11 +54,11 @@ class Site:
     def logs(self, node="node1"):
         return "".join(log.read_text() for log in self.folder(node).glob("warm-*.log"))
 
-    def hits(self):
+    def hits(self, counter="hits"):
         ranks = [json.loads(path.read_text()) for path in self.home.glob("out/rank*.json")]
         assert sorted(index for rank in ranks for index in rank["seen"]) == list(range(4000))
         assert [rank["uid"] for rank in ranks] == [NOBODY] * 4
-        return sum(rank["hits"] for rank in ranks)
+        return sum(rank[counter] for rank in ranks)
 
 
 @contextlib.contextmanager
