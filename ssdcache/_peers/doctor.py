@@ -17,8 +17,9 @@ from ssdcache._base.cluster import Cluster, node_name
 from ssdcache._peers import calls
 from ssdcache._peers.address import own_address
 from ssdcache._peers.calls import CallError, Rpc
+from ssdcache._peers.clients import in_thread
 from ssdcache._peers.keys import Key
-from ssdcache._peers.members import Members
+from ssdcache._peers.members import Membership
 from ssdcache._peers.origins import Origins, machine
 from ssdcache._peers.peer import Peer
 from ssdcache._peers.roster import PROTOCOL, Card, Roster
@@ -38,10 +39,11 @@ class NodeCheck:
 
     def __init__(self, cluster: Cluster, directory: str, backends: Backends) -> None:
         key, block, self._origins = Key.new(), os.urandom(_BLOCK), Origins(backends)
-        self._members = Members(Roster(f"{cluster.job} doctor"), key, cluster.nodes, lambda: None)
+        self._members = Membership(
+            Roster(f"{cluster.job} doctor"), key, cluster.nodes, lambda: None
+        )
         self._nodes, self._began, self._is_busy = cluster.nodes, time.monotonic(), True
         self._card: Card | None = None
-        self._trouble = ""
         handlers: dict[Rpc[Any, Any], Callable[[Any], Any]] = {
             calls.IS_BUSY: lambda _: self._is_busy,
             calls.DIGEST: lambda _: b"",
@@ -52,7 +54,7 @@ class NodeCheck:
             host = own_address(cluster.first_node)
             self._server, address = calls.listen(host, key, self._members.certificates, handlers)
         except (OSError, ValueError) as error:
-            self._trouble = f"This node shares its cache with no other: {error}."
+            self._members.give_up(str(error))
             return
         seed = xxh3_64_intdigest(os.fsencode(f"{node_name()}\0{directory}"))
         name = ascii(node_name())[1:-1]
@@ -67,7 +69,7 @@ class NodeCheck:
             time.sleep(_POLL)
         # Each node times those that follow it, so that each is timed by as many.
         peers = sorted(members.up(), key=lambda one: (one.card.node <= node_name(), one.card.node))
-        notes = [self._trouble or members.why_incomplete()]
+        notes = [members.why_incomplete()]
         source = root, self._origins.of(root), machine()
         with ThreadPoolExecutor(_MOST_TIMED * _CALLS_AT_ONCE) as threads:
             found = list(threads.map(lambda peer: _greet(peer, source), peers))
@@ -96,7 +98,7 @@ class NodeCheck:
         while time.monotonic() < until and any(peer.is_busy() for peer in self._members.up()):
             time.sleep(_POLL)
         if self._card:
-            self._members.leave(self._card)
+            in_thread(self._members.leave).join(_LONGEST_CALL)  # its folder may hang
             self._server.stop(None)
 
 

@@ -180,7 +180,8 @@ def test_a_first_slurm_job(root, public):
     (public / "train.py").write_text(TWO_EPOCHS.format(root=str(root)))
     with slurm_cluster() as cluster:
         env = cluster.env | {"SSDCACHE_DIR": str(cluster.scratch)}
-        assert f"SSD: {cluster.scratch}" in shell(doctor, public, env)[0]
+        found, _ = shell(doctor, public, env)
+        assert found.count(f"SSD: {cluster.scratch}") == found.count("reaches 1 of 1 others") == 2
         shell("sbatch --wait job.sh", public, env)
         output = next(public.glob("slurm-*.out")).read_text()
         assert sorted(re.findall(r"ssdcache: (\w+): read [\d.]+ kB", output)) == [*cluster.disks]
