@@ -81,7 +81,8 @@ class Overflow:
         if now > self._share_until:
             self._share_until = now + 1
             self.share = int(self._store.space.limit(Use.OVERFLOW) * _USABLE)
-            self.share //= self._lanes * max(1, len(self._store.runs.live()))
+            runs = len(self._store.runs.live()) - self._store.has_peers  # less the node server's
+            self.share //= self._lanes * max(1, runs)
         newest = next(reversed(self._packs), 0)
         for number, pack in list(self._packs.items()):
             for feed in list(pack.unread):
