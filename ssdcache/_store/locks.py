@@ -70,6 +70,11 @@ class Locks:
     def is_held(self, number: int) -> bool:
         return number in self._held or libc.lock_holder(self.descriptor, number) is not None
 
+    def is_stuck(self, number: int) -> bool:
+        """Tell whether waiting would not free an id: we hold it, or a process that is stopped."""
+        holder = libc.lock_holder(self.descriptor, number)
+        return number in self._held or (holder is not None and not is_working(holder))
+
     @contextlib.contextmanager
     def exclusive(self, name: str, settings: Settings) -> Iterator[bool]:
         """Take a lock, and yield whether that worked: a stuck holder is not waited for."""

@@ -105,6 +105,18 @@ class Reclaimer:
                 self._compact(_WASTE_WHEN_SHORT)
         return short <= 0
 
+    def will_have_room(self, need: int) -> bool:
+        """Tell whether borrowed packs would make the room, once their writers have set the rows."""
+        coming = sum(
+            pack.size
+            for pack in self.inventory(idle=False)
+            if pack.is_borrowed
+            and not pack.is_standalone
+            and layout.names(pack.id) in pack.files
+            and not self._locks.is_stuck(pack.id)
+        )
+        return coming > 0 and need <= coming + self._space.room(Use.KEEP)
+
     def inventory(self, idle: bool = True) -> list[Pack]:
         """Return the packs, or those that nobody is writing, least recently used first."""
         packs: dict[int, Pack] = {}

@@ -24,7 +24,8 @@ from ssdcache._store.space import BLOCK, Space, Use
 from ssdcache._store.writer import File, name_record, write_all
 
 _REFRESH_EVERY = 0.5  # seconds
-_MOST_SEARCHES = 8  # for room, while other writers keep taking what was made
+_MOST_SEARCHES = 8  # for room, while other writers take what was made, or hold what could go
+_FIRST_PAUSE = 0.01  # seconds between those, doubling
 
 
 class Store:
@@ -103,12 +104,15 @@ class Store:
             if make():
                 return True
             self.refresh(now=True)
-            for _ in range(_MOST_SEARCHES):
-                had_room = self.reclaimer.make_room(need + 2 * BLOCK * files, use, self.has_peers)
+            room, may_wait = need + 2 * BLOCK * files, self.has_peers and use is Use.KEEP
+            for search in range(_MOST_SEARCHES):
+                had_room = self.reclaimer.make_room(room, use, self.has_peers)
                 if make():
                     return True
                 if not had_room:
-                    break
+                    if not (may_wait and self.reclaimer.will_have_room(room)):
+                        break
+                    time.sleep(_FIRST_PAUSE * 2**search)
         except OSError as error:
             self._failed(error)
             return False

@@ -13,6 +13,7 @@ from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
 from tests.support.files import disk_use
+from tests.support.processes import finish, start
 
 CAP, SIZE = 4 << 20, 32_000
 FITTING = 100  # files, with a few to spare
@@ -111,4 +112,26 @@ def test_a_borrowed_standalone_file_stays_while_it_is_in_use(cache_dir):
     job = Job(cache_dir)
     assert job.add("kept", "/data/more", FITTING // 2) == FITTING // 2
     assert not job.store.packs.exists(whole, file.name)
+    job.end()
+
+
+def test_room_is_awaited_from_a_borrowed_pack_whose_rows_are_not_yet_set(cache_dir, monkeypatch):
+    code = """
+        import sys
+        from tests.store.test_borrowed import CAP, File, Job
+        store = Job(sys.argv[1]).store
+        print(store.borrowed.append([File(bytes(16), b"/data/a", bytes(CAP // 2))]), flush=True)
+        sys.stdin.readline()
+    """
+    writer = start(code, cache_dir)
+    assert "None" not in writer.stdout.readline()
+    job, sleep = Job(cache_dir), time.sleep
+
+    def let_it_finish(_):
+        monkeypatch.setattr(time, "sleep", sleep)
+        print(file=writer.stdin, flush=True)
+        finish(writer)
+
+    monkeypatch.setattr(time, "sleep", let_it_finish)
+    assert job.store.kept.has_room_for(CAP // 2)
     job.end()
