@@ -21,7 +21,7 @@ from ssdcache._store.packs import checksum
 from ssdcache._transfer.asks import Reply
 from ssdcache._transfer.wire import Want
 from tests.support.archives import pack
-from tests.support.files import disk_use, numbered
+from tests.support.files import contents_of, disk_use, numbered
 from tests.support.nodes import SHUFFLED, Nodes, cache_of
 
 
@@ -97,3 +97,17 @@ def test_a_copy_that_is_evicted_while_it_is_checked_stays_gone():
         assert request.known.is_stored
         assert store.kept.has_room_for(2 << 20)
         assert not commit(runtime, request, None, time.time_ns()).is_stored
+
+
+def test_an_archive_that_lies_in_packs_gives_its_members_and_a_local_path(root, mount, tmp_path):
+    root.mkdir(exist_ok=True)
+    pack(numbered(tmp_path / "tree", 12, 1 << 20), root / "all.zip", "-0")
+    path = (source := mount(root, 0)).path / "all.zip"
+    with ssdcache.Cache() as cache:
+        runtime_of(cache).store.has_peers = True
+        whole = cache.read(path)
+        assert not runtime_of(cache).reader.entry(Ref(bytes(path))).is_standalone
+        source.counters()
+        assert cache.read(path / "c01/000003.jpg") == contents_of(3, 1 << 20)
+        assert cache.local_path(path).read_bytes() == whole == (root / "all.zip").read_bytes()
+    assert source.counters()["bytes"] < 1 << 19
