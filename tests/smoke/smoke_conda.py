@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 import tarfile
 import tempfile
 from pathlib import Path
 
 SCRATCH = tempfile.TemporaryDirectory()  # before DALI is imported, which must not block the exit
 ROOT = Path(SCRATCH.name, "data")
+sys.path.append(str(Path(__file__).parents[2]))  # last, so that the installed ssdcache is used
 
 
 def pipeline(reader, checkpoint=None, **order):
@@ -61,9 +63,9 @@ def webdataset(reader, others=(), **order):
 
 def main():
     from nvidia.dali import __version__, fn
-    from support.kept_outputs import check_kept_outputs
 
     import ssdcache
+    from tests.support.kept_outputs import check_kept_outputs
 
     os.environ["SSDCACHE_DIR"] = str(Path(SCRATCH.name, "cache"))
     for kind in "xy":
