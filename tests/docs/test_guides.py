@@ -63,7 +63,7 @@ def test_a_dataset_of_ones_own(root):
     paths = sorted(images(root, 40).rglob("*.jpg"))
     expected = sorted(np.array(Image.open(path).resize((224, 224))).tobytes() for path in paths)
     names = {"paths": paths}
-    for code, hit_rate in zip(guide("own-dataset", "python"), (0, 1), strict=True):
+    for code, hit_rate in zip(guide("own-dataset", "python") * 2, (0, 1), strict=True):
         exec(code, names)
         seen = [image.numpy().tobytes() for batch in names["loader"] for image in batch]
         assert sorted(seen) == expected
