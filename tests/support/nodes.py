@@ -3,11 +3,14 @@
 import contextlib
 import json
 import os
+import time
+import zlib
 from pathlib import Path
 
 import psutil
 
-from tests.support.processes import finish, free_port, start
+from tests.support.files import contents_of, write
+from tests.support.processes import finish, free_port, start, wait_until
 
 # It reads a numbered tree in a shuffle of its own, checks every byte, and waits after each epoch.
 SHUFFLED = """
@@ -27,6 +30,48 @@ SHUFFLED = """
         has_grpc = "grpc" in sys.modules
         print(json.dumps(data.cache.stats() | {"longest": longest, "grpc": has_grpc}), flush=True)
 """
+
+# It evaluates each line. `read` gives each file's CRC, or the name of its error.
+OBEYS = """
+    import json, os, sys, zlib, ssdcache
+    from concurrent.futures import ThreadPoolExecutor
+    from ssdcache._cache import runtime_of
+    from ssdcache._fetch.ref import Ref
+    cache = ssdcache.Cache()
+
+    def read(paths, through=None):
+        def one(path):
+            try:
+                return zlib.crc32((through or cache).read(path))
+            except OSError as error:
+                return type(error).__name__
+        with ThreadPoolExecutor(32) as threads:
+            return list(threads.map(one, paths))
+
+    def samples(archive):
+        data = ssdcache.Dataset(archive, cache=cache)
+        return [zlib.crc32(sample) for sample, _ in data.__getitems__(range(len(data)))]
+
+    def rows(paths):
+        return [runtime_of(cache).reader.entry(Ref(path.encode())) for path in paths]
+
+    while line := input():
+        print(json.dumps(eval(line), default=repr), flush=True)
+"""
+
+
+def crcs(paths):
+    """Return what `read` must give, without ssdcache."""
+    return [
+        zlib.crc32(Path(one).read_bytes()) if Path(one).exists() else "FileNotFoundError"
+        for one in paths
+    ]
+
+
+def some_files(folder, first=0, count=24, size=2000):
+    """Write enough files that each of two nodes owns some, and return their paths."""
+    files = {f"{number}.jpg": contents_of(first + number, size) for number in range(count)}
+    return [str(write(folder, {name: data}) / name) for name, data in files.items()]
 
 
 def cache_of(name):
@@ -50,11 +95,43 @@ def launcher_variables(count, names=None):
 class Nodes:
     """One script on each node. It answers each line of input with one of JSON, and ends at ""."""
 
-    def __init__(self, count, code, *arguments, names=None, env=None, by_node=(), before=()):
+    def __init__(
+        self, count, code, *arguments, names=None, env=None, by_node=(), before=(), only=None
+    ):
+        """Start them, or `only` some."""
         self.variables = [one | (env or {}) for one in launcher_variables(count, names)]
         for variables, more in zip(self.variables, by_node):
             variables |= more
-        self.scripts = [start(code, *arguments, env=one, before=before) for one in self.variables]
+        self._start = lambda variables: start(code, *arguments, env=variables, before=before)
+        self.scripts = [None] * count
+        for number in range(count) if only is None else only:
+            self.start(number)
+
+    def start(self, number):
+        self.scripts[number] = self._start(self.variables[number])
+
+    def meet(self):
+        """Wait until each has called all the others, so that none is late on a busy machine."""
+
+        def have_met():
+            names = (one["SLURMD_NODENAME"] for one in self.variables)
+            with contextlib.suppress(psutil.Error):
+                servers = [one for name in names for one in helpers_of(name, True)]
+                ports = {one.port for server in servers for one in listening_ports(server)}
+                calls = [
+                    {one.raddr.port for one in server.net_connections() if one.raddr} & ports
+                    for server in servers
+                ]
+                return sum(len(one) >= len(self.scripts) - 1 for one in calls) >= len(self.scripts)
+
+        wait_until(lambda: time.sleep(0.2) or have_met(), 200)
+        return self
+
+    def ask(self, number, expression):
+        return self.step(expression, [number])[0]
+
+    def peer_hits(self, number):
+        return self.ask(number, "cache.stats()")["peer_hits"]
 
     def tell(self, line, only=None):
         for script in self.scripts if only is None else [self.scripts[one] for one in only]:
@@ -70,8 +147,9 @@ class Nodes:
 
     def finish(self):
         """Return what each wrote to stderr."""
-        self.tell("")
-        return [finish(script)[1] for script in self.scripts]
+        running = [at for at, one in enumerate(self.scripts) if one and one.returncode is None]
+        self.tell("", running)
+        return [finish(self.scripts[number])[1] for number in running]
 
 
 def helpers_of(name, only_the_server=False):
