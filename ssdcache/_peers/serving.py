@@ -156,21 +156,19 @@ class Serving:
         if whole is not None:
             return lambda: _found(whole, want.version)
         file = self._file(want)
-        pieces = list(Blocks(file.key, file.name, file.entry).find(self._store, start, stop))
+        blocks = Blocks(file.key, file.name, file.entry)
+        pieces = list(blocks.find(self._store, start, stop))
         if (parts := self._parts(want, pieces)) and not is_ours:
             return lambda: LACKING
         todo += parts
 
         def conclude() -> Answer:
             pieces.extend(Piece(one.start, one.data) for one in parts if one.data is not None)
-            pieces.sort(key=lambda piece: piece.start)
-            views, at = [], start
-            for piece in pieces:
-                if piece.start <= at < min(piece.stop, stop):
-                    views.append(_view(piece.data)[at - piece.start : stop - piece.start])
-                    at += len(views[-1])
-            data = views[0] if len(views) == 1 else b"".join(views)
-            return _found(data, want.version) if at == stop else LACKING
+            if (data := _joined(pieces, start, stop)) is None:
+                # Of a gap that another thread has fetched, a request brings only the first block.
+                pieces.extend(blocks.find(self._store, start, stop))
+                data = _joined(pieces, start, stop)
+            return LACKING if data is None else _found(data, want.version)
 
         return conclude
 
@@ -209,6 +207,18 @@ def _is_well_formed(want: Want) -> bool:
         is_inside = 0 <= want.start <= want.size - want.length
         return want.version > 0 and 0 < want.length <= LONGEST_RANGE and is_inside
     return True
+
+
+def _joined(pieces: list[Piece], start: int, stop: int) -> memoryview | bytes | None:
+    """Return a range from pieces that may overlap, if they cover it."""
+    views, at = [], start
+    for piece in sorted(pieces, key=lambda piece: piece.start):
+        if piece.start <= at < min(piece.stop, stop):
+            views.append(_view(piece.data)[at - piece.start : stop - piece.start])
+            at += len(views[-1])
+    if at < stop:
+        return None
+    return views[0] if len(views) == 1 else b"".join(views)
 
 
 def _view(data: Any) -> memoryview:

@@ -119,11 +119,16 @@ def test_a_node_that_has_finished_serves_on_for_a_bounded_time(root, tmp_path):
 def test_a_server_that_is_lost_in_mid_call_costs_no_file(root, mount):
     source, nodes = mount(root), Nodes(2, OBEYS).meet()
     out = nodes.scripts[1].stdout
+
+    def have_servers():
+        nodes.step("runtime_of(cache).begin_pass()")  # which starts a lost one's successor
+        return helpers_of("node0", True) and helpers_of("node1", True)
+
     cases = [(node, sent) for sent in (signal.SIGKILL, signal.SIGSTOP) for node in (0, 1)]
     for node, sent in cases:
         paths = some_files(root / f"{node}{sent}", count=30)
         mounted = [one.replace(str(root), str(source.path)) for one in paths]
-        wait_until(lambda: all(nodes.step("runtime_of(cache).peers.client.connect()")))
+        wait_until(have_servers)
         nodes.meet()
         (owner,), (lost,) = (helpers_of(f"node{one}", True) for one in (0, node))
         source.set(stall_every=1, stall_us=1_000_000)
@@ -133,6 +138,7 @@ def test_a_server_that_is_lost_in_mid_call_costs_no_file(root, mount):
         lost.send_signal(sent)
         source.set(stall_every=0)
         assert nodes.hear([1]) == [crcs(paths)]
-        lost.kill()
+        if sent == signal.SIGSTOP:
+            lost.kill()
         wait_until(lambda: lost not in helpers_of(f"node{node}"))  # noqa: B023
     nodes.finish()
