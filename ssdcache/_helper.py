@@ -187,7 +187,9 @@ def _serve_the_node(descriptor: int) -> NoReturn:
     runtime.store.has_peers = True
     parts = runtime.context, runtime.reader, runtime.backends
     sys.excepthook = lambda _, error, __: _fail(error)
-    server = NodeServer(listener, job, *parts, runtime.begin_pass, runtime.notices.warn)
+    server = NodeServer(
+        listener, job, *parts, runtime.passes.check_for_a_peer, runtime.notices.warn
+    )
     server.serve(is_hurried)
     runtime.close()
     os._exit(0)  # without waiting for calls that may hang

@@ -24,7 +24,7 @@ _MOST_GAPS = 16  # in a part, each of which costs a round trip; with more, all o
 
 
 @dataclass(slots=True)
-class _Progress:
+class _Assembly:
     unfinished: set[PartRequest]
     data: Bytes | None
     crc: MemberCrc | None
@@ -36,7 +36,7 @@ class Parts:
         self, todo: deque[Request], give_up: Callable[[Request], None], store: Store
     ) -> None:
         self._todo, self._give_up, self._store = todo, give_up, store
-        self._files: dict[Request, _Progress] = {}
+        self._files: dict[Request, _Assembly] = {}
         self._restarts: dict[Request, int] = {}
 
     def advance(self, request: Request) -> Request | None:
@@ -84,7 +84,7 @@ class Parts:
         for part in parts:
             part.file = file
         data = np.empty(length, np.uint8) if file.goal is Goal.READ else None
-        self._files[file] = _Progress(
+        self._files[file] = _Assembly(
             set(parts), data, MemberCrc.of(file, self._store), room >= length
         )
         self._todo.extendleft(reversed(parts))

@@ -45,7 +45,7 @@ class NodeServer:
         context: FetchContext,
         reader: Reader,
         backends: Backends,
-        check_a_pass: Callable[[], None],
+        check_a_pass: Callable[[int], int],
         warn: Warn,
     ) -> None:
         store, origins, self._key = context.store, Origins(backends), Key.new()

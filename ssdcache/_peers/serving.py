@@ -55,7 +55,7 @@ class Serving:
         reader: Reader,
         backends: Backends,
         origins: Origins,
-        check_a_pass: Callable[[], None],
+        check_a_pass: Callable[[int], int],
         may_serve: Callable[[bytes], bool],
         warn: Warn,
     ) -> None:
@@ -127,9 +127,8 @@ class Serving:
         if self._checked_at < began:
             with self._checking:
                 if self._checked_at < began:
-                    now, self.pass_began = time.time_ns(), max(self.pass_began, began)
-                    self._check_a_pass()
-                    self._checked_at = now
+                    self.pass_began = max(self.pass_began, began)
+                    self._checked_at = self._check_a_pass(began)
 
     def _whole(self, want: Want, is_ours: bool, terms: Terms, todo: list[Request]) -> _Conclusion:
         ref = Ref(want.location, version=want.version, size=want.size)

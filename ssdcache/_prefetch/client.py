@@ -84,9 +84,9 @@ class HelperClient:
                 self._child.wait(1 if state.helper else 0)
 
     def _is_listening(self) -> bool:
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)
-            return probe.connect_ex(self._address) != errno.ECONNREFUSED
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.setblocking(False)
+            return trial.connect_ex(self._address) != errno.ECONNREFUSED
 
     def _deliver(self) -> None:
         # The helper inherits this: signals are for the trainer, whose end is the helper's. Its own

@@ -27,7 +27,7 @@ _REMOVED_REMEMBERED = 4096  # packs
 
 
 @dataclass(slots=True)
-class _Pack:
+class _OverflowPack:
     size: int = 0
     seen_unread: int = 0  #: when it last was, in ns since 1970
     #: The key and length of each file or part, with its request, in their order of coming.
@@ -37,7 +37,7 @@ class _Pack:
 class Overflow:
     def __init__(self, store: Store, state: RunState, lanes: int) -> None:
         self._store, self._state, self._lanes = store, state, lanes
-        self._packs: dict[int, _Pack] = {}  # oldest first
+        self._packs: dict[int, _OverflowPack] = {}  # oldest first
         self._removed: dict[int, int] = {}  # with their `seen_unread`
         self._share_until = 0.0
         self._excused = 0
@@ -53,7 +53,9 @@ class Overflow:
         addresses = self._store.overflow.append(files)
         for file, address in zip(files, addresses):
             if address:
-                self._packs.setdefault(address[0], _Pack()).size += padded(len(file.data) + 1)
+                self._packs.setdefault(address[0], _OverflowPack()).size += padded(
+                    len(file.data) + 1
+                )
                 self.used += padded(len(file.data) + 1)
         self._excused += self._lanes * addresses.count(None)
         if any(addresses):
@@ -97,7 +99,7 @@ class Overflow:
         for number in list(self._packs):
             self._remove(number)
 
-    def _strike_off(self, number: int, pack: _Pack, feed: Feed) -> None:
+    def _strike_off(self, number: int, pack: _OverflowPack, feed: Feed) -> None:
         files = pack.unread[feed]
         while files:
             key, length, request = files[0]

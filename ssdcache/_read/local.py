@@ -18,14 +18,14 @@ from ssdcache._store.writer import File
 _MEMORY = 128 << 20
 
 
-class _Copy(NamedTuple):
+class _LocalCopy(NamedTuple):
     path: Path
     since: int
     size: int
     mtime: int
 
     @classmethod
-    def now(cls, path: Path, since: int) -> "_Copy":
+    def now(cls, path: Path, since: int) -> "_LocalCopy":
         status = path.stat()
         return cls(path, since, status.st_size, status.st_mtime_ns)
 
@@ -33,7 +33,7 @@ class _Copy(NamedTuple):
 class LocalFiles:
     def __init__(self, reader: Reader, store: Store, state: RunState, counters: Counters) -> None:
         self._reader, self._store, self._state, self._counters = reader, store, state, counters
-        self._copies: dict[Ref, _Copy] = {}
+        self._copies: dict[Ref, _LocalCopy] = {}
 
     def paths(self, refs: Sequence[Ref]) -> list[Path]:
         """Return a whole, checked local file for each ref, fetching them all in parallel."""
@@ -49,14 +49,14 @@ class LocalFiles:
                     self._set_apart(request, File(request.key, request.name, request.data))
                 request.data = None
         for request in requests:
-            self._copies[request.ref] = _Copy.now(self._path(request), since)
+            self._copies[request.ref] = _LocalCopy.now(self._path(request), since)
         reader.count(requests, len(refs) - len(requests))
         return [self._copies[ref].path for ref in refs]
 
     def _is_intact(self, ref: Ref, since: int) -> bool:
         """Tell whether a file that was checked in this run has been left alone since."""
         try:
-            return ref in self._copies and self._copies[ref] == _Copy.now(
+            return ref in self._copies and self._copies[ref] == _LocalCopy.now(
                 self._copies[ref].path, since
             )
         except OSError:

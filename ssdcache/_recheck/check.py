@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from ssdcache._base.cluster import sharing_cluster
 from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._base.location import as_folder, is_url, parent
 from ssdcache._base.processes import is_alive
@@ -26,6 +27,7 @@ from ssdcache._run.counters import REPLACED, Counters
 from ssdcache._run.state import RunState
 from ssdcache._source.base import Listing, ctime_in
 from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.index import Index
 
 SAMPLE = 2000  #: small files, half of them the last to have changed and half a random draw
 _SUSPECTS_SHARE = 10  # if changed folders hold more of the files, all are checked at their next use
@@ -37,13 +39,28 @@ _GATHER_FROM, _GATHER_FOR = 200, 0.1  # with this many copies, seconds to wait f
 Ask = Callable[[Iterable[Request]], dict[bytes, Entry | None]]
 
 
+def _draw_key() -> bytes:
+    return xxh3_128_digest(b"DRAW" + os.fsencode(job_name()))
+
+
+def latest_draw(index: Index) -> int:
+    """Return when a rank last drew a check's sample. It asked about those files only after that."""
+    return index.get(_draw_key()).checked
+
+
 class Check:
     def __init__(
-        self, watched: Watched, reader: Reader, state: RunState, counters: Counters, ask: Ask
+        self,
+        watched: Watched,
+        reader: Reader,
+        state: RunState,
+        counters: Counters,
+        ask: Ask,
+        began: int,
     ) -> None:
         self._watched, self._reader, self._state, self._ask = watched, reader, state, ask
         self._counters, self._index = counters, reader.store.index
-        self._began = time.time_ns()  # only what the source says after this counts
+        self._began = began  # only what the source says after this counts
         self._folder_times: dict[bytes, int] = {}  # the ctimes of those whose entries have changed
         self._asked: set[bytes] = set()  # the keys of our questions
         self._listings: dict[bytes, dict[bytes, int] | None] = {}
@@ -67,7 +84,7 @@ class Check:
         is_file = is_trusted & ~is_link
         if not (count := int(is_file.sum())):
             return False
-        if count >= _GATHER_FROM and ranks_or_alone().local_size > 1:
+        if count >= _GATHER_FROM and (ranks_or_alone().local_size > 1 or sharing_cluster()):
             time.sleep(_GATHER_FOR)
         if self._has_a_link_moved(np.flatnonzero(is_link)):
             return True
@@ -171,6 +188,7 @@ class Check:
         return min(_settled_at(version, checked), checked)
 
     def _sample(self, numbers: Numbers) -> Numbers:
+        seed = self._seed()
         if len(numbers) <= SAMPLE:
             return numbers
         copies, half = self._watched.copies, SAMPLE // 2
@@ -180,14 +198,14 @@ class Check:
         ctimes *= is_mounted[copies["folder"][numbers]]
         # The ranks agree on both halves, ties included, so that they share the answers.
         ctimes += (keys >> np.uint64(48)).astype(np.int64) * (ctimes > 0)
-        lots = keys * np.uint64(self._seed() | 1)
+        lots = keys * np.uint64(seed | 1)
         recent = np.argpartition(ctimes, -half)[-half:]
         lots[recent[ctimes[recent] > 0]] = 0
         return numbers[np.argpartition(lots, SAMPLE)[:SAMPLE]]
 
     def _seed(self) -> int:
         """Return a random number, the same for the ranks that are checking now."""
-        key = xxh3_128_digest(b"DRAW" + os.fsencode(job_name()))
+        key = _draw_key()
         with self._index.writing():
             entry, slot = self._index.reserve(key)
             if not self._began <= entry.checked <= time.time_ns():

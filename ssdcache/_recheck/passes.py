@@ -9,7 +9,7 @@ from ssdcache._base.processes import is_working
 from ssdcache._base.stall import profiled
 from ssdcache._fetch.fetcher import FetchContext
 from ssdcache._read.reader import Reader
-from ssdcache._recheck.check import Check
+from ssdcache._recheck.check import Check, latest_draw
 from ssdcache._recheck.questions import answers
 from ssdcache._recheck.watched import Watched
 from ssdcache._run.counters import Tally
@@ -51,8 +51,21 @@ class Passes:
         if peers := self._transfers.peers:
             peers.announce_a_pass()
         with self._mutex, profiled("wait for the source"), self._reader.timed(Tally()):
-            self._posix.begin_check()
-            Check(self._watched, self._reader, self._state, self._counters, self._ask).run()
+            self._check(time.time_ns())
+
+    def check_for_a_peer(self, pass_began: int) -> int:
+        """Check for a pass on another node, and return the time since which that counts.
+
+        If a rank of this node has begun a check since, its answers spare the source our questions.
+        """
+        with self._mutex:
+            now, drawn = time.time_ns(), latest_draw(self._store.index)
+            self._check(began := drawn if pass_began <= drawn <= now else now)
+        return began
+
+    def _check(self, began: int) -> None:
+        self._posix.begin_check()
+        Check(self._watched, self._reader, self._state, self._counters, self._ask, began).run()
 
     def check_once(self, reader: int, epoch: int, is_restart: bool = False) -> None:
         """Check for an epoch of a reader, unless another process has, or is about to finish."""
