@@ -9,6 +9,7 @@ Two of the four never refresh, and so rely on the check of each pass.
 If anything goes wrong, the journal is printed: each fault, wrong read and error, with its time.
 
 The source is a FUSE mount for `soak.fuse`, and Linux's NFS in a virtual machine for `soak.nfs`.
+`soak.peers` spreads the readers over three nodes on the loopback, each with a cache of its own.
 """
 
 import contextlib
@@ -26,10 +27,11 @@ import psutil
 
 from benchmarks.harness import private_mb, table
 from benchmarks.soak import source
-from benchmarks.soak.faults import FuseFaults, NfsFaults
+from benchmarks.soak.faults import FuseFaults, NfsFaults, PeerFaults, node_servers
 from benchmarks.soak.ledger import FORK, OUTCOMES, Ledger
 from benchmarks.soak.readers import READERS, read
 from tests.support import nfsvm
+from tests.support.nodes import launcher_variables
 from tests.support.processes import small_disk
 from tests.support.slowfs import slow_mount
 
@@ -40,6 +42,14 @@ def fuse(bench):
     local = source.make(bench.work / "soak")
     with slow_mount(local, 1) as mount:
         _soak(bench, local, mount.path, functools.partial(FuseFaults, mount))
+
+
+def peers(bench):
+    local = source.make(bench.work / "soak")
+    os.environ["SSDCACHE_PEER_DIR"] = str(bench.work / "peers")
+    os.environ["SSDCACHE_PEER_ADDRESS"] = "127.0.0.1"
+    with slow_mount(local, 1) as mount:
+        _soak(bench, local, mount.path, functools.partial(PeerFaults, mount), nodes=3)
 
 
 def nfs(bench):
@@ -55,18 +65,21 @@ def nfs(bench):
         _soak(bench, source.make(Path("/export/soak")), Path("/nfs/soak"), NfsFaults)
 
 
-def _soak(bench, local, mounted, make_faults):
+def _soak(bench, local, mounted, make_faults, nodes=1):
     ledger = Ledger(bench.work / "journal", len(READERS))
     counts = ledger.counts
-    with small_disk(bench.work / "ssd", "128m") as disk:
+    with small_disk(bench.work / "ssd", f"{128 * nodes}m") as disk:
+        os.environ["SSDCACHE_DIR"] = str(disk / "cache-node0")
+        places = launcher_variables(nodes) if nodes > 1 else [{}]
 
         def start(number):
-            reader = FORK.Process(target=read, args=(mounted, ledger, number))
+            reader = FORK.Process(
+                target=read, args=(mounted, ledger, number, places[number % nodes])
+            )
             reader.start()
             ledger.note(f"reader {number} is process {reader.pid}")
             return reader
 
-        os.environ["SSDCACHE_DIR"] = str(disk)
         readers = list(map(start, range(len(READERS))))
         faults = make_faults(local, mounted, disk, readers, ledger.settled)
         kinds = [name for name in dir(type(faults)) if name[0].islower()]
@@ -96,13 +109,18 @@ def _soak(bench, local, mounted, make_faults):
             for process in [one := psutil.Process(reader.pid), *one.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+        for server in node_servers(disk):
+            server.kill()
     wrong = sum(counts["wrong"])
     if wrong or deaths or any(counts["errors"]):
         print(ledger.journal.read_text())
     table(["Minute", "faults", *OUTCOMES, "deaths", "private MB", "descriptors"], rows)
     table(["Fault", "times"], sorted(done.items()))
     table(["Reader", "of", *OUTCOMES], zip(itertools.count(), READERS, *counts.values()))
+    if nodes > 1:
+        print(f"Readers 0 and 1 got {sum(ledger.peer_hits[:2]):,} files from other nodes.")
+        assert any(ledger.peer_hits)
     assert not wrong and not deaths and all(counts["reads"])
 
 
-TABLES = [fuse, nfs]
+TABLES = [fuse, peers, nfs]

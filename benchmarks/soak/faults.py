@@ -33,7 +33,7 @@ class Faults:
         self.pick, self.names = random.Random(0), sorted(local.rglob("*.jpg"))
 
     def _file(self, pattern):
-        return self.pick.choice(list(self.disk.glob(f"*/{pattern}")))
+        return self.pick.choice(list(self.disk.glob(f"*/*/{pattern}")))
 
     def _pause(self):
         time.sleep(self.pick.uniform(0.05, 1))
@@ -124,6 +124,22 @@ class FuseFaults(Faults):
         self.mount.set(stall_every=0)
 
 
+class PeerFaults(FuseFaults):
+    def kill_a_node_server(self):
+        (server := self.pick.choice(node_servers(self.disk))).kill()
+        return f"process {server.pid}"
+
+    def stop_a_node_server(self):
+        """For long enough, at times, that its node starts another and the others give up on it."""
+        (server := self.pick.choice(node_servers(self.disk))).suspend()
+        time.sleep(self.pick.uniform(0.1, 6))
+        server.resume()
+        return f"process {server.pid}"
+
+    def remove_the_cards(self):
+        shutil.rmtree(os.environ["SSDCACHE_PEER_DIR"], ignore_errors=True)
+
+
 class NfsFaults(Faults):
     CALM = 5  # the guest is slow, and its readers must get somewhere
 
@@ -142,6 +158,17 @@ class NfsFaults(Faults):
 
     def drop_the_kernels_caches(self):
         Path("/proc/sys/vm/drop_caches").write_text("2")
+
+
+def node_servers(disk):
+    """They outlast the readers that start them."""
+    found = psutil.process_iter(["cmdline", "environ"])
+    return [
+        one
+        for one in found
+        if "node-server" in (one.info["cmdline"] or ())
+        and (one.info["environ"] or {}).get("SSDCACHE_DIR", "").startswith(f"{disk}/")
+    ]
 
 
 def _helpers(readers):

@@ -17,6 +17,7 @@ class Ledger:
         #: The versions that the mount can no longer hide.
         self.settled = FORK.RawArray("q", COUNT + 3)
         self.counts = {outcome: FORK.RawArray("q", readers) for outcome in OUTCOMES}
+        self.peer_hits = FORK.RawArray("q", readers)
         self.journal, self._began = journal, time.time_ns()
 
     def clock(self, time_ns):

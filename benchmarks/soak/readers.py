@@ -4,6 +4,7 @@ import errno
 import functools
 import json
 import logging
+import os
 import random
 import signal
 import sys
@@ -23,6 +24,7 @@ _BATCH = 120  # large enough for DALI's to be copied in two threads
 
 
 def _pass_of(cache, ledger, number):
+    ledger.peer_hits[number] = int(cache.stats()["peer_hits"])
     return Pass(ledger, number, lambda: cache.stats()["unchecked"])
 
 
@@ -124,6 +126,7 @@ READERS = {
 }
 
 
-def read(top, ledger, number):
+def read(top, ledger, number, variables):
+    os.environ.update(variables)
     logging.disable(logging.WARNING)
     list(READERS.values())[number](top, ledger, number)
