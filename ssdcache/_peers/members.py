@@ -20,7 +20,7 @@ class Membership:
         self._roster, self._key, self._nodes, self._on_change = roster, key, nodes, on_change
         self._peers: dict[str, Peer] = {}
         self._cards: list[Card] = []
-        self._began = self._news_at = time.monotonic()
+        self._began, self._news_at = time.monotonic(), float("inf")  # none is late before we join
         self._seen: set[str] = set()  # the cards that have come up
         self._look_now, self._listing = threading.Event(), threading.Lock()
         self._own: Card | None = None

@@ -1,10 +1,12 @@
 """Whatever becomes of the others, a node reads all that it asks for, and says what is amiss."""
 
+import json
 import os
 import signal
 import socket
 from select import select
 
+import psutil
 import pytest
 
 from ssdcache._base.cluster import cluster
@@ -76,6 +78,7 @@ def test_a_job_waits_for_a_late_node_once_and_shares_with_it_when_it_comes(root,
     env = with_limits(tmp_path / "site", f"import os; {once}") | {"PATIENCE": "0.1"}
     nodes, paths = Nodes(2, OBEYS, env=env, only=[0]), some_files(root / "first")
     assert nodes.ask(0, f"read({paths})") == crcs(paths)
+    nodes.ask(0, "setattr(ssdcache._transfer.node, '_LONGEST_WAIT', float('inf'))")
     nodes.ask(0, "cache.close(), os.environ.update(PATIENCE='inf')")
     wait_until(lambda: not helpers_of("node0"))
     paths = some_files(root / "second")
@@ -114,6 +117,40 @@ def test_a_node_that_has_finished_serves_on_for_a_bounded_time(root, tmp_path):
     wait_until(lambda: not helpers_of("node0"))
     assert nodes.ask(1, f"read({(paths := some_files(root))})") == crcs(paths)
     assert "shares its cache with" not in nodes.finish()[0]
+
+
+# It asks for more than its socket holds, and stops. Its parent's client is locked at the fork.
+STOPS_WHILE_IT_WAITS = """
+    import json, os, signal, sys, threading, zlib, ssdcache
+    from ssdcache._cache import runtime_of
+    from ssdcache._transfer.wire import Want
+    cache = ssdcache.Cache()
+    while paths := json.loads(input() or "[]"):
+        locked, forked = threading.Event(), threading.Event()
+        def hold():
+            with runtime_of(cache).peers.client._mutex:
+                locked.set(), forked.wait()
+        threading.Thread(target=hold).start(), locked.wait()
+        if not (child := os.fork()):
+            cache.read(paths[0])
+            wants = [Want(one.encode(), 1 << 20) for one in paths]
+            peers, stop = runtime_of(cache).peers, lambda _: os.kill(os.getpid(), signal.SIGSTOP)
+            peers.client.send(wants, range(len(wants)), peers.terms(), 1, stop)
+            threading.Event().wait()
+        forked.set(), os.waitpid(child, os.WUNTRACED)
+        print(json.dumps([child, [zlib.crc32(cache.read(one)) for one in paths]]), flush=True)
+"""
+
+
+def test_a_worker_that_is_stopped_holds_up_nobody_and_leaves_nothing_behind(root):
+    nodes, paths = Nodes(2, STOPS_WHILE_IT_WAITS).meet(), some_files(root, size=400_000)
+    (server,) = helpers_of("node0", True)
+    before = len(server.net_connections("unix"))
+    child, found = nodes.ask(0, json.dumps(paths))
+    assert found == crcs(paths) and len(server.net_connections("unix")) == before + 1
+    psutil.Process(child).kill()
+    wait_until(lambda: len(server.net_connections("unix")) == before)
+    nodes.finish()
 
 
 def test_a_server_that_is_lost_in_mid_call_costs_no_file(root, mount):

@@ -11,6 +11,7 @@ from tests.support.files import TICK, write
 from tests.support.nodes import OBEYS, Nodes, cache_of, crcs, some_files
 from tests.support.processes import finish, wait_until
 from tests.support.root import need_root
+from tests.support.servers import KEY, SECRET, serving_files
 
 A_PASS, A_REFRESH = "runtime_of(cache).begin_pass()", "cache.refresh()"
 
@@ -86,6 +87,18 @@ def test_a_file_that_cannot_be_read_gives_the_sources_own_error(root):
     for ending, error in errors.items():
         assert nodes.step(f"read({[one + ending for one in paths]})") == [[error] * len(paths)] * 2
     nodes.finish()
+
+
+def test_a_url_is_not_shared_by_a_server_that_would_look_for_it_elsewhere(root):
+    old, new = (some_files(root / name / "bucket", at) for name, at in (("old", 0), ("new", 100)))
+    urls = [f"s3://bucket/{os.path.basename(one)}" for one in old]
+    with serving_files(root / "old") as first, serving_files(root / "new") as second:
+        env = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+        nodes = Nodes(2, OBEYS, env=env | {"AWS_ENDPOINT_URL": first.url}).meet()
+        assert nodes.ask(0, f"read({urls})") == crcs(old) and nodes.peer_hits(0)
+        nodes.ask(0, f"os.environ.update(AWS_ENDPOINT_URL={second.url!r})")
+        assert nodes.ask(0, f"read({urls}, ssdcache.Cache())") == crcs(new)
+        nodes.finish()
 
 
 IN_ITS_OWN_MOUNTS = """

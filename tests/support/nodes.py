@@ -124,7 +124,7 @@ class Nodes:
                 ]
                 return sum(len(one) >= len(self.scripts) - 1 for one in calls) >= len(self.scripts)
 
-        wait_until(lambda: time.sleep(0.2) or have_met(), 200)
+        wait_until(lambda: time.sleep(len(self.scripts) / 20) or have_met(), 200)
         return self
 
     def ask(self, number, expression):
