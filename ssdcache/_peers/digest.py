@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from ssdcache._fetch.ref import member_ref
+from ssdcache._fetch.ref import member_ref, table_key
 from ssdcache._order.permutation import Hashes, mix
 from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends
@@ -47,6 +47,7 @@ def keys_of(wants: Sequence[Want], backends: Backends) -> tuple[Keys, Hashes]:
     keys, lots = [], []
     for want in wants:
         file = backends.key(location := want.location)
+        file = table_key(backends, location) if want.is_table else file
         start = want.member.offset if want.member else want.start
         own = part = file
         if want.member or want.length:

@@ -26,7 +26,7 @@ _MOST_THREADS = 512
 _MOST_HOLDERS_TRIED, _MOST_CALLS_FOR_A_WANT = 2, 8
 #: Seconds, after which a peer that is there has had its chance with a call. The asker then goes to
 #: the source for those wants alone.
-_LONGEST_CALL = 20.0
+_LONGEST_CALL, _LONGEST_CALL_FOR_TABLES = 20.0, 100.0
 _MOST_MISMATCHES = 3  # of versions, in one file system, before a peer is taken to have another
 _DIGEST_AGE, _DIGEST_AGE_FOR_A_NODE = 0.5, 0.1  # seconds
 
@@ -177,7 +177,9 @@ class Router:
         # What comes is stored for the whole node, so it must do for the rank that is furthest on.
         pass_began = self._serving.pass_began
         ages = Terms(*(at and max(1, sent - at) for at in (since, pass_began)))
-        response = peer.call(FETCH, Fetch(machine(), ages, items), _LONGEST_CALL)
+        has_tables = any(one.want.is_table for one in errands)
+        timeout = _LONGEST_CALL_FOR_TABLES if has_tables else _LONGEST_CALL
+        response = peer.call(FETCH, Fetch(machine(), ages, items), timeout)
         given = response.answers
         if len(given) != len(errands) or not self._agrees(peer, errands, given):
             return [], errands

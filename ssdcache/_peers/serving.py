@@ -13,12 +13,15 @@ from xxhash import xxh3_64_intdigest
 from ssdcache._base.notices import Warn
 from ssdcache._fetch.demand import DemandFetcher
 from ssdcache._fetch.fetcher import FetchContext
-from ssdcache._fetch.ref import Ref, member_ref
+from ssdcache._fetch.ref import Ref, member_ref, table_key
 from ssdcache._fetch.request import Goal, PartRequest, Request
 from ssdcache._peers.calls import MOST_BYTES_IN_A_RESPONSE, Fetch, Fetched
 from ssdcache._peers.origins import Origins
 from ssdcache._read.reader import Reader
 from ssdcache._run.counters import FETCHED_FOR_PEERS, SENT_TO_PEERS
+from ssdcache._samples.archives import TableRequest
+from ssdcache._source.archives.paths import index_candidates
+from ssdcache._source.archives.table import Indexes
 from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends
 from ssdcache._store.blocks import PAGE, Blocks, Piece, gaps
@@ -28,7 +31,7 @@ from ssdcache._transfer.wire import Answer, Outcome, Terms, Want
 LACKING = Answer(Outcome.LACKING)
 LONGEST_RANGE = PART_SIZE
 _AGAIN = Answer(Outcome.AGAIN)
-_LOOKS_AT_ONCE = 32
+_LOOKS_AT_ONCE, _SCAN_THREADS = 32, 16
 
 _Conclusion = Callable[[], Answer]
 
@@ -102,10 +105,7 @@ class Serving:
             self._check_since(terms.pass_began)
         self._store.refresh(now=self._store.index.is_outdated())
         conclusions = [
-            self._range(want, is_ours, requests)
-            if want.length
-            else self._whole(want, is_ours, terms, requests)
-            for want, is_ours in zip(wants, are_ours)
+            self._begin(want, is_ours, terms, requests) for want, is_ours in zip(wants, are_ours)
         ]
         if requests:
             fetcher = _ServingFetcher(self._context, self._warn, MOST_BYTES_IN_A_RESPONSE)
@@ -129,6 +129,20 @@ class Serving:
                 if self._checked_at < began:
                     self.pass_began = max(self.pass_began, began)
                     self._checked_at = self._check_a_pass(began)
+
+    def _begin(self, want: Want, is_ours: bool, terms: Terms, todo: list[Request]) -> _Conclusion:
+        if want.length:
+            return self._range(want, is_ours, todo)
+        return (self._table if want.is_table else self._whole)(want, is_ours, terms, todo)
+
+    def _table(self, want: Want, is_ours: bool, terms: Terms, todo: list[Request]) -> _Conclusion:
+        key, indexes = table_key(self._backends, want.location), index_candidates(want.location)
+        if not (is_ours or self._store.index.get(key).is_kept):
+            return lambda: LACKING
+        todo.append(request := TableRequest(want.location, key, Indexes(indexes), _SCAN_THREADS))
+        request.since = terms.since
+        # The asker must meet a warning for itself, since nobody reads ours.
+        return lambda: LACKING if request.warnings else _outcome_of(request)
 
     def _whole(self, want: Want, is_ours: bool, terms: Terms, todo: list[Request]) -> _Conclusion:
         ref = Ref(want.location, version=want.version, size=want.size)

@@ -11,11 +11,23 @@ from ssdcache._base.notices import Warn
 from ssdcache._base.settings import Settings
 from ssdcache._run.counters import Counters
 from ssdcache._run.state import RunState
+from ssdcache._source.archives.paths import index_candidates
 from ssdcache._source.source import Backends
-from ssdcache._transfer.asks import NO_BYTES, Ask, FileAsk, MemberAsk, Purpose, RangeAsk, Reply
+from ssdcache._transfer.asks import (
+    NO_BYTES,
+    Ask,
+    FileAsk,
+    MemberAsk,
+    Purpose,
+    RangeAsk,
+    Reply,
+    TableAsk,
+)
 from ssdcache._transfer.choice import PeerChoice, read_clocks
 from ssdcache._transfer.node import NodeClient
 from ssdcache._transfer.wire import Answer, Answers, Outcome, Terms, Want
+
+_ANY_SIZE = 1 << 62
 
 
 def is_sound(want: Want, answer: Answer) -> bool:
@@ -132,6 +144,10 @@ class PeerLine:
             is_own &= self._is_ahead or ask.purpose is Purpose.MEMBER
             size, version = ask.file
             return Want(ask.location, 0, version, size, *ask.spans[0], is_own=is_own)
+        if type(ask) is TableAsk and not (ask.copy or ask.listed or ask.indexes.is_required):
+            archive = ask.location[:-1]  # without an index, a scan may read all of it
+            if list(ask.indexes.candidates) == list(index_candidates(archive)):
+                return Want(archive, _ANY_SIZE, is_table=True)
         return None
 
     def _deliver(self, answers: Answers) -> None:
@@ -142,7 +158,7 @@ class PeerLine:
 def _is_borrowed(ask: Ask, want: Want, batch: Answers) -> bool:
     """This node's server keeps a range of a member too, under the key of its archive."""
     is_of_member = type(ask) is RangeAsk and ask.purpose is Purpose.MEMBER
-    return not want.is_own and (batch.is_from_peer or is_of_member)
+    return not (want.is_own or want.is_table) and (batch.is_from_peer or is_of_member)
 
 
 def _reply(ticket: int, answer: Answer, asked: int, seconds: float, *origin: bool) -> Reply:

@@ -26,6 +26,7 @@ class Want(msgspec.Struct, array_like=True, gc=False):
     path: bytes = b""  #: the member's own location
     member: Member | None = None
     is_own: bool = False  #: the asker's node keeps it, so only a node that has it already is tried
+    is_table: bool = False  #: in place of a whole file, its table of members
 
 
 class Outcome(IntEnum):

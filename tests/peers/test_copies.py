@@ -7,6 +7,7 @@ import zlib
 
 import pytest
 
+import ssdcache
 from tests.support.archives import tar_bytes, zip_bytes
 from tests.support.files import LARGE, contents_of, numbered, write
 from tests.support.nodes import OBEYS, SHUFFLED, Nodes, crcs, helpers_of, some_files
@@ -113,8 +114,11 @@ def test_members_parts_and_urls_are_each_sent_once(root, mount):
     nodes = Nodes(2, OBEYS).meet()
     for name, (members, data) in archives.items():
         path = str(source.path / name)
-        nodes.step(f"len(ssdcache.Dataset({path!r}, cache=cache))")  # each node makes its table
         source.counters()
+        len(ssdcache.Dataset(path))
+        one_scan = source.counters()["bytes"]
+        nodes.step(f"len(ssdcache.Dataset({path!r}, cache=cache))")
+        assert source.counters()["bytes"] <= 1.5 * one_scan, name
         assert nodes.step(f"samples({path!r})") == [list(map(zlib.crc32, members.values()))] * 2
         assert source.counters()["bytes"] <= 1.1 * len(data), name
 
