@@ -18,6 +18,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
+import psutil
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from ssdcache._base import threads
@@ -188,36 +189,34 @@ class NodeClient:
             taken = contextlib.suppress(PermissionError, BlockingIOError)
             with taken, socket.socket(socket.AF_UNIX) as line:
                 line.setblocking(False)
-                started = 0
                 try:
                     line.connect(address)
                 except ConnectionRefusedError:
-                    started = self._start_server(address)
+                    self._start_server(address)
                     line.connect(address)
-                if is_working(own_user_at(line)):  # the server, or until it listens its starter
-                    self._server, kept = started, line.dup()
+                listening = own_user_at(line)
+                if is_working((server := _server_behind(listening, address)) or listening):
+                    self._server, kept = server, line.dup()
                     kept.setblocking(True)  # whatever default timeout the script has set
                     kept.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
                     return kept
         raise ConnectionRefusedError
 
-    def _start_server(self, address: str) -> int:
-        """Return its pid, or 0 if another process is starting it."""
+    def _start_server(self, address: str) -> None:
         facts = self._cluster, self._settings, self._state.since, self._cluster in _hurried
         briefing = pickle.dumps(ServerBriefing(*facts))
         with starting, socket.socket(socket.AF_UNIX) as listener:
             try:
                 listener.bind(address)
-            except OSError:
-                time.sleep(_FIRST_PAUSE)
-                return 0
+            except OSError:  # another process is starting it
+                return time.sleep(_FIRST_PAUSE)
             listener.listen(1024)
             if self._child:
                 self._child.poll()
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
             try:  # It outlasts us, so it must hold none of the job's pipes.
                 self._child = start_helper(
-                    [NODE_SERVER, listener.fileno()],
+                    [NODE_SERVER, listener.fileno(), address[1:]],
                     listener.fileno(),
                     stdin=subprocess.PIPE,
                     stderr=subprocess.DEVNULL,
@@ -227,4 +226,15 @@ class NodeClient:
             assert self._child.stdin
             with self._child.stdin as pipe:  # it may hold credentials
                 pipe.write(briefing)
-            return self._child.pid
+
+
+def _server_behind(pid: int, address: str) -> int:
+    """Return the server's pid, or 0. Until it has started up, the socket gives its starter's."""
+    with contextlib.suppress(psutil.Error):
+        if address[1:] in (process := psutil.Process(pid)).cmdline():
+            return pid
+        for child in process.children():
+            with contextlib.suppress(psutil.Error):
+                if address[1:] in child.cmdline():
+                    return child.pid
+    return 0

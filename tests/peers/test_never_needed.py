@@ -153,6 +153,15 @@ def test_a_worker_that_is_stopped_holds_up_nobody_and_leaves_nothing_behind(root
     nodes.finish()
 
 
+def test_a_server_that_is_stopped_while_it_starts_is_replaced(root, tmp_path):
+    stops = "import os; sys.orig_argv[-1].endswith('-0') and os.system(f'kill -STOP {os.getpid()}')"
+    nodes, paths = Nodes(2, OBEYS, env=with_limits(tmp_path / "site", stops)), some_files(root)
+    nodes.step("setattr(ssdcache._transfer.node, '_LONGEST_START', float('inf'))")
+    assert nodes.step(f"read({paths})") == [crcs(paths)] * 2
+    wait_until(lambda: nodes.step("runtime_of(cache).begin_pass()") and helpers_of("node0")[1:])
+    nodes.finish()
+
+
 def test_a_server_that_is_lost_in_mid_call_costs_no_file(root, mount):
     source, nodes = mount(root), Nodes(2, OBEYS).meet()
     out = nodes.scripts[1].stdout
