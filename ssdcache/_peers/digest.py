@@ -94,6 +94,7 @@ class OwnDigest:
             return b"" if xxh3_64_intdigest(self._digest) == checksum else self._digest
 
     def _make(self) -> bytes:
+        self._index.refresh()
         found = []
         for keys, rows in self._index.pieces():
             are_standalone = rows["kind"] == STANDALONE

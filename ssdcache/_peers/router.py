@@ -146,7 +146,8 @@ class Router:
     def _serve_here(self, errand: Errand) -> None:
         answers, sent = [LACKING], time.time_ns()
         try:
-            answers = self._serving.answer([errand.want], [True], errand.batch.terms, [])
+            batch = errand.batch
+            answers = self._serving.answer([errand.want], [True], batch.terms, [], batch.pid)
         finally:
             errand.reply(Answers([errand.number], answers, sent))
 

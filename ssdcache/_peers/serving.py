@@ -39,6 +39,11 @@ _Conclusion = Callable[[], Answer]
 class _ServingFetcher(DemandFetcher):
     """This node's own readers must not notice it, and no peer gets a copy unchecked."""
 
+    asker = 0  #: a process of this node that waits for us, so that we must not wait for it
+
+    def _is_honoured(self, request: Request, entry: Entry) -> bool:
+        return entry.claimant != self.asker and super()._is_honoured(request, entry)
+
     def _note_late(self, count: int) -> None:
         pass
 
@@ -94,7 +99,12 @@ class Serving:
         return Fetched([by_item.get(id(item), LACKING) for item in call.items], waited / 1e9)
 
     def answer(
-        self, wants: Sequence[Want], are_ours: Sequence[bool], terms: Terms, requests: list[Request]
+        self,
+        wants: Sequence[Want],
+        are_ours: Sequence[bool],
+        terms: Terms,
+        requests: list[Request],
+        asker: int = 0,
     ) -> list[Answer]:
         """`requests` is empty, and gets those that this makes of the cache."""
         if self._forgot_at < max(terms.since, self._context.state.since):
@@ -109,6 +119,7 @@ class Serving:
         ]
         if requests:
             fetcher = _ServingFetcher(self._context, self._warn, MOST_BYTES_IN_A_RESPONSE)
+            fetcher.asker = asker
             deque(fetcher.run(requests), 0)
         answers, room = [], MOST_BYTES_IN_A_RESPONSE
         for answer in (conclude() for conclude in conclusions):
@@ -118,7 +129,8 @@ class Serving:
         return answers
 
     def is_claimed_by(self, pid: int, want: Want) -> bool:
-        """Tell whether a process has a claim on a range, for which `answer` would wait."""
+        """Tell whether a process has a claim on a range, which peers' calls will wait for."""
+        self._store.index.refresh()  # the process may have just made it
         parts = self._parts(want, [])
         return any(self._store.index.get(part.key).claimant == pid for part in parts)
 
