@@ -18,14 +18,26 @@ BUSY_AT = 3  #: when a reader last waited for the source
 FILLED = 4  #: it grows whenever a mapping may have more parts to move
 WRITING_UNTIL = 5  #: no later change to a file of the cache is the filler's
 IS_OWED = 6  #: the job has read enough of some part for that to be cached before the job ends
+STARTED_AT = 7  #: when a filler was last asked for
 ALL_READ = 11  #: the bytes read through the hook, but for mapped ones that were cached
 LENT = 12  #: the descriptors that are on their way to the filler
-FETCHED = 13  #: the bytes that the filler has read from the source
-CHARGED = 14  #: the bytes of reads that were counted as the source's, which pay for FETCHED
+FETCHED = 13  #: the bytes that the filler has got from the source or from other nodes
+CHARGED = 14  #: the bytes of reads that were counted as missed, which pay for FETCHED
 ALL_MISSED = 15  #: of ALL_READ, those that readers took from the source themselves
 LATER_EPOCHS = 16  #: it changes when a loader begins an epoch that is not its first
+PEERS = 18  #: one of the four states below
+FILLER = 19  #: its pid, or STARTING
+CLUSTER = 20  #: a hash of the job's `cluster` file
+HAS_OFFERS = 21  #: the filler has been asked to tell the other nodes of some marks
+FROM_PEERS, CHARGED_TO_PEERS = 22, 23  #: the other nodes' share of FETCHED and of CHARGED
+PEER_BYTES = 24  #: their share of SOURCE_BYTES
+MAPPED_READ = 25  #: the cached bytes that were read through mappings
 _SIZE = 4096 + (8 << 15)  # the hook's tallies of parts follow
 
+NO_PEERS, MEETING, MET, ALONE = range(4)
+STARTING = -1
+#: ns. In a job of several nodes none caches a file this new, while word of it may be on its way.
+YOUNG_FOR = 5 * 10**9
 LISTENER = 3  #: the filler's descriptor of its socket
 CLOCK_TICK = 20_000_000  #: ns; a write this close to some moment may get an earlier time
 

@@ -1,14 +1,14 @@
 """Driving the C extension's hook, which serves the descriptors and mappings of every library."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-from ssdcache._enable import notes, patches
-from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, LISTENER, Board, Place, booted
+from ssdcache._base.marks import WATCHERS
+from ssdcache._enable import filler, notes, patches
+from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, Board, Place, booted
 from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
 from ssdcache._enable.shared import digest
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ssdcache._runtime import Runtime
 
 _AT_FDCWD = -100
-_COUNTS = 7
+_COUNTS = 8
 
 os.register_at_fork(after_in_child=loops.hook_after_fork)
 
@@ -71,7 +71,7 @@ class Hook:
         self._board.create()
         cache = folder_path(place.directory)
         pins = f"{cache}/{layout.run_file(runtime.run.id, layout.PINS)}" if runtime else ""
-        paths = [cache, self._board.socket, f"{folder}/unserved", f"{folder}/watchers", pins]
+        paths = [cache, self._board.socket, f"{folder}/unserved", f"{folder}/{WATCHERS}", pins]
         paths += self._board.path, Written.create(folder)
         loops.hook_start(
             _listed([one for pair in self._roots.real_names.items() for one in pair]),
@@ -98,22 +98,14 @@ class Hook:
 
     def start_the_filler(self) -> None:
         """The hook asks the main thread for this, but that may be waiting for another."""
-        if (listener := loops.hook_listener()) < 0:
-            return
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        command = sys.executable, "-m", "ssdcache._enable.fill", self._plan.text()
-        nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in range(3)]
-        with contextlib.suppress(OSError):  # through a shell, so that the script has no new child
-            shell = os.posix_spawn(
-                "/bin/sh",
-                ["sh", "-c", 'cd /; "$@" &', "sh", *command, json.dumps(self._place)],
-                {**os.environ, "PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-                file_actions=[(os.POSIX_SPAWN_DUP2, listener, LISTENER), *nothing],
-                setpgroup=0,  # out of reach of the terminal's signals
-                setsigmask=(),
-            )
-            os.waitpid(shell, 0)
-        os.close(listener)
+        if (listener := loops.hook_listener()) >= 0:
+            filler.spawn(self._plan, self._place, listener)
+            loops.hook_keep_the_filler()  # a writer may be owed its wait
+
+    def keep_the_filler(self) -> None:
+        """In a job of several nodes, start one unless it is there."""
+        loops.hook_keep_the_filler()
+        self.start_the_filler()
 
     def begin_later_epoch(self) -> None:
         with contextlib.suppress(OSError):
@@ -140,4 +132,6 @@ def _offsets() -> tuple[int, ...]:
     from ssdcache._run.memory import offset_of
 
     counts = c.HITS, c.MISSES, c.BYTES_READ, c.BYTES_MISSED, c.BYTES_FETCHED, c.SOURCE_WAIT
-    return offset_of("state"), *map(c.shared_offset, (*counts, c.MISSED_FROM_PEERS))
+    return offset_of("state"), *map(
+        c.shared_offset, (*counts, c.MISSED_FROM_PEERS, c.BYTES_FROM_PEERS)
+    )

@@ -11,6 +11,7 @@ The folder holds a small file for each fact, so that no process needs a lock or 
     python       shows that some Python took part
     elsewhere    a folder outside the roots from which a loader read
     no-hook      what the C extension would add
+    cluster      in a job of several nodes: which, for the filler
     written      see `roots.Written`
     board-*      see `board.Board`; beside each is its filler's socket, filler-*
     unserved     files under a root that were read from the source, with the reason

@@ -8,11 +8,14 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
+from ssdcache._base.cluster import sharing_cluster
 from ssdcache._enable import patches
+from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
 
 if TYPE_CHECKING:
     from ssdcache._enable.board import Place
+    from ssdcache._enable.telling import Teller
     from ssdcache._runtime import Runtime
 
 _open, _fstat = os.open, os.fstat
@@ -68,11 +71,17 @@ def _become_the_source(descriptor: int) -> None:
 class NoHook:
     """It has the methods of `hook.Hook`."""
 
-    def __init__(self, roots: Roots, marks: Callable[[], Written]) -> None:
+    def __init__(self, plan: JobPlan, job: Job, roots: Roots, marks: Callable[[], Written]) -> None:
+        self._plan, self._job = plan, job
         self._roots, self._marks, self._is_immutable = roots, marks, False
+        self._teller: Teller | None = None
 
     def start(self, place: "Place", runtime: "Runtime | None") -> None:
         self._is_immutable = place.immutable
+        if sharing_cluster():
+            from ssdcache._enable.telling import Teller
+
+            self._teller = Teller(self._plan, self._job, place)
 
     def stop(self) -> None:
         _copies.clear()
@@ -100,12 +109,14 @@ class NoHook:
     def will_change(self, path: bytes, is_in_place: bool) -> None:
         from ssdcache._source.base import version_of_status
 
-        marks = self._marks()
-        if name := self._roots.locate(os.fsdecode(path)):
-            for alias in self._roots.aliases(name):
-                marks.add(alias.rstrip("/"))
+        marks, name, status = self._marks(), self._roots.locate(os.fsdecode(path)), None
+        names = [alias.rstrip("/") for alias in self._roots.aliases(name)] if name else []
+        for alias in names:
+            marks.add(alias)
         with contextlib.suppress(OSError):  # which marks it by any other name too
-            marks.add_version(version_of_status(os.stat(path)))
+            marks.add_version(version_of_status(status := os.stat(path)))
+        if self._teller:
+            self._teller.will_change(names, status)
         for descriptor, copy in list(_copies.items()):
             if marks.has_version(copy.version) or os.fsdecode(copy.path) in marks:
                 _become_the_source(descriptor)
@@ -131,6 +142,10 @@ class NoHook:
 
     def start_the_filler(self) -> None:
         pass
+
+    def keep_the_filler(self) -> None:
+        if self._teller:
+            self._teller.keep_the_filler()
 
     def begin_later_epoch(self) -> None:
         pass

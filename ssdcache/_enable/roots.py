@@ -5,11 +5,10 @@ import struct
 import zlib
 from collections.abc import Iterator
 
+from ssdcache._base.marks import MARKS, OFFERED, OFFERS_AT, SIZE_WITH_OFFERS, SLOTS, TOLD
 from ssdcache._enable import shared
 
 _MOST_FOLDERS = 100_000
-_SLOTS = 1 << 22
-_SIZE = _SLOTS + 8  # then a byte that says whether any is set, and a word of the hook's
 
 
 def _as_folder(path: str) -> str:
@@ -54,33 +53,51 @@ class Roots:
 
 
 class Written:
-    """The files and folders that a process of the job has written, renamed or deleted on this node.
+    """The files and folders that a process of the job has written, renamed or deleted.
 
     A path is added before the change and stays, so no reader can be told too late. It is a Bloom
     filter in shared memory: a false answer only sends a read to the source.
     """
 
-    def __init__(self, job_folder: str) -> None:
+    def __init__(self, job_folder: str, with_offers: bool = False) -> None:
         import mmap
 
-        with open(self.create(job_folder), "r+b") as file:
-            self._marks = mmap.mmap(file.fileno(), _SIZE)
+        size = SIZE_WITH_OFFERS if with_offers else OFFERS_AT
+        with open(self.create(job_folder, size), "r+b") as file:
+            self._marks = mmap.mmap(file.fileno(), size)
 
     @staticmethod
-    def create(job_folder: str) -> str:
-        os.close(shared.create(path := f"{job_folder}/written", _SIZE))
+    def create(job_folder: str, size: int = OFFERS_AT) -> str:
+        os.close(shared.create(path := f"{job_folder}/{MARKS}", size))
         return path
 
     def __bool__(self) -> bool:
-        return bool(self._marks[_SLOTS])
+        return bool(self._marks[SLOTS])
 
     def add(self, path: str) -> None:
-        for slot in (*_slots(os.fsencode(path)), _SLOTS):
+        for slot in (*_slots(os.fsencode(path)), SLOTS):
             self._marks[slot] = 1
 
     def add_version(self, version: int) -> None:
         for slot in _slots(_as_text(version)):
             self._marks[slot] = 1
+
+    def add_device(self, device: int) -> None:
+        """Say that a root lies on it, so that its other files may be linked from there."""
+        for slot in _slots(_as_text(device, "h")):
+            self._marks[slot] = 1
+
+    def has_device(self, device: int) -> bool:
+        return all(self._marks[slot] for slot in _slots(_as_text(device, "h")))
+
+    def offer(self, paths: list[str], version: int) -> bool:
+        """Have some paths and a version sent to the other nodes. Tell whether they have them."""
+        texts = [*map(os.fsencode, paths), *[_as_text(version)] * bool(version)]
+        slots = [SLOTS, *(slot for text in texts for slot in _slots(text))]
+        untold = [slot for slot in slots if self._marks[OFFERS_AT + slot] != TOLD]
+        for slot in untold:
+            self._marks[OFFERS_AT + slot] = OFFERED
+        return not untold
 
     def has_version(self, version: int) -> bool:
         """Tell whether the job has changed a file that had this version, by whatever name."""
@@ -94,10 +111,10 @@ class Written:
         return False
 
 
-def _as_text(version: int) -> bytes:
-    return struct.pack("=QQQ", ord("o"), version, 0)
+def _as_text(number: int, mark: str = "o") -> bytes:
+    return struct.pack("=QQQ", ord(mark), number, 0)
 
 
 def _slots(data: bytes) -> Iterator[int]:
     first, step = zlib.crc32(data), zlib.crc32(data[::-1])
-    return ((first + number * step) % _SLOTS for number in range(4))
+    return ((first + number * step) % SLOTS for number in range(4))

@@ -5,11 +5,13 @@ import json
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ssdcache import _native
-from ssdcache._enable.board import CLOCK_TICK, Place
+from ssdcache._enable import filler
+from ssdcache._enable.board import CLOCK_TICK, YOUNG_FOR, Board, Place
 from ssdcache._enable.epochs import Epochs
 from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
@@ -128,7 +130,7 @@ class State:
         self.plan, self.job, self.roots = plan, job, Roots(plan.roots)
         self.roots.exclude(job.folder)
         self.is_finished = False
-        self.is_immutable = False
+        self.is_immutable = self._has_peers = False
         self.hook = self._new_hook()
         self.epochs = Epochs(self.hook.begin_later_epoch)
         self._outer = None if cache else outer
@@ -155,7 +157,11 @@ class State:
             self.roots.exclude(place.directory)
             self.is_immutable, self._hooked_run = place.immutable, runtime.run.id if runtime else 0
             if self.job.is_usable:
+                # This goes first since it loads `mmap`, which the hook's start must find loaded.
+                board = Board(self.job.folder, place)
+                self._has_peers |= filler.name_the_cluster(self.job, board, self.roots)
                 self.hook.start(place, runtime)
+                self.hook.keep_the_filler()
 
     @property
     def cache(self) -> "Cache | None":
@@ -188,7 +194,10 @@ class State:
         from ssdcache._source.base import ctime_in
 
         marks, began = self._marks(), self.plan.began - CLOCK_TICK
-        is_recent = bool(marks) and (not version or ctime_in(version, began) >= began)
+        since = began if marks else max(began, time.time_ns() - YOUNG_FOR)
+        is_recent = bool(marks or self._has_peers) and (
+            not version or ctime_in(version, began) >= since
+        )
         return is_recent or marks.has_version(version)
 
     def is_written(self, path: str) -> bool:
@@ -238,7 +247,7 @@ class State:
         why = _native.WHY_MISSING or f"{_native.SWITCH} turns it off"
         lack = "The C extension would also cache and count what libraries read in C or map"
         self.job.put("no-hook", f"{lack}, but {why}.".encode())
-        return NoHook(self.roots, self._marks)
+        return NoHook(self.plan, self.job, self.roots, self._marks)
 
     def _marks(self) -> Written:
         if self._written is None:
@@ -287,7 +296,7 @@ class State:
         def keep_saving() -> None:
             while not stopped.wait(_SAVE_EVERY):
                 save()
-                self.hook.start_the_filler()
+                self.hook.keep_the_filler()
 
         def finish() -> None:
             if os.getpid() == pid and not stopped.is_set():

@@ -8,7 +8,15 @@ from collections.abc import Callable
 
 from ssdcache._base.shares import Shares
 from ssdcache._base.units import size
-from ssdcache._enable.board import CHARGED, FETCHED, READ_BYTES, WAITED
+from ssdcache._enable.board import (
+    CHARGED,
+    CHARGED_TO_PEERS,
+    FETCHED,
+    FROM_PEERS,
+    PEER_BYTES,
+    READ_BYTES,
+    WAITED,
+)
 
 _MOST_REASONS, _MOST_FILES = 4, 3
 
@@ -31,11 +39,13 @@ def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
     """`facts` gives the contents of the job's files whose names start in some way."""
     counts = [json.loads(data) for data in facts("counts-")]
     boards = [array("q", data) for data in facts("board-")]
-    counts += [[*board[READ_BYTES : WAITED + 1], 0] for board in boards]
+    counts += [[*board[READ_BYTES : WAITED + 1], board[PEER_BYTES]] for board in boards]
     read, missed, waited, from_peers = (sum(one[column] for one in counts) for column in range(4))
     # The filler's parts arrive in any order, so a reader may have had one before it was counted.
     uncharged = sum(max(0, board[FETCHED] - board[CHARGED]) for board in boards)
-    missed = max(missed, min(read, missed + uncharged))
+    uncharged = max(0, min(read - missed, uncharged))
+    of_peers = sum(max(0, board[FROM_PEERS] - board[CHARGED_TO_PEERS]) for board in boards)
+    missed, from_peers = missed + uncharged, from_peers + min(uncharged, of_peers)
     reasons = [*_unserved(b"".join(facts("unserved"))), *map(os.fsdecode, facts("why-"))]
     reasons = reasons[:_MOST_REASONS]
     if read := max(read, missed):

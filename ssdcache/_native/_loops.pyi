@@ -130,3 +130,9 @@ def hook_count() -> int:
 
 def hook_listener() -> int:
     """Hand over the socket for a filler that has yet to be started, or return -1."""
+
+def hook_keep_the_filler() -> None:
+    """In a job of several nodes, ask for a filler if none is working."""
+
+def hook_recall_mappings(generation: memoryview, watchers: int, /) -> None:
+    """Wait until a job's processes have moved back the mappings that its marks now rule out."""

@@ -57,6 +57,8 @@ IS_BUSY: Rpc[bool, bool] = Rpc("IsBusy", bool, bool)
 #: Given the checksum of the digest that the caller has: the node's digest, or b"" if it is that.
 DIGEST: Rpc[int, bytes] = Rpc("Digest", int, bytes)
 FETCH: Rpc[Fetch, Fetched] = Rpc("Fetch", Fetch, Fetched)
+#: Slots to set in the job's filter of written files, each in four bytes, the lowest first.
+MARK: Rpc[bytes, bool] = Rpc("Mark", bytes, bool)
 
 
 def listen(

@@ -115,6 +115,8 @@ def decline(listener: socket.socket, cause: object) -> None:
         if isinstance(message, Wants):
             numbers = list(range(message.first, message.first + len(message.wants)))
             send(Answers(numbers, [Answer(Outcome.LACKING)] * len(numbers)))
+        elif isinstance(message, wire.Offer):
+            send(Answers([message.number], [Answer(Outcome.LACKING)]))
 
     clients = Clients(listener, take)
     clients.explain(f"This node shares its cache with no other: {cause}.")

@@ -100,8 +100,9 @@ class Router:
 
     def _route(self, errands: list[Errand]) -> None:
         peers = self._members.up()
-        # While every file goes to its owner, a new digest would tell nothing new.
-        if self._has_had_gaps or any(errand.want.is_own for errand in errands):
+        # While every file goes to its owner, a new digest would tell nothing new. But a filler may
+        # have had a part from the source.
+        if self._has_had_gaps or any(one.want.is_own or one.want.length for one in errands):
             for peer in peers:
                 peer.refresh_digest(max(_DIGEST_AGE, _DIGEST_AGE_FOR_A_NODE * len(peers)))
         keys, hashes = digest.keys_of([errand.want for errand in errands], self._backends)
@@ -131,13 +132,14 @@ class Router:
     def _keep_here(self, errands: list[Errand]) -> None:
         """The asker fetches these under a claim, which serving a peer would honour.
 
-        But a range may be claimed under the key of a standalone file's part, or not at all.
+        But a range may be claimed under the key of a standalone file's part, or not at all. Nor
+        does a filler, which alone knows a whole file's size, make a claim.
         """
         left = []
         for errand in errands:
             want = errand.want
-            is_our_range = errand.is_with_owner and want.length
-            if is_our_range and not self._serving.is_claimed_by(errand.batch.pid, want):
+            is_ours = errand.is_with_owner and want.size and not want.member
+            if is_ours and not self._serving.is_claimed_by(errand.batch.pid, want):
                 self._threads.submit(self._serve_here, errand)
             else:
                 left.append(errand)

@@ -21,6 +21,7 @@ from ssdcache._peers.address import own_address
 from ssdcache._peers.clients import TICK, Clients, Send, in_thread
 from ssdcache._peers.digest import OwnDigest
 from ssdcache._peers.keys import Key
+from ssdcache._peers.marks import Marks
 from ssdcache._peers.members import Membership
 from ssdcache._peers.origins import Origins
 from ssdcache._peers.readable import Readable
@@ -30,7 +31,7 @@ from ssdcache._peers.serving import Serving
 from ssdcache._read.reader import Reader
 from ssdcache._source.source import Backends
 from ssdcache._transfer.node import options_hash
-from ssdcache._transfer.wire import Greeting, ToServer, Wants
+from ssdcache._transfer.wire import Greeting, Offer, ToServer, Wants
 
 # All in seconds.
 LINGER = 30.0  #: at most, for which a node that has finished serves those that have not
@@ -57,6 +58,7 @@ class NodeServer:
         self._clients = Clients(listener, self._hear)
         wake = functools.partial(self._tasks.put, lambda: None)
         self._members = Membership(Roster(cluster.job), self._key, cluster.nodes, wake)
+        self._marks = Marks(self._members)
         self._serving = Serving(
             context, reader, backends, origins, check_a_pass, self._readable.includes, warn
         )
@@ -80,6 +82,7 @@ class NodeServer:
                     self._tasks.get()()
             if (reason := members.review(is_hurried)) is not None:
                 self._clients.explain(reason)
+            self._marks.review()
             self._router.advance()
         self._clients.close()
         in_thread(members.leave).join(_TIME_TO_LEAVE)
@@ -90,6 +93,7 @@ class NodeServer:
             calls.IS_BUSY: lambda _: bool(self._clients),
             calls.DIGEST: OwnDigest(self._store.index).unless,
             calls.FETCH: self._serving.respond,
+            calls.MARK: self._marks.hear,
         }
         try:
             host = own_address(self._cluster.first_node)
@@ -102,6 +106,8 @@ class NodeServer:
     def _hear(self, message: ToServer, send: Send) -> None:
         if isinstance(message, Greeting):
             self._readable.widen(message.roots)
+        elif isinstance(message, Offer):
+            in_thread(self._marks.tell, message, send)
         else:
             self._tasks.put(functools.partial(self._take, message, send))
 

@@ -17,6 +17,7 @@ from ssdcache._fetch.ref import Ref, member_ref, table_key
 from ssdcache._fetch.request import Goal, PartRequest, Request
 from ssdcache._peers.calls import MOST_BYTES_IN_A_RESPONSE, Fetch, Fetched
 from ssdcache._peers.origins import Origins
+from ssdcache._peers.overlaps import Overlaps
 from ssdcache._read.reader import Reader
 from ssdcache._run.counters import FETCHED_FOR_PEERS, SENT_TO_PEERS
 from ssdcache._samples.archives import TableRequest
@@ -74,6 +75,7 @@ class Serving:
         self._backends, self._forgot_at = backends, 0
         #: When the latest pass began that a process of this node, or a peer, has told us of.
         self.pass_began = 0
+        self._overlaps = Overlaps()
         self._looks = ThreadPoolExecutor(_LOOKS_AT_ONCE)
 
     def respond(self, call: Fetch) -> Fetched:
@@ -114,13 +116,15 @@ class Serving:
         if not all(want.version for want in wants):
             self._check_since(terms.pass_began)
         self._store.refresh(now=self._store.index.is_outdated())
-        conclusions = [
-            self._begin(want, is_ours, terms, requests) for want, is_ours in zip(wants, are_ours)
-        ]
-        if requests:
-            fetcher = _ServingFetcher(self._context, self._warn, MOST_BYTES_IN_A_RESPONSE)
-            fetcher.asker = asker
-            deque(fetcher.run(requests), 0)
+        pairs = list(zip(wants, are_ours))
+        ranges = [want for want, is_ours in pairs if is_ours and want.length]
+        with self._overlaps.turn(ranges) as waited:
+            self._context.counters.this_thread.waited += waited  # for another's fetch
+            conclusions = [self._begin(want, is_ours, terms, requests) for want, is_ours in pairs]
+            if requests:
+                fetcher = _ServingFetcher(self._context, self._warn, MOST_BYTES_IN_A_RESPONSE)
+                fetcher.asker = asker
+                deque(fetcher.run(requests), 0)
         answers, room = [], MOST_BYTES_IN_A_RESPONSE
         for answer in (conclude() for conclude in conclusions):
             size = 0 if answer.data is None else answer.size

@@ -36,6 +36,7 @@ from ssdcache._transfer.wire import (
     Answer,
     Answers,
     Greeting,
+    Offer,
     Outcome,
     Terms,
     Want,
@@ -105,14 +106,25 @@ class NodeClient:
         """Ask for some wants, each of which is expected to bring about `size` bytes."""
         urls = [want.location for want in wants if is_url(want.location)]
         route = self._url_options, {self._backends.backend(url).endpoint for url in urls}
+        self._ask(
+            lambda first: Wants(os.getpid(), first, wants, terms, size, *route), tags, deliver
+        )
+
+    def tell(self, job_folder: str, deliver: Deliver) -> None:
+        """Have the other nodes told what a job under `run` has written."""
+        self._ask(lambda number: Offer(number, job_folder), [0], deliver)
+
+    def _ask(
+        self, message: Callable[[int], wire.ToServer], tags: Sequence[int], deliver: Deliver
+    ) -> None:
         with self._mutex:
             self._heard_at = self._heard_at if self._open else time.monotonic()
-            first, self._numbers = self._numbers, self._numbers + len(wants)
+            first, self._numbers = self._numbers, self._numbers + len(tags)
             self._open.update((first + at, (tag, deliver)) for at, tag in enumerate(tags))
             try:
                 if not (self.connect() and self._line):
                     raise ConnectionRefusedError
-                wire.send(self._line, Wants(os.getpid(), first, wants, terms, size, *route))
+                wire.send(self._line, message(first))
             except BaseException as error:  # an interrupt, too, may have left half a message
                 self._hang_up(self._line)
                 if not isinstance(error, OSError):

@@ -73,6 +73,16 @@ class Wants(msgspec.Struct, array_like=True, tag=True):
     endpoints: set[bytes]  #: where the process finds the URLs among them
 
 
+class Offer(msgspec.Struct, array_like=True, tag=True):
+    """From a filler: the other nodes are to learn what its job has marked as written.
+
+    The answer comes once they have. It is lacking if there are none.
+    """
+
+    number: int
+    folder: str  #: the job's
+
+
 class Answers(msgspec.Struct, array_like=True, tag=True):
     numbers: list[int]
     answers: list[Answer]
@@ -87,7 +97,7 @@ class Alone(msgspec.Struct, array_like=True, tag=True):
     reason: str
 
 
-ToServer = Greeting | Wants
+ToServer = Greeting | Wants | Offer
 ToProcess = Welcome | Answers | Alone
 
 encode = msgspec.msgpack.encode

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
+from ssdcache._base import marks
 from ssdcache._enable import board
-from ssdcache._enable.notes import What
+from ssdcache._enable.notes import Trait, Verdict, What
 from ssdcache._enable.summary import Unserved
 from ssdcache._read.files import ALWAYS_WHOLE
 from ssdcache._run import state
@@ -23,6 +24,8 @@ from tests.support.files import REPOSITORY
 WORDS = (
     *("READ_BYTES", "SOURCE_BYTES", "WAITED", "BUSY_AT", "FILLED", "WRITING_UNTIL", "IS_OWED"),
     *("ALL_READ", "LENT", "FETCHED", "CHARGED", "ALL_MISSED", "LATER_EPOCHS"),
+    *("STARTED_AT", "PEERS", "FILLER", "CLUSTER", "HAS_OFFERS", "FROM_PEERS", "CHARGED_TO_PEERS"),
+    *("PEER_BYTES", "MAPPED_READ", "NO_PEERS", "MEETING", "MET", "ALONE", "STARTING", "YOUNG_FOR"),
 )
 KINDS = "ABSENT", "PACKED", "OVERFLOWED", "STANDALONE", "PART"
 #: Expressions in C, and Python's value for each.
@@ -30,6 +33,9 @@ CONSTANTS = {
     **{name: getattr(board, name) for name in (*WORDS, "CLOCK_TICK")},
     **{name: getattr(entry, name) for name in (*KINDS, "PART_SIZE", "LARGEST_PACKED")},
     **{what.name: what.value for what in What if what is not What.SETTLE},
+    **{one.name: one.value for one in (*Trait, *Verdict)},
+    **{name: getattr(marks, name) for name in ("GENERATION_AT", "OFFERS_AT", "OFFERED", "TOLD")},
+    "MARKS_SIZE": marks.SIZE_WITH_OFFERS,
     **{reason.name: at for at, reason in enumerate(Unserved) if reason is not Unserved.NO_ROOM},
     **{
         f"offsetof(Row, {name})": entry.FOUND.fields[name][1]

@@ -7,11 +7,15 @@ import socket
 import sys
 import threading
 import time
+from typing import TYPE_CHECKING
 
 from ssdcache._base.notices import Notice
 from ssdcache._base.settings import resolve_settings
-from ssdcache._enable.board import IS_OWED, LISTENER, Board, Place
+from ssdcache._enable.board import FILLER, IS_OWED, LISTENER, PEERS, Board, Place
 from ssdcache._enable.job import Job, JobPlan
+
+if TYPE_CHECKING:
+    from ssdcache._enable.fill.link import Link
 
 _TICK = 0.05  # seconds
 _HEAD_START = 0.6  # seconds for the job's first reads, before our imports take a core from them
@@ -23,7 +27,8 @@ def main() -> None:
     job = Job(plan)
     board = Board(job.folder, place)
     words, deadline = board.words(), time.monotonic() + _HEAD_START
-    while not words[IS_OWED] and time.monotonic() < deadline:
+    words[FILLER] = os.getpid()
+    while not (words[IS_OWED] or words[PEERS]) and time.monotonic() < deadline:
         time.sleep(_TICK / 10)
     if os.path.exists(board.path):
         _serve(plan, place, job, board, words)
@@ -52,7 +57,14 @@ def _serve(plan: JobPlan, place: Place, job: Job, board: Board, words: "memoryvi
     store = Store(dataclasses.replace(settings, mmap=False), warn, run := layout.new_id())
     store.locks.hold(run)
     keeper, record = Keeper(store, words), Record(job, plan, store, words)
-    server = Server(job, keeper, words)
+
+    def connect() -> "Link":
+        from ssdcache._enable.fill.link import Link
+
+        store.has_peers = True
+        return Link(job, settings, 0 if place.immutable else plan.began, words)
+
+    server = Server(job, keeper, words, connect)
     server.start(socket.socket(fileno=LISTENER))
     while os.path.exists(board.path) and not job.remove_if_dead():
         time.sleep(_TICK)

@@ -26,18 +26,29 @@ class OpenFile:
         self.cursor = 0  #: where guessing goes on
         self.fitting = len(self.taken)  #: the parts from this one on had no room
 
+        # In a job of several nodes.
+        self.with_owners: set[int] = set()  #: the parts of which their owners have fetched some
+        self.held_for: set[int] = set()  #: the parts that a mapping has waited for
+        self.is_immovable = False  #: a mapping that stays on the source is reading it
+
         # The keeper's.
         self.keeping = threading.RLock()
         self.local_mtime = 0  #: of its standalone file, when that was last looked at or written
         self.checks_count_from = 0
         self.sound: set[int] = set()  #: the parts that it wrote, and of which nobody has complained
 
+        self._confirmed_for = -1  # an `opened_at`
         self._descriptor, self._readers, self.used_at = -1, 0, 0.0
         self._changed, self._is_closing = threading.Condition(), False
 
     @property
     def belongs_in_a_pack(self) -> bool:
         return self.size <= LARGEST_PACKED and not self.needs_a_file
+
+    def parts_of(self, start: int, stop: int) -> range:
+        if self.belongs_in_a_pack:
+            return range(1)
+        return range(start // PART_SIZE, min(-(-stop // PART_SIZE), len(self.taken)))
 
     def borrow(self, descriptor: int) -> None:
         with self._changed:
@@ -72,6 +83,12 @@ class OpenFile:
             data = os.pread(descriptor, length, start)
             require_unchanged(self.stat, fetched_stat(descriptor), len(data) < length)
         return data
+
+    def confirm(self) -> None:
+        """Raise ChangedError unless the source has had this version since the job's last open."""
+        if self._confirmed_for != (opened_at := self.opened_at):
+            self.read(0, 0)
+            self._confirmed_for = opened_at
 
     @property
     def stat(self) -> Stat:

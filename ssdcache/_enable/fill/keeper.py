@@ -9,14 +9,25 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import parent, show
 from ssdcache._base.processes import is_working
-from ssdcache._enable.board import CLOCK_TICK, FETCHED, FILLED, WRITING_UNTIL, booted
+from ssdcache._enable.board import (
+    CLOCK_TICK,
+    FETCHED,
+    FILLED,
+    FROM_PEERS,
+    MET,
+    PEERS,
+    WRITING_UNTIL,
+    booted,
+)
 from ssdcache._enable.fill.file import OpenFile
+from ssdcache._enable.fill.schedule import Task, TaskKind
 from ssdcache._enable.notes import Note
 from ssdcache._source.base import ChangedError
 from ssdcache._source.posix import is_upgrade
@@ -27,8 +38,12 @@ from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
 from ssdcache._store.writer import File
 
+if TYPE_CHECKING:
+    from ssdcache._enable.fill.link import Link
+
 _LONGEST_WRITE = 60 * 10**9
 _SLICED_ABOVE = 1 << 20  # the hook works out a smaller file's slices for itself
+_ALWAYS_READ_WHOLE = 128 << 10  # by the kernel, at the script's first read
 _MOST_PROTECTED = 64  # folders
 _LONGEST_CLAIM, _LOOK_AT_CLAIM_EVERY = 30, 0.01  # seconds; an older claim's pid may be another's
 
@@ -45,22 +60,43 @@ class Keeper:
         self._protected: set[bytes] = set()
         self._written: set[OpenFile] = set()  # since they were last vouched for
         self.has_replaced = False
+        self.link: Link | None = None  #: in a job of several nodes
 
     def pin(self, file: OpenFile) -> None:
         self._store.runs.pin(self._store.index.get(file.key).pack)
 
-    def keep(self, file: OpenFile, number: int, is_owed: bool) -> int:
+    def keep(self, task: Task) -> int:
         """Cache a part, or all of a small file. Return the bytes that were read for it."""
+        file, number, is_owed = task.file, task.number, task.kind is not TaskKind.GUESS
         self._protect(file)
         if self._unclaimed(file.key).is_kept and is_owed and number not in file.sound:
             self.repair(file, number)  # a reader has passed over the copy, if there is one
         with file.keeping:
             whole = self._row(file)
             if file.belongs_in_a_pack and not whole.is_standalone:
-                return 0 if whole.is_kept else self._pack(file)
+                return 0 if whole.is_kept else self._pack(task)
             if not whole.is_standalone:
                 whole = self._standalone(file, whole, number)
-        return self._part(file, whole, number) if whole.is_standalone else 0
+        return self._part(task, whole) if whole.is_standalone else 0
+
+    def missing(self, file: OpenFile, numbers: range) -> list[int]:
+        if not (whole := self._row(file)).is_standalone:
+            return [] if whole.is_kept and file.belongs_in_a_pack else list(numbers)
+        rows, _ = self._store.index.find_all([part_key(file.key, whole, one) for one in numbers])
+        return [number for number, row in zip(numbers, rows) if not row.is_stored]
+
+    def make_room(self, file: OpenFile, number: int) -> bool:
+        """Tell whether the cache can take a file as far as a part."""
+        if file.belongs_in_a_pack:
+            return self._store.kept.has_room_for(file.size)
+        self._protect(file)
+        with contextlib.suppress(NoRoom), file.keeping:
+            if not (whole := self._row(file)).is_standalone:
+                whole = self._standalone(file, whole, number)
+            if whole.is_standalone:
+                with self._changing(file, whole):
+                    return self._store.extend(whole, file.path, end := _end(file, number)) >= end
+        return False
 
     def keep_statuses(self, notes: list[Note]) -> None:
         """Store each as a small file, by whose version the hook knows whether it still holds."""
@@ -131,18 +167,21 @@ class Keeper:
             index.refresh()
         return row
 
-    def _pack(self, file: OpenFile) -> int:
-        store = self._store
+    def _pack(self, task: Task) -> int:
+        store, file = self._store, task.file
         if _is_newer(store.index.get(file.key), file):
             return 0
         if not store.kept.has_room_for(file.size):
             raise NoRoom
-        data = self._fetch(file, 0, file.size)
-        if not (address := store.kept.append([File(file.key, file.path, data)])[0]):
+        data, is_borrowed = self._fetch(task, None)
+        if self.link and self._row(file).is_kept:  # by the node server, as its owner
+            return file.size
+        packs = store.borrowed if is_borrowed else store.kept
+        if not (address := packs.append([File(file.key, file.path, data)])[0]):
             raise NoRoom
         entry = Entry(0, file.size, checksum(data), file.version, file.opened_at)
         self._replace(file, entry.stored_at(*address, PACKED, False))
-        store.kept.indexed()
+        packs.indexed()
         self._save_slices(file, entry, data)
         file.sound.add(0)
         return file.size
@@ -159,7 +198,7 @@ class Keeper:
             elif _is_newer(store.index.get(file.key), file):
                 return NOTHING
             elif pack := store.create_standalone(
-                file.key, file.path, file.size, _end(file, number)
+                file.key, file.path, file.size, _end(file, number), self._words[PEERS] == MET
             ):
                 whole = Entry(pack, file.size, 0, file.version, file.opened_at, kind=STANDALONE)
             if not whole:
@@ -170,14 +209,15 @@ class Keeper:
             self._vouch(file, whole, verifies=True)
         return whole
 
-    def _part(self, file: OpenFile, whole: Entry, number: int) -> int:
+    def _part(self, task: Task, whole: Entry) -> int:
+        _, file, number = task
         store, key, end = self._store, part_key(file.key, whole, number), _end(file, number)
         if self._unclaimed(key).is_stored:
             return 0
         with self._changing(file, whole):
             if store.extend(whole, file.path, end) < end:
                 raise NoRoom
-        data = self._fetch(file, number * PART_SIZE, end - number * PART_SIZE)
+        data, _ = self._fetch(task, range(number * PART_SIZE, end))
         entry = Entry(whole.pack, len(data), checksum(data), offset=number, kind=PART)
         with self._changing(file, whole):
             if not store.write_part(whole, file.path, number, data):
@@ -188,11 +228,20 @@ class Keeper:
         file.sound.add(number)
         return len(data)
 
-    def _fetch(self, file: OpenFile, start: int, length: int) -> bytes:
-        data = file.read(start, length)
+    def _fetch(self, task: Task, span: range | None) -> tuple[bytes, bool]:
+        """Return a part, or else the whole file, and whether another node has sent it."""
+        file, found = task.file, None
+        is_in_page_cache = task.kind is TaskKind.OWED and file.size <= _ALWAYS_READ_WHOLE
+        if self.link and not is_in_page_cache:
+            file.confirm()
+            found = self.link.fetch(file, span, from_a_holder=not task.is_for_its_owner)
+        span = span or range(file.size)
+        data = bytes(found.data) if found else file.read(span.start, len(span))
+        is_from_peer = bool(found and found.is_from_peer)
         with self._mutex:
-            self._words[FETCHED] += length
-        return data
+            self._words[FROM_PEERS] += len(data) * is_from_peer
+            self._words[FETCHED] += len(data)
+        return data, is_from_peer
 
     def _vouch(self, file: OpenFile, whole: Entry, verifies: bool) -> None:
         """Renew the checks that still count, and perhaps make those that are lacking."""

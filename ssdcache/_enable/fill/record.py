@@ -1,8 +1,16 @@
 """What `status` and `report` show of a job that has opened no cache, as one without a loader."""
 
-from ssdcache._enable.board import READ_BYTES, SOURCE_BYTES, WAITED
+from ssdcache._enable.board import PEER_BYTES, READ_BYTES, SOURCE_BYTES, WAITED
 from ssdcache._enable.job import Job, JobPlan
-from ssdcache._run.counters import BYTES_FETCHED, BYTES_MISSED, BYTES_READ, SOURCE_WAIT, Counters
+from ssdcache._run.counters import (
+    BYTES_FETCHED,
+    BYTES_FROM_PEERS,
+    BYTES_MISSED,
+    BYTES_READ,
+    MISSED_FROM_PEERS,
+    SOURCE_WAIT,
+    Counters,
+)
 from ssdcache._run.epochs import OpenEpochs
 from ssdcache._run.memory import RunMemory
 from ssdcache._run.monitor import Monitor
@@ -11,7 +19,8 @@ from ssdcache._store.store import Store
 
 _COUNTERS = {
     BYTES_READ: READ_BYTES,
-    BYTES_FETCHED: SOURCE_BYTES,
+    BYTES_FROM_PEERS: PEER_BYTES,
+    MISSED_FROM_PEERS: PEER_BYTES,
     BYTES_MISSED: SOURCE_BYTES,
     SOURCE_WAIT: WAITED,
 }
@@ -28,6 +37,7 @@ class Record:
     def update(self) -> None:
         for counter, word in _COUNTERS.items():
             self._counters.row[counter] = self._words[word]
+        self._counters.row[BYTES_FETCHED] = self._words[SOURCE_BYTES] - self._words[PEER_BYTES]
         if not (self._monitor or self._is_needless) and self._words[READ_BYTES]:
             self._is_needless = bool(self._job.all("cache-"))
             if not self._is_needless:

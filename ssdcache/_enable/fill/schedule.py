@@ -8,9 +8,10 @@ import enum
 import threading
 import time
 from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from ssdcache._enable.board import ALL_MISSED, ALL_READ, BUSY_AT, LATER_EPOCHS
+from ssdcache._enable.board import ALL_MISSED, ALL_READ, BUSY_AT, LATER_EPOCHS, PEERS
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._store.entry import PART_SIZE
 
@@ -21,11 +22,14 @@ _GUESSES_AT_ONCE, _GUESSES_WHILE_BUSY = 4, 2
 _BUSY_FOR = 250_000_000  # ns after a reader has waited for the source
 # A job that is young and has read little may be only a short look, which guesses would slow down.
 _SHORT_LOOK_SECONDS, _SHORT_LOOK_SHARE = 5.0, 16
+# In a job of several nodes, an owner would fetch them for every node that has looked at a header.
+_READ_BEFORE_SHARED_GUESSES = 1 << 20
 _MOST_GUESSED_FILES = 1 << 16
 
 
 class TaskKind(enum.Enum):
     OWED, GUESS, CHECK, REPAIR = range(4)
+    AWAITED = 4  #: a reader waits for it to come from another node
 
 
 class Task(NamedTuple):
@@ -37,11 +41,19 @@ class Task(NamedTuple):
     def size(self) -> int:
         return self.file.size if self.file.belongs_in_a_pack else PART_SIZE
 
+    @property
+    def is_for_its_owner(self) -> bool:
+        """Else the source is sending it to this node anyway, and must not send it to another."""
+        if self.kind is TaskKind.OWED:
+            return self.number in self.file.with_owners
+        return self.kind is TaskKind.AWAITED or not self.file.is_immovable
+
 
 class TaskQueue:
     def __init__(self, words: "memoryview[int]") -> None:
         self._words, self._changed = words, threading.Condition()
         self._owed: deque[Task] = deque()
+        self._hurried: deque[Task] = deque()
         self._checks: deque[Task] = deque()
         self._missed: OrderedDict[OpenFile, None] = OrderedDict()  # the latest last
         self._missed_size = self._guessed = 0
@@ -63,6 +75,8 @@ class TaskQueue:
 
     def miss(self, file: OpenFile) -> None:
         with self._changed:
+            if self._words[PEERS] and not self._missed_size:  # the filler is as old as the job
+                self._began = time.monotonic()
             if file not in self._missed:
                 self._missed_size += file.size
             self._missed[file] = None
@@ -78,6 +92,21 @@ class TaskQueue:
                 self._owed.append(task := Task(TaskKind.OWED, file, number))
                 self._guessed += max(0, task.size - PART_SIZE)
                 self._changed.notify()
+
+    def hurry(self, file: OpenFile, awaited: Iterable[int], ahead: Iterable[int]) -> None:
+        """Put first the rest of a read that is waiting, and the guesses that it is heading for."""
+        with self._changed:
+            for kind, numbers in ((TaskKind.AWAITED, awaited), (TaskKind.GUESS, ahead)):
+                for number in () if file.belongs_in_a_pack else numbers:
+                    if number >= file.fitting or file.taken[number]:
+                        continue
+                    if kind is TaskKind.GUESS:
+                        if self._guessed + PART_SIZE > self._budget():
+                            break
+                        self._guessed += PART_SIZE
+                    file.taken[number], file.cursor = True, number + 1
+                    self._hurried.append(Task(kind, file, number))
+                    self._changed.notify()
 
     def check(self, task: Task) -> None:
         with self._changed:
@@ -107,6 +136,8 @@ class TaskQueue:
                 self.paid += fetched
 
     def _next(self) -> Task | None:
+        if self._hurried:
+            return self._hurried.popleft()
         if self._owed:
             task = self._owed.popleft()
             task.file.taken[task.number] = True
@@ -116,6 +147,8 @@ class TaskQueue:
         return self._guess() if self._may_guess() else None
 
     def _may_guess(self) -> bool:
+        if self._words[PEERS] and self._words[ALL_READ] < _READ_BEFORE_SHARED_GUESSES:
+            return False
         if time.time_ns() - self._words[BUSY_AT] > _BUSY_FOR:
             return self._running[TaskKind.GUESS] < _GUESSES_AT_ONCE
         is_young = time.monotonic() < self._began + _SHORT_LOOK_SECONDS

@@ -6,15 +6,21 @@ import struct
 import threading
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ssdcache._enable import notes
-from ssdcache._enable.board import LENT
+from ssdcache._enable.board import LENT, PEERS
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.fill.keeper import Keeper, NoRoom
 from ssdcache._enable.fill.schedule import Task, TaskKind, TaskQueue
 from ssdcache._enable.job import Job
 from ssdcache._enable.notes import Note, What
 from ssdcache._enable.summary import Unserved
+
+if TYPE_CHECKING:
+    from ssdcache._enable.fill.link import Link
+    from ssdcache._enable.fill.waits import Waits
 
 _THREADS = 16  # most of them wait for the source's word that a small file is unchanged
 _MOST_FILES, _MOST_OPEN = 1 << 16, 512
@@ -25,7 +31,12 @@ _ALWAYS_NAMED = 64
 
 
 class Server:
-    def __init__(self, job: Job, keeper: Keeper, words: "memoryview[int]") -> None:
+    def __init__(
+        self, job: Job, keeper: Keeper, words: "memoryview[int]", connect: Callable[[], "Link"]
+    ) -> None:
+        """It calls `connect` once the job turns out to have other nodes."""
+        self._connect, self._connecting = connect, threading.Lock()
+        self._sharing: tuple[Link, Waits] | None = None
         self._job, self._keeper, self._words = job, keeper, words
         self._schedule = TaskQueue(words)
         self._files: OrderedDict[bytes, OpenFile] = OrderedDict()  # by path, the latest last
@@ -36,6 +47,7 @@ class Server:
         self._parts_under_way: dict[tuple[OpenFile, int], threading.Event] = {}
 
     def start(self, listener: socket.socket) -> None:
+        self.tick()
         threading.Thread(target=self._listen, args=[listener], daemon=True).start()
         for _ in range(_THREADS):
             threading.Thread(target=self._work, daemon=True).start()
@@ -44,12 +56,24 @@ class Server:
         self._schedule.stop(_PATIENCE)
 
     def tick(self) -> None:
+        if self._words[PEERS]:
+            self._share()
         self._schedule.look_again()
         self._keeper.keep_statuses([self._statuses.popleft() for _ in range(len(self._statuses))])
         with self._mutex:
             unused = [one for one in self._open if one.used_at < time.monotonic() - _CLOSE_AFTER]
         for file in unused:
             self._close(file)
+
+    def _share(self) -> "tuple[Link, Waits]":
+        with self._connecting:
+            if not self._sharing:
+                from ssdcache._enable.fill.waits import Waits
+
+                self._keeper.link = link = self._connect()
+                parts = self._keeper, self._schedule, self._keep_now, self._words
+                self._sharing = link, Waits(link, *parts)
+            return self._sharing
 
     def _listen(self, listener: socket.socket) -> None:
         while True:
@@ -63,6 +87,11 @@ class Server:
                     self._release(note.path, is_for_good=bool(note.part))
                 elif note.what == What.STATUS:
                     self._statuses.append(note)
+                elif note.what == What.TELL:
+                    self._share()[0].tell(line.dup() if note.part else None)
+                elif note.what in (What.BRING, What.RELAY, What.MAPPED):
+                    serve, asked = self._share()[1].serve, [line.dup(), self._file(note), note]
+                    threading.Thread(target=serve, args=asked, daemon=True).start()
                 else:
                     self._hear(note, lent)
 
@@ -130,16 +159,22 @@ class Server:
 
     def _work(self) -> None:
         while True:
-            task, fetched = self._schedule.take(), 0
-            try:
-                fetched = 0 if task.file.is_dropped else self._do(task)
-            except NoRoom:
-                self._name(task.file)
-                task.file.fitting = min(task.file.fitting, task.number)
-            except OSError:
-                task.file.is_dropped = True
-            finally:
-                self._schedule.finish(task, fetched)
+            task = self._schedule.take()
+            self._schedule.finish(task, self._attempt(task) or 0)
+
+    def _keep_now(self, task: Task) -> bool:
+        return self._attempt(task) is not None
+
+    def _attempt(self, task: Task) -> int | None:
+        """Return the bytes that were fetched for a task, or None if it failed."""
+        try:
+            return None if task.file.is_dropped else self._do(task)
+        except NoRoom:
+            self._name(task.file)
+            task.file.fitting = min(task.file.fitting, task.number)
+        except OSError:
+            task.file.is_dropped = True
+        return None
 
     def _do(self, task: Task) -> int:
         kind, file, number = task
@@ -153,12 +188,12 @@ class Server:
         return 0
 
     def _keep(self, task: Task) -> int:
-        (kind, file, number), ours = task, threading.Event()
+        (_, file, number), ours = task, threading.Event()
         if (first := self._parts_under_way.setdefault((file, number), ours)) is not ours:
             first.wait()
             return self._keep(task)
         try:
-            return self._keeper.keep(file, number, is_owed=kind is TaskKind.OWED)
+            return self._keeper.keep(task)
         finally:
             del self._parts_under_way[file, number]
             ours.set()

@@ -133,6 +133,12 @@ int find_unit(const Setup *in, File *file, int64_t position, int64_t patience, U
     return unit->kind != ABSENT;
 }
 
+void look_again(File *file, int64_t number) {
+    if (!take(&files_lock)) return;
+    file->parts[number].missed_at = 0;
+    pthread_mutex_unlock(&files_lock);
+}
+
 /* As `standalone` in _store/layout.py: the last two endings of the name, if they are short. */
 static void add_endings(char *into, const char *path) {
     const char *name = strrchr(path, '/'), *last = strrchr(name, '.');

@@ -5,15 +5,16 @@
 void will_change(int folder, const char *path, int is_in_place) {
     const Setup *in = is_dry_run ? NULL : setup;
     char name[PATH_MAX], real[PATH_MAX], target[PATH_MAX];
+    const char *names[4] = {0};
     struct stat status;
     int before = errno, is_inside = locate(in, folder, path, name);
-    int is_there = in && path && !fstatat(folder, path, &status, 0) && S_ISREG(status.st_mode);
+    int exists = in && path && !fstatat(folder, path, &status, 0), is_there = exists && S_ISREG(status.st_mode);
     errno = before;
     if (!is_inside && !is_there) return;
     if (is_inside) {
         if (!resolve_folder(name, real)) strcpy(real, name);
-        mark_path(name), mark_path(real);
-        if (is_in_place && realpath(name, target)) mark_path(target);
+        mark_path(names[0] = real), mark_path(names[1] = name);
+        if (is_in_place && realpath(name, target)) mark_path(names[2] = target);
     }
     if (is_there) mark_inode(OUTDATED, version_of(&status), 0);
     if (is_there && is_in_place) {
@@ -24,6 +25,7 @@ void will_change(int folder, const char *path, int is_in_place) {
     if (is_inside && !is_in_place) take_back(in, real, 1);
     move_back_written();
     if (is_there && is_in_place) announce_write(in, status.st_dev, status.st_ino);
+    tell_other_nodes(in, folder, path, names, exists ? &status : NULL, is_in_place);
     errno = before;
 }
 

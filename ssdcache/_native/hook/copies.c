@@ -46,7 +46,7 @@ static int is_a_shard(const Row *row) {
 
 /* The job may be writing to it, under another name or through a descriptor that it has kept open. */
 static int may_be_written(const Setup *in, uint64_t version) {
-    return is_inode_marked(OUTDATED, version, 0) ||
+    return is_inode_marked(OUTDATED, version, 0) || is_too_young(in, version) ||
            (marks[SLOTS] && (!version || has_ctime_since(version, in->began - CLOCK_TICK)));
 }
 

@@ -85,7 +85,7 @@ static int prepare_once(void) {
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED) return 0;
     board = (Word *)room, run_memory = room + RUN_SIZE, marks = (void *)(room + 2 * RUN_SIZE);
-    generation = (void *)(marks + SLOTS + 4);
+    generation = (void *)(marks + GENERATION_AT);
     in_the_interpreter = Py_GetVersion();
     return !pthread_atfork(before_fork, in_parent, in_child);
 }
@@ -102,10 +102,11 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
     unsigned long long mounts;
     int is_immutable, run;
     PyObject *starter;
-    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnnnn)O", &roots, &roots_size, &excluded,
+    if (!PyArg_ParseTuple(arguments, "y#y#(yyyyyyy)LLKpi(nnnnnnnnn)O", &roots, &roots_size, &excluded,
                           &excluded_size, &cache, &filler, &unserved, &watchers, &pins, &board_path,
                           &marks_path, &began, &booted, &mounts, &is_immutable, &run, &places[0], &places[1],
-                          &places[2], &places[3], &places[4], &places[5], &places[6], &places[7], &starter))
+                          &places[2], &places[3], &places[4], &places[5], &places[6], &places[7], &places[8],
+                          &starter))
         return NULL;
     Setup *new = calloc(1, sizeof *new);
     if (!new || !prepare_once() || !share_file(board, BOARD_SIZE, board_path) ||
@@ -230,6 +231,24 @@ static PyObject *hook_listener(PyObject *module, PyObject *nothing) {
     return PyLong_FromLong(take_listener());
 }
 
+static PyObject *hook_keep_the_filler(PyObject *module, PyObject *nothing) {
+    Py_BEGIN_ALLOW_THREADS
+    keep_the_filler(setup);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *hook_recall_mappings(PyObject *module, PyObject *arguments) {
+    Py_buffer word;
+    int lock_file;
+    if (!PyArg_ParseTuple(arguments, "w*i", &word, &lock_file)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (word.len == sizeof *generation) recall_mappings(word.buf, lock_file);
+    Py_END_ALLOW_THREADS
+    PyBuffer_Release(&word);
+    Py_RETURN_NONE;
+}
+
 static PyObject *hook_fresh_copy(PyObject *module, PyObject *arguments) {
     const Setup *in = setup;
     const char *path;
@@ -298,6 +317,8 @@ PyMethodDef hook_functions[] = {
     {"hook_will_change", hook_will_change, METH_VARARGS},
     {"hook_count", hook_count, METH_NOARGS},
     {"hook_listener", hook_listener, METH_NOARGS},
+    {"hook_keep_the_filler", hook_keep_the_filler, METH_NOARGS},
+    {"hook_recall_mappings", hook_recall_mappings, METH_VARARGS},
     {"hook_fresh_copy", hook_fresh_copy, METH_VARARGS},
     {"hook_read", hook_read, METH_O},
     {"hook_is_outdated", hook_is_outdated, METH_VARARGS},

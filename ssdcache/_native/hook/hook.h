@@ -27,6 +27,7 @@
 #define MS 1000000LL
 #define CLOCK_TICK (20 * MS) /* a write this close to some moment may get an earlier time */
 #define CLOCK_SLACK (1000 * MS) /* as in _run/state.py */
+#define YOUNG_FOR (5000 * MS) /* as in _enable/board.py */
 #define LEAST(a, b) ((a) < (b) ? (a) : (b))
 #define MOST(a, b) ((a) > (b) ? (a) : (b))
 
@@ -35,14 +36,23 @@ enum { PART_SIZE = 4 * MIB, LARGEST_PACKED = 8 * MIB, SLICE = 16 << 10 };
 /* As in _enable/board.py and notes.py. */
 enum { READ_BYTES, SOURCE_BYTES, WAITED, BUSY_AT, FILLED, WRITING_UNTIL, IS_OWED, STARTED_AT, STARTS,
        UNSERVED, LARGEST_UNSERVED, ALL_READ, LENT, FETCHED, CHARGED, ALL_MISSED,
-       LATER_EPOCHS, LISTENS_SINCE };
+       LATER_EPOCHS, LISTENS_SINCE, PEERS, FILLER, CLUSTER, HAS_OFFERS, FROM_PEERS, CHARGED_TO_PEERS,
+       PEER_BYTES, MAPPED_READ, EARLY_LOOKS, SMALL_READS, SOURCE_PACE, PEER_PACE };
+enum { NO_PEERS, MEETING, MET, ALONE, STARTING = -1 };
 enum { TALLIES_AT = 512, TALLIES = 1 << 15 }; /* the rest of the board */
-enum { USED = 1, MISSED = 2, OWED = 4, NEEDS_A_FILE = 8, UNCHECKED = 16, RELEASE = 32, STATUS = 128 };
+enum { USED = 1, MISSED = 2, OWED = 4, NEEDS_A_FILE = 8, UNCHECKED = 16, RELEASE = 32, STATUS = 128,
+       BRING = 256, RELAY = 512, MAPPED = 1024, TELL = 2048 };
+enum { PRIVATE = 1, WRITABLE = 2 };
+enum { REFUSED, GRANTED, SENT_BY_A_PEER };
+typedef struct {
+    int64_t start, stop, detail;
+} Span;
 enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
 enum { OWED_SHARE = 4, UNREAD_SHARE_LATER = 11, ALWAYS_WHOLE = 128 << 10 };
 /* As in _run/state.py and _run/counters.py. */
 enum { RUN_STARTED, RUN_SINCE, RUN_CLOSED };
-enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, BYTES_FETCHED, SOURCE_WAIT, MISSED_FROM_PEERS, COUNTS };
+enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, BYTES_FETCHED, SOURCE_WAIT, MISSED_FROM_PEERS,
+       BYTES_FROM_PEERS, COUNTS };
 
 typedef _Atomic int64_t Word;
 
@@ -77,7 +87,7 @@ static inline int is_in_sample(void) { return is_worker || is_loading; }
 static inline int take(pthread_mutex_t *lock) { return !pthread_mutex_lock(lock); }
 
 /* Where a read's bytes came from. A prefetched copy counts as cached after its first use. */
-typedef enum { CACHED, PREFETCHED, PREFETCHED_FROM_A_PEER, UNCACHED } Origin;
+typedef enum { CACHED, PREFETCHED, PREFETCHED_FROM_A_PEER, RELAYED, UNCACHED } Origin;
 
 /* A stretch of a file that has one checksum in the cache: all of a packed file, or a part. */
 typedef struct {
@@ -91,6 +101,7 @@ typedef struct {
     Unit unit;                /* under `files_lock`, as is `missed_at` */
     int64_t missed_at;        /* when the index last had no row */
     uint64_t *_Atomic sums;   /* the unit's length, then a checksum for each slice */
+    _Atomic int64_t not_brought_at, not_relayed_at; /* when the filler last refused */
     _Atomic uint8_t is_owed, is_checked;
 } Part;
 
@@ -107,6 +118,7 @@ typedef struct {
     int64_t size;
     Stamp stamp; /* of the source's file, unless this is a copy */
     _Atomic int64_t opened_at, local_modified, cursor;
+    _Atomic int64_t read_until, way, steps; /* of the latest reads that have gone onward */
     _Atomic uint64_t local_pack;
     _Atomic int is_brief; /* a sample's small file, which does not need a file of its own */
     uint64_t version;
@@ -122,9 +134,11 @@ int resolve_folder(const char *name, char real[PATH_MAX]);
 void forget_folders(void);
 void mark_path(const char *name);
 int is_path_marked(const char *name);
-typedef enum { WRITTEN = 'w', WRITABLY_MAPPED = 'm', MOVED = 'v', LENT_OUT = 'l', OUTDATED = 'o' } Mark;
+typedef enum { WRITTEN = 'w', WRITABLY_MAPPED = 'm', MOVED = 'v', LENT_OUT = 'l', OUTDATED = 'o',
+               CREATED = 'c', HOLDS_A_ROOT = 'h', CHANGED_ELSEWHERE = 'e', REWRITTEN_ELSEWHERE = 'r' } Mark;
 void mark_inode(Mark, dev_t, ino_t);
 int is_inode_marked(Mark, dev_t, ino_t);
+int offer_any_path(void), offer_path(const char *name), offer_inode(Mark, dev_t, ino_t);
 extern _Atomic uint32_t *generation;
 
 /* files.c */
@@ -145,6 +159,7 @@ void forget_files(void);
 int find_whole(const Setup *, const uint8_t key[KEY], int64_t patience, Row *);
 void use_row(const Setup *, File *, const Row *);
 int find_unit(const Setup *, File *, int64_t position, int64_t patience, Unit *);
+void look_again(File *, int64_t part);
 int read_unit(const Setup *, File *, const Unit *, char *into, int64_t start, int64_t stop);
 int saved_status(const Setup *, const char *name, uint64_t version, struct stat *);
 int copy_to_memory(const Setup *, File *, Origin *);
@@ -154,14 +169,32 @@ int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t bud
 void count_bytes(const Setup *, int64_t size, Origin, int64_t waited);
 void count_file(const Setup *, int is_miss);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);
+int open_note(const Setup *, File *, int what, int64_t part, int lent, const void *more, size_t size);
+int is_the_jobs_own(const Setup *, const File *);
 void note_status(const Setup *, const char *name, uint64_t version, const struct stat *);
 int pin_in_run(const Setup *, uint64_t pack);
 void note_use(const Setup *, File *, uint64_t pack);
 void note_fetched(const Setup *, File *, int64_t position, int64_t size);
 void name_unserved(const Setup *, File *, int reason);
 void take_back(const Setup *, const char *path, int is_for_good);
-int take_listener(void);
+int take_listener(void), has_listener(void);
 extern _Atomic int64_t read_here; /* by this process, and by those that it was forked from */
+
+/* peers.c */
+int is_filler_working(void);
+int await_the_filler(int line, int64_t deadline, int heeds_signals);
+int64_t follow_read(File *, int64_t start, int64_t stop);
+int await_part(const Setup *, File *, int64_t position, int64_t stop, int64_t way);
+int relay(const Setup *, File *, char *into, int64_t start, int64_t stop);
+void note_pace(int word, int64_t size, int64_t taken);
+int await_mapping(const Setup *, File *, int64_t start, int64_t stop, int traits);
+
+/* telling.c */
+int is_too_young(const Setup *, uint64_t version);
+int is_changed_elsewhere(const File *), is_rewritten_elsewhere(const File *);
+void keep_the_filler(const Setup *);
+void tell_other_nodes(const Setup *, int folder, const char *path, const char *const *names,
+                      const struct stat *, int is_in_place);
 
 /* opens.c, changes.c */
 int reopen(int descriptor, int flags);
@@ -195,6 +228,7 @@ void note_suffix(const char *name);
 /* mappings.c, watcher.c */
 void move_back_written(void);
 void announce_write(const Setup *, dev_t, ino_t);
+void recall_mappings(_Atomic uint32_t *generation, int lock_file);
 void look_for_writes(int most);
 int has_mappings(void);
 void count_mappings(void);
@@ -215,6 +249,6 @@ int can_ask_python(void);
 void ask_for_the_filler(void);
 int ask_the_spy(const char *name, char stand_in[PATH_MAX]);
 
-/* As in _enable/roots.py: a byte for each slot, one that says whether any path is marked, and the
-   generation. */
-enum { SLOTS = 1 << 22, MARKS_SIZE = SLOTS + 8 };
+/* As in _base/marks.py. */
+enum { SLOTS = 1 << 22, GENERATION_AT = SLOTS + 4, OFFERS_AT = SLOTS + 8, MARKS_SIZE = 2 * OFFERS_AT };
+enum { OFFERED = 1, TOLD = 2 };

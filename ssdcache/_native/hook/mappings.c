@@ -28,7 +28,8 @@ static void unlock_and_free(Mapping *dropped) {
 }
 
 int may_move(const File *file) {
-    return !is_path_marked(file->path) && !is_inode_marked(WRITTEN, file->device, file->inode);
+    return !is_path_marked(file->path) && !is_inode_marked(WRITTEN, file->device, file->inode) &&
+           !is_changed_elsewhere(file) && !is_rewritten_elsewhere(file);
 }
 
 static int overlay(Mapping *mapping, int local, int64_t from, int64_t to) {
@@ -83,9 +84,10 @@ void move_back_marked(void) {
     for (int place = 0; place < mapping_count; place++) {
         Mapping *mapping = mappings[place];
         const File *file = mapping->file;
-        if (!mapping->is_given_back && (file->holding == SOURCE
-                                            ? is_inode_marked(WRITTEN, file->device, file->inode)
-                                            : is_outdated(file)))
+        if (mapping->is_given_back) continue;
+        if (file->holding == SOURCE
+                ? is_inode_marked(WRITTEN, file->device, file->inode) || is_rewritten_elsewhere(file)
+                : is_outdated(file))
             move_back(mapping);
     }
 }
@@ -152,7 +154,7 @@ void count_mappings(void) {
 /* Give a new mapping of the source what the cache has, and tell the filler what it lacks.
 
    Once the script can write to a private mapping, that cannot move. So all of it is checked now. */
-static int prepare(const Setup *in, Mapping *mapping, int descriptor, int *is_in_memory) {
+static int prepare(const Setup *in, Mapping *mapping, int descriptor, int *is_in_memory, int may_wait) {
     File *file = mapping->file;
     int is_writable = mapping->protection & PROT_WRITE, is_whole = 1;
     int64_t last = mapping->first + mapping->count;
@@ -164,6 +166,12 @@ static int prepare(const Setup *in, Mapping *mapping, int descriptor, int *is_in
         is_whole &= local >= 0 && file->parts[number].is_checked;
     if (*is_in_memory && wish) note(in, file, wish, -1, -1);
     if (!*is_in_memory && !is_whole) note(in, file, MISSED | wish, -1, descriptor);
+    int traits = mapping->is_private * PRIVATE | !!is_writable * WRITABLE;
+    if (!*is_in_memory && !is_whole && may_wait &&
+        await_mapping(in, file, mapping->offset, mapping->offset + mapping->size, traits)) {
+        if (local >= 0) close(local);
+        return prepare(in, mapping, descriptor, is_in_memory, 0);
+    }
     if (!is_writable) {
         mapping->anchor = mmap(NULL, mapping->size, PROT_READ, MAP_SHARED, descriptor, mapping->offset);
         if (mapping->anchor == MAP_FAILED) mapping->anchor = NULL;
@@ -173,7 +181,7 @@ static int prepare(const Setup *in, Mapping *mapping, int descriptor, int *is_in
 
 static void admit(const Setup *in, Mapping *mapping, int descriptor, int is_servable) {
     File *file = mapping->file;
-    int is_in_memory = 0, local = is_servable ? prepare(in, mapping, descriptor, &is_in_memory) : -1;
+    int is_in_memory = 0, local = is_servable ? prepare(in, mapping, descriptor, &is_in_memory, 1) : -1;
     int is_watched = file->holding != IN_MEMORY && start_watching(in);
     mapping->is_given_back = !is_servable && file->holding == SOURCE;
     for (int64_t place = 0; file->holding != SOURCE && place < mapping->count; place++)
@@ -220,7 +228,7 @@ static void *map_tracked(void *wish, size_t size, int protection, int flags, int
             name_unserved(in, file, can_write ? MAPPED_TO_WRITE : is_plain ? WAS_WRITTEN : UNMOVABLE);
         if (mapping) {
             *mapping = (Mapping){made, used, at, now(), .protection = protection, .file = file,
-                                 .first = first, .count = count};
+                                 .is_private = !(flags & MAP_SHARED), .first = first, .count = count};
             file->users++;
             admit(in, mapping, descriptor, is_servable);
         }

@@ -13,7 +13,7 @@ typedef struct {
 typedef struct Mapping {
     char *at;
     int64_t size, offset, made_at, scanned, moved, copied;
-    int protection;
+    int protection, is_private;
     char *anchor; /* a second mapping of the source, which takes this one's place to undo a move */
     int is_movable, is_given_back;
     Origin origin;

@@ -18,6 +18,17 @@ static _Atomic uint64_t used_packs[PACKS];
 
 static int has_run(const Setup *in) { return in->run && !in->run[RUN_CLOSED]; }
 
+static void charge(const Setup *in, int in_run, int64_t missed, Origin origin) {
+    int64_t unpaid = MOST(0, board[FROM_PEERS] - board[CHARGED_TO_PEERS]);
+    int64_t from_peers = origin == CACHED ? LEAST(missed, unpaid) : origin == RELAYED ? missed : 0;
+    board[CHARGED] += missed;
+    if (in_run) *in->counts[BYTES_FETCHED] += missed - from_peers;
+    if (!from_peers) return;
+    board[CHARGED_TO_PEERS] += from_peers;
+    *(in_run ? in->counts[MISSED_FROM_PEERS] : &board[PEER_BYTES]) += from_peers;
+    if (in_run) *in->counts[BYTES_FROM_PEERS] += from_peers;
+}
+
 void count_bytes(const Setup *in, int64_t size, Origin origin, int64_t waited) {
     int in_run = has_run(in);
     read_here += size;
@@ -25,14 +36,11 @@ void count_bytes(const Setup *in, int64_t size, Origin origin, int64_t waited) {
     board[ALL_READ] += size;
     if (origin == UNCACHED) board[ALL_MISSED] += size;
     *(in_run ? in->counts[BYTES_READ] : &board[READ_BYTES]) += size;
-    /* What the filler has fetched came from the source too, though a reader finds it on the SSD. */
+    /* What the filler has fetched was missed too, though a reader finds it on the SSD. */
     int64_t missed = origin == CACHED ? LEAST(size, MOST(0, board[FETCHED] - board[CHARGED])) : size;
     if (missed) *(in_run ? in->counts[BYTES_MISSED] : &board[SOURCE_BYTES]) += missed;
     if (in_run && origin == PREFETCHED_FROM_A_PEER) *in->counts[MISSED_FROM_PEERS] += missed;
-    if (missed && (origin == CACHED || origin == UNCACHED)) {
-        board[CHARGED] += missed;
-        if (in_run) *in->counts[BYTES_FETCHED] += missed;
-    }
+    if (missed && origin != PREFETCHED && origin != PREFETCHED_FROM_A_PEER) charge(in, in_run, missed, origin);
     if (waited < A_WAIT) return;
     int64_t time = now(), since_the_last = time - atomic_exchange(&board[BUSY_AT], time);
     waited = MOST(0, LEAST(waited, since_the_last)); /* waits that overlap count once */
@@ -44,6 +52,8 @@ void count_file(const Setup *in, int is_miss) {
 }
 
 int take_listener(void) { return atomic_exchange(&listener, -1); }
+
+int has_listener(void) { return listener >= 0; }
 
 static int is_recent(int64_t start) { return (uint64_t)(now() - start) < START_AGAIN_AFTER; }
 
@@ -61,6 +71,7 @@ static int listen_for_the_filler(const struct sockaddr_un *address, int64_t befo
     if (board[STARTS] >= MOST_STARTS || !can_ask_python()) return 0;
     if (!atomic_compare_exchange_strong(&board[STARTED_AT], &before, start)) return await_the_listener();
     board[STARTS]++;
+    board[FILLER] = STARTING;
     int made = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
     unlink(address->sun_path);
     int listens = made >= 0 && !bind(made, (struct sockaddr *)address, sizeof *address) && !listen(made, BACKLOG);
@@ -95,10 +106,11 @@ static int may_lend(void) {
     return !getrlimit(RLIMIT_NOFILE, &limit) && (rlim_t)MOST(0, board[LENT]) < limit.rlim_cur / 4;
 }
 
-static int send_note(const Setup *in, File *file, int what, int64_t part, int lent, const struct stat *status) {
+/* Send a note, and return the connection on which the filler may answer, or -1. */
+int open_note(const Setup *in, File *file, int what, int64_t part, int lent, const void *more, size_t size) {
     int64_t head[] = {what, part, file->size, file->version, file->opened_at};
     struct iovec pieces[] = {{head, sizeof head}, {file->path, strlen(file->path) + 1},
-                             {(void *)status, status ? sizeof *status : 0}};
+                             {(void *)more, size}};
     struct msghdr message = {.msg_iov = pieces, .msg_iovlen = 3};
     union {
         struct cmsghdr head;
@@ -110,7 +122,11 @@ static int send_note(const Setup *in, File *file, int what, int64_t part, int le
         memcpy(CMSG_DATA(&rights.head), &lent, sizeof lent);
         message.msg_control = &rights, message.msg_controllen = sizeof rights;
     }
-    int line = deliver(in, &message);
+    return deliver(in, &message);
+}
+
+static int send_note(const Setup *in, File *file, int what, int64_t part, int lent, const struct stat *status) {
+    int line = open_note(in, file, what, part, lent, status, status ? sizeof *status : 0);
     if (line < 0) return 0;
     if (what == RELEASE) poll(&(struct pollfd){line, POLLIN}, 1, RELEASED_WITHIN);
     close(line);
@@ -118,7 +134,7 @@ static int send_note(const Setup *in, File *file, int what, int64_t part, int le
     return 1;
 }
 
-static int is_the_jobs_own(const Setup *in, const File *file) {
+int is_the_jobs_own(const Setup *in, const File *file) {
     return file->stamp.ctime >= in->began - CLOCK_TICK && is_path_marked(file->path);
 }
 
@@ -127,7 +143,7 @@ static int is_the_jobs_own(const Setup *in, const File *file) {
    It is lent the script's descriptor, since a second open may empty the page cache. But a lock by
    `flock` would then outlast the script's close, so it gets one that is opened before any read. */
 void note(const Setup *in, File *file, int what, int64_t part, int descriptor) {
-    if (is_dry_run) return;
+    if (is_dry_run || (what & MISSED && is_too_young(in, file->version))) return;
     if (part < 0 && (atomic_fetch_or(&file->noted, what) & what) == what) return;
     if (what & (MISSED | OWED) && is_the_jobs_own(in, file)) return name_unserved(in, file, WAS_WRITTEN);
     int lent = -1, locks = locks_on(file);
@@ -201,6 +217,7 @@ static int64_t tally(const File *file, int64_t number, int64_t more) {
 /* A part is owed to the cache once the job has had a good share of it from the source. In a later
    epoch that is nearly all, so that the source sends at most a tenth more than without us. */
 void note_fetched(const Setup *in, File *file, int64_t position, int64_t size) {
+    if (is_too_young(in, file->version)) return;
     for (int64_t stop = LEAST(position + size, file->size); position < stop && !is_dry_run;) {
         int64_t number = position / PART_SIZE, end = LEAST((number + 1) * PART_SIZE, file->size);
         int64_t length = end - number * PART_SIZE, more = LEAST(end, stop) - position;

@@ -86,10 +86,14 @@ static int visit(const char *text, size_t size, int sets) {
     return 1;
 }
 
-void mark_path(const char *name) {
+static size_t without_slashes(const char *name) {
     size_t size = strlen(name);
     while (size && name[size - 1] == '/') size--;
-    visit(name, size, 1);
+    return size;
+}
+
+void mark_path(const char *name) {
+    visit(name, without_slashes(name), 1);
     if (!is_dry_run) marks[SLOTS] = 1;
 }
 
@@ -108,4 +112,27 @@ void mark_inode(Mark mark, dev_t device, ino_t inode) { visit_inode(mark, device
 
 int is_inode_marked(Mark mark, dev_t device, ino_t inode) {
     return visit_inode(mark, device, inode, 0);
+}
+
+/* Each of these offers some slots to the other nodes, and tells whether they have them already. */
+static int offer_slot(size_t slot) {
+    uint8_t found = 0;
+    atomic_compare_exchange_strong(&marks[OFFERS_AT + slot], &found, OFFERED);
+    return found == TOLD;
+}
+
+static int offer(const char *text, size_t size) {
+    uint64_t first = crc32_of(text, size), step = crc32_backwards(text, size);
+    int is_told = 1;
+    for (int number = 0; number < HASHES; number++) is_told &= offer_slot((first + number * step) % SLOTS);
+    return is_told;
+}
+
+int offer_any_path(void) { return offer_slot(SLOTS); }
+
+int offer_path(const char *name) { return offer(name, without_slashes(name)); }
+
+int offer_inode(Mark mark, dev_t device, ino_t inode) {
+    uint64_t text[] = {mark, device, inode};
+    return offer((char *)text, sizeof text);
 }

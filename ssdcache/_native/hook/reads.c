@@ -14,8 +14,8 @@ static File *servable(const Setup *in, int descriptor, File **other) {
     *other = NULL;
     if (!file || !in || file->holding != SOURCE) return *other = file, NULL;
     int is_mapped = is_inode_marked(WRITABLY_MAPPED, file->device, file->inode);
-    if (is_same && !is_mapped) return file;
-    name_unserved(in, file, is_mapped ? MAPPED_TO_WRITE : CHANGED);
+    if (is_same && !is_mapped && !is_changed_elsewhere(file)) return file;
+    name_unserved(in, file, is_mapped ? MAPPED_TO_WRITE : is_same ? WAS_WRITTEN : CHANGED);
     return *other = file, NULL;
 }
 
@@ -27,10 +27,18 @@ static ssize_t passed(const Setup *in, File *file, ssize_t size) {
     return size;
 }
 
+static ssize_t from_the_source(const Setup *in, int descriptor, char *into, int64_t start, int64_t stop) {
+    int64_t began = now();
+    ssize_t got = pread(descriptor, into, stop - start, start);
+    int64_t taken = now() - began;
+    if (got > 0) count_bytes(in, got, UNCACHED, taken), note_pace(SOURCE_PACE, got, taken);
+    return got;
+}
+
 static ssize_t serve(const Setup *in, File *file, int descriptor, char *into, size_t size, off_t at) {
     int before = errno;
     int64_t position = at, stop = at + LEAST((int64_t)LEAST(size, LONGEST_READ), file->size - at);
-    while (position < stop) {
+    for (int64_t way = follow_read(file, at, stop), awaited = -1; position < stop;) {
         Unit unit;
         int is_there = find_unit(in, file, position, is_in_sample() * AWAIT_FOR, &unit);
         int64_t end = is_there ? unit.start + unit.length : (position / PART_SIZE + 1) * PART_SIZE;
@@ -42,11 +50,11 @@ static ssize_t serve(const Setup *in, File *file, int descriptor, char *into, si
             continue;
         }
         note(in, file, MISSED, -1, descriptor);
-        int64_t began = now();
-        ssize_t got = pread(descriptor, bytes, end - position, position);
+        if (awaited != position && await_part(in, file, awaited = position, stop, way)) continue;
+        ssize_t got = relay(in, file, bytes, position, end) ? end - position
+                                                            : from_the_source(in, descriptor, bytes, position, end);
         if (got < 0 && position == at) return -1;
         if (got <= 0) break;
-        count_bytes(in, got, UNCACHED, now() - began);
         note_fetched(in, file, position, got);
         position += got;
     }

@@ -82,7 +82,10 @@ int64_t scan(const Setup *in, Mapping *mapping, int64_t from, int64_t count, int
         int64_t size = more * LEAST(step, count - done);
         count_bytes(in, size, stretch->is_moved ? mapping->origin : UNCACHED, 0);
         /* One touch of a local file may map 2 MiB of it, which must not pay for guesses. */
-        if (stretch->is_moved && !is_dry_run) board[ALL_READ] -= size;
+        if (stretch->is_moved && !is_dry_run) {
+            board[ALL_READ] -= size;
+            board[MAPPED_READ] += size;
+        }
         if (stretch->is_moved) continue;
         fetched += more;
         if (!mapping->is_given_back) note_fetched(in, file, start, more);

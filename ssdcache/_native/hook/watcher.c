@@ -53,16 +53,20 @@ static int acknowledge(const Setup *in, uint32_t dealt_with) {
     return !fcntl(file, F_SETLK, &new) && !fcntl(file, F_SETLK, &old);
 }
 
-void announce_write(const Setup *in, dev_t device, ino_t inode) {
-    if (!is_inode_marked(MOVED, device, inode) || !take(&watcher_lock)) return;
-    int file = open_lock_file(in);
-    pthread_mutex_unlock(&watcher_lock);
+void recall_mappings(_Atomic uint32_t *generation, int file) {
     uint32_t ours = ++*generation;
     syscall(SYS_futex, generation, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
     for (int64_t deadline = now() + WAIT_FOR_WATCHERS; now() < deadline; usleep(200)) {
         struct flock earlier = {F_WRLCK, SEEK_SET, 0, 1 + (off_t)ours};
         if (fcntl(file, F_GETLK, &earlier) || earlier.l_type == F_UNLCK) return;
     }
+}
+
+void announce_write(const Setup *in, dev_t device, ino_t inode) {
+    if (!is_inode_marked(MOVED, device, inode) || !take(&watcher_lock)) return;
+    int file = open_lock_file(in);
+    pthread_mutex_unlock(&watcher_lock);
+    recall_mappings(generation, file);
 }
 
 /* Ask the source about the next few files that are mapped from the cache. */
