@@ -67,8 +67,12 @@ class Scope:
             folders = ()
         else:  # a run marks a pack as used once, and may check its rows at any later time
             oldest = min(oldest, self._shared_from)
-        if roots or folders:
-            yield from (pack for pack in packs if self._holds_any(pack, roots, folders, oldest))
+        # What a node server fetches or checks for other nodes, in any folder, is trusted here too.
+        for_peers = min(since, since if self._shared_from is None else self._shared_from)
+        for pack in packs:
+            is_recent = self._store.has_peers and self._used_at(pack) + _FILE_CLOCK_LAG >= for_peers
+            if is_recent or ((roots or folders) and self._holds_any(pack, roots, folders, oldest)):
+                yield pack
 
     def has_lost_names(self, pack: int) -> bool:
         """Tell whether a pack holds files that its names leave out, and if so try to remove it."""
@@ -109,14 +113,17 @@ class Scope:
         self._shared_from = min(starts, default=None)
         return ranks
 
+    def _used_at(self, pack: int) -> int:
+        name = layout.names(pack) if pack in self.sealed else layout.open_names(pack)
+        with contextlib.suppress(OSError):  # it has just been sealed
+            return os.stat(self._store.folder.at(name)).st_mtime_ns
+        return time.time_ns()
+
     def _holds_any(
         self, pack: int, roots: tuple[bytes, ...], folders: Collection[bytes], oldest: float
     ) -> bool:
         """Tell whether a pack that was used after some time lists a file in one of the places."""
-        folder, used = self._store.folder, time.time_ns()
-        name = layout.names(pack) if pack in self.sealed else layout.open_names(pack)
-        with contextlib.suppress(OSError):  # it has just been sealed
-            used = os.stat(folder.at(name)).st_mtime_ns
+        folder, used = self._store.folder, self._used_at(pack)
         terms = (roots, len(folders), pack in self.sealed or used)
         if used + _FILE_CLOCK_LAG < oldest or self._foreign.get(pack) == terms:
             return False

@@ -53,6 +53,7 @@ OBEYS = """
         return [zlib.crc32(sample) for sample, _ in data.__getitems__(range(len(data)))]
 
     def rows(paths):
+        runtime_of(cache).store.refresh(now=True)
         return [runtime_of(cache).reader.entry(Ref(path.encode())) for path in paths]
 
     while line := input():
