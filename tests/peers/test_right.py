@@ -44,6 +44,14 @@ def changed_on_node0(nodes, folder, change):
 
 def test_a_change_is_seen_in_the_next_pass_though_the_owner_has_not_begun_its_own(root):
     nodes = Nodes(2, OBEYS).meet()
+    # node1's server fetches for node0, from a folder that node1's script has never read.
+    paths = some_files(root / "fetched for a peer")
+    nodes.ask(0, f"read({paths})"), time.sleep(TICK)
+    for path in paths:
+        rename_over(path)
+    nodes.ask(1, A_PASS)
+    assert nodes.ask(1, f"read({paths})") == crcs(paths)
+
     for number, news in enumerate((A_PASS, A_REFRESH)):
         for change in (rename_over, os.unlink, rewrite):
             paths = changed_on_node0(nodes, root / f"{change.__name__}{number}", change)
@@ -52,14 +60,6 @@ def test_a_change_is_seen_in_the_next_pass_though_the_owner_has_not_begun_its_ow
             nodes.ask(0, news)
             assert nodes.ask(0, f"read({paths})") == crcs(paths), (news, change)
     assert nodes.peer_hits(1) > 6 * 2
-
-    # node1's server fetches for node0, from a folder that node1's script has never read.
-    paths = some_files(root / "fetched for a peer")
-    nodes.ask(0, f"read({paths})"), time.sleep(TICK)
-    for path in paths:
-        rename_over(path)
-    nodes.ask(1, A_PASS)
-    assert nodes.ask(1, f"read({paths})") == crcs(paths)
 
     # A rank that is still in its old pass stores what it gets for the whole node.
     nodes.ask(1, "(slower := ssdcache.Cache())")
