@@ -162,13 +162,16 @@ def test_what_every_node_reads_or_maps_at_once_is_sent_once(root, mount):
     small = {f"{way}, small": contents_of(9, 3 * MIB) for way in ("whole", "as torch maps")}
     source = mount(write(root, files | small), 2)
     nodes = met(nodes_at(source.path, 4))
+    copies = {}
     for name, data in (files | small).items():
         assert nodes.step(ways[name.partition(",")[0]].format(name)) == [zlib.crc32(data)] * 4
-        assert source.counters()["bytes"] <= 1.1 * len(data), name
+        copies[name] = source.counters()["bytes"] / len(data)
     assert nodes.step("[name for name in ('grpc', 'msgspec') if name in sys.modules]") == [[]] * 4
     assert not any("grpc" in one.path for one in filler_of("node0").memory_maps())
     assert len(helpers()) == 4
     lines = nodes.finish()
+    assert max(copies.values()) <= 1.1, (copies, lines)
+    # The nodes have one page cache, through which they would also take one copy without sharing.
     shares = [re.search(r"(\d+)% from other nodes, (\d+)% from the source", one) for one in lines]
     assert 250 < sum(int(one[1]) for one in shares) <= 310
     assert 90 <= sum(int(one[2]) for one in shares) < 130
