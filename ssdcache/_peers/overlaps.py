@@ -1,7 +1,7 @@
 """Taking turns at ranges that overlap, so that their owner fetches each byte once.
 
-Claims do that for equal ranges. But a claim is on a range's first block, so it does not show to a
-node that wants a whole part while another wants some of it.
+Claims cannot, since one is on the first block that a range lacks. That differs even between equal
+ranges, if a neighbour has meanwhile stored the page that it shares with them.
 """
 
 import contextlib
@@ -36,7 +36,6 @@ class Overlaps:
     def _clashes(self, want: Want) -> bool:
         return any(
             -want.length < want.start - other.start < other.length
-            and (other.start, other.length) != (want.start, want.length)
             and other.location == want.location
             for others in self._under_way.values()
             for other in others
