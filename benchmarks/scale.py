@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 import ssdcache
 from benchmarks.harness import private_mb, seconds
 from ssdcache._store.entry import PACKED, Entry
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 
 IMAGENET = 1_281_167
 
@@ -72,7 +72,7 @@ def _costs(count, fill, hit):
 
 def _store(count):
     def fill(keys):
-        places = store.kept.append([File(key, b"/data/name", data) for key in keys])
+        places = store.kept.append([NewFile(key, b"/data/name", data) for key in keys])
         with store.index.writing():
             for key, (pack, offset) in zip(keys, places):
                 store.index.put(key, Entry(pack, 64, checksum, 1, 1, offset, kind=PACKED))

@@ -74,6 +74,8 @@ class Runtime:
             return None
         from ssdcache._transfer.peers import Peers
 
+        if self.run.settings.storage_options:  # a server that another has started would lack them
+            cluster = cluster._replace(job=f"{cluster.job} with storage options")
         parts = self.state, self.backends, self.counters, self.notices.warn
         return Peers(cluster, self.run.settings, *parts)
 

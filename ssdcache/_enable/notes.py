@@ -39,7 +39,7 @@ class Verdict(enum.IntEnum):
     REFUSED, GRANTED, SENT_BY_A_PEER = range(3)
 
 
-class Span(NamedTuple):
+class ReadSpan(NamedTuple):
     start: int
     stop: int
     detail: int
@@ -55,8 +55,8 @@ class Note(NamedTuple):
     status: bytes = b""  #: or a span
 
     @property
-    def span(self) -> Span:
-        return Span._make(_SPAN.unpack(self.status))
+    def span(self) -> ReadSpan:
+        return ReadSpan._make(_SPAN.unpack(self.status))
 
     @classmethod
     def decode(cls, data: bytes) -> "Note":

@@ -24,10 +24,10 @@ from ssdcache._store.entry import (
 )
 from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 from ssdcache._transfer.asks import Reply
 
-Append = Callable[[Sequence[File]], list[Address | None]]
+Append = Callable[[Sequence[NewFile]], list[Address | None]]
 
 _COUNTED = (Kind.FILE, Kind.PART)
 _NOWHERE = (0, 0)
@@ -49,8 +49,8 @@ class Committer:
         """
         self._count(requests, replies)
         entries = [NOTHING] * len(replies)
-        kept: dict[int, File] = {}
-        borrowed: dict[int, File] = {}
+        kept: dict[int, NewFile] = {}
+        borrowed: dict[int, NewFile] = {}
         local, store = Goal.LOCAL, self._store
         for number, (request, reply) in enumerate(zip(requests, replies)):
             if reply.is_outdated:
@@ -64,7 +64,7 @@ class Committer:
                 entries[number] = entry
             else:
                 files = borrowed if reply.is_borrowed and request.goal is not Goal.KEEP else kept
-                files[number] = _new(File, (request.key, request.name, reply.data))
+                files[number] = _new(NewFile, (request.key, request.name, reply.data))
         left = self._append(store.kept.append, PACKED, kept, replies, entries)
         if any(requests[number].kind in _COUNTED for number in left):
             store.warn_full()
@@ -89,10 +89,10 @@ class Committer:
         self,
         append: Append,
         kind: int,
-        files: dict[int, File],
+        files: dict[int, NewFile],
         replies: Sequence[Reply],
         entries: list[Entry],
-    ) -> dict[int, File]:
+    ) -> dict[int, NewFile]:
         """Store files, by their replies' numbers, and set their entries. Return those left over."""
         left, is_ahead = {}, self._overflow is not None
         for number, address in zip(files, append([*files.values()]) if files else ()):
@@ -152,7 +152,7 @@ class Committer:
         if isinstance(request, PartRequest):
             return self._settle_part(request, data, reply)
         if request.goal is Goal.LOCAL:
-            file, entry = File(request.key, request.name, data), seen._replace(length=0)
+            file, entry = NewFile(request.key, request.name, data), seen._replace(length=0)
             return store.write_standalone(file, entry, reply.is_borrowed) or entry
         return None
 
@@ -182,7 +182,7 @@ class Committer:
         if needs_one_file:
             is_same = request.sparse.is_stored and request.sparse.same_contents(entry)
             return request.sparse.confirmed(entry.version, entry.checked) if is_same else entry
-        (address,) = store.kept.append([File(request.key, request.name, b"")])
+        (address,) = store.kept.append([NewFile(request.key, request.name, b"")])
         return entry.stored_at(*address, SPARSE, False) if address else entry
 
     def _merged(self, request: Request, reply: Reply, entry: Entry, now: Entry) -> Entry:

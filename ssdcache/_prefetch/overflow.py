@@ -19,7 +19,7 @@ from ssdcache._store.appender import Address
 from ssdcache._store.entry import OVERFLOWED, Entry
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File, name_record, padded
+from ssdcache._store.writer import NewFile, name_record, padded
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 60.0  # seconds, doubling, while nothing at all has room
 _USABLE = 0.9  # of the slice; the rest is for the open pack's end, and for sizes guessed wrong
@@ -46,7 +46,7 @@ class Overflow:
         self.used = 0
         self.is_failing = False
 
-    def append(self, files: Sequence[File]) -> list[Address | None]:
+    def append(self, files: Sequence[NewFile]) -> list[Address | None]:
         if not self._packs:
             self._excuse_all()
         self._state.name_ahead(b"".join(name_record(key, 0, name) for key, name, _ in files))

@@ -13,19 +13,19 @@ from ssdcache._read.reader import Reader
 from ssdcache._run.counters import REPLACED, Counters, Tally
 from ssdcache._run.state import RunState
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 
 _MEMORY = 128 << 20
 
 
-class _LocalCopy(NamedTuple):
+class _LocalFile(NamedTuple):
     path: Path
     since: int
     size: int
     mtime: int
 
     @classmethod
-    def now(cls, path: Path, since: int) -> "_LocalCopy":
+    def now(cls, path: Path, since: int) -> "_LocalFile":
         status = path.stat()
         return cls(path, since, status.st_size, status.st_mtime_ns)
 
@@ -33,7 +33,7 @@ class _LocalCopy(NamedTuple):
 class LocalFiles:
     def __init__(self, reader: Reader, store: Store, state: RunState, counters: Counters) -> None:
         self._reader, self._store, self._state, self._counters = reader, store, state, counters
-        self._copies: dict[Ref, _LocalCopy] = {}
+        self._copies: dict[Ref, _LocalFile] = {}
 
     def paths(self, refs: Sequence[Ref]) -> list[Path]:
         """Return a whole, checked local file for each ref, fetching them all in parallel."""
@@ -46,23 +46,23 @@ class LocalFiles:
         with reader.timed(Tally()):
             for request in reader.fetched(requests, reader.fetcher(_MEMORY)) if requests else ():
                 if request.data is not None and not request.entry.is_standalone:
-                    self._set_apart(request, File(request.key, request.name, request.data))
+                    self._set_apart(request, NewFile(request.key, request.name, request.data))
                 request.data = None
         for request in requests:
-            self._copies[request.ref] = _LocalCopy.now(self._path(request), since)
+            self._copies[request.ref] = _LocalFile.now(self._path(request), since)
         reader.count(requests, len(refs) - len(requests))
         return [self._copies[ref].path for ref in refs]
 
     def _is_intact(self, ref: Ref, since: int) -> bool:
         """Tell whether a file that was checked in this run has been left alone since."""
         try:
-            return ref in self._copies and self._copies[ref] == _LocalCopy.now(
+            return ref in self._copies and self._copies[ref] == _LocalFile.now(
                 self._copies[ref].path, since
             )
         except OSError:
             return False
 
-    def _set_apart(self, request: Request, file: File) -> None:
+    def _set_apart(self, request: Request, file: NewFile) -> None:
         """Copy a packed file to a file of its own."""
         store = self._store
         with store.locks.exclusive("adopt", store.settings):

@@ -9,7 +9,7 @@ from ssdcache._store.entry import OVERFLOWED, PACKED
 from ssdcache._store.folder import CacheFolder
 from ssdcache._store.locks import Locks
 from ssdcache._store.space import BLOCK, Space, Use
-from ssdcache._store.writer import File, PackWriter, name_record, padded
+from ssdcache._store.writer import NewFile, PackWriter, name_record, padded
 
 _SMALLEST_PACK, _LARGEST_PACK, _LARGEST_OVERFLOW_PACK = 4 << 20, 1 << 30, 64 << 20
 _PACKS_IN_THE_CAP = 64  # at least, since an open pack's unused end counts against the cap
@@ -51,7 +51,7 @@ class Appender:
         self._written = 0
         self.is_full = False  #: a file was turned away, and no room has come since
 
-    def append(self, files: Sequence[File]) -> list[Address | None]:
+    def append(self, files: Sequence[NewFile]) -> list[Address | None]:
         """Return where each file went, if there was room. Call `indexed` after writing its row."""
         addresses: list[Address | None] = []
         with self._mutex:
@@ -83,7 +83,7 @@ class Appender:
             if self._writer and self._writer.size - self._writer.used >= size:
                 return True
             try:
-                return self._start_pack([File(bytes(16), bytes(256), bytes(size))])
+                return self._start_pack([NewFile(bytes(16), bytes(256), bytes(size))])
             except OSError as error:
                 self._presizer.failed(error)
                 return False
@@ -118,7 +118,7 @@ class Appender:
             self._unindexed.clear()
             self.indexed()
 
-    def _start_pack(self, files: Sequence[File]) -> bool:
+    def _start_pack(self, files: Sequence[NewFile]) -> bool:
         first = files[0]
         least = max(padded(len(first.data)), BLOCK)
         record = len(name_record(first.key, least, first.name))
@@ -143,7 +143,7 @@ class Appender:
             self.finish_pack()
         return False
 
-    def _best_size(self, files: Sequence[File]) -> int:
+    def _best_size(self, files: Sequence[NewFile]) -> int:
         if self._use is Use.SPARE:
             return sum(padded(len(file.data)) for file in files)
         cap = self._space.cap()

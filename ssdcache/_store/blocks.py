@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 from ssdcache._store.entry import NOTHING, PACKED, PART_SIZE, Entry, part_key, ranges_key
 from ssdcache._store.packs import Bytes, checksum
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 
 PAGE = 4 << 10  #: the least that a mount sends, and so the least that we ask for
 BLOCK_SIZES = (PART_SIZE, 256 << 10, 32 << 10, PAGE)
@@ -95,11 +95,11 @@ class Blocks(NamedTuple):
         files, view, at = [], memoryview(data), 0
         while at < len(data):
             size = self.size_at(start + at, start + len(data))
-            files.append(File(self.key_at(start + at, size), self.name, view[at : at + size]))
+            files.append(NewFile(self.key_at(start + at, size), self.name, view[at : at + size]))
             at += size
         addresses = store.borrowed.append(files) if is_borrowed else []
         if not self.is_marked(store, start):  # never borrowed, since kept blocks may rely on it
-            files.append(File(self.key_at(start - start % PART_SIZE, MARKER), self.name, b""))
+            files.append(NewFile(self.key_at(start - start % PART_SIZE, MARKER), self.name, b""))
         addresses += store.kept.append(files[len(addresses) :])
         entries = [
             Entry(0, len(file.data), checksum(file.data)).stored_at(*address, PACKED, False)

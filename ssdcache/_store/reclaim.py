@@ -18,7 +18,7 @@ from ssdcache._store.locks import Locks
 from ssdcache._store.packs import Packs, checksum
 from ssdcache._store.runs import Runs
 from ssdcache._store.space import Space, Use, on_disk
-from ssdcache._store.writer import File, parse_names, read_names, seal
+from ssdcache._store.writer import NewFile, parse_names, read_names, seal
 
 # The share of a pack that may be replaced files before it is worth rewriting.
 _WASTE, _WASTE_WHEN_SHORT = 0.4, 0.25
@@ -166,7 +166,7 @@ class Reclaimer:
             while remaining and size < _MOVED_AT_ONCE:
                 key, name, entry = remaining.pop()
                 if (data := self._packs.read(entry)) is not None:
-                    files.append(File(key, name, data))
+                    files.append(NewFile(key, name, data))
                     entries.append(entry)
                     size += len(data)
             addresses = self._spare.append(files)

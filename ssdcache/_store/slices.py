@@ -15,7 +15,7 @@ from ssdcache._store.entry import OVERFLOWED, PACKED, PART, PART_SIZE, Entry
 from ssdcache._store.folder import CacheFolder
 from ssdcache._store.index import Index
 from ssdcache._store.packs import Bytes, Packs, checksum
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 
 _SLICE, _SUM = 16 << 10, 8
 _MOST_REMEMBERED = 8192  # in a process, at 2 kB for a part
@@ -65,7 +65,7 @@ class Slices:
 
     def save(self, entry: Entry, name: bytes, data: Bytes) -> None:
         """Spare the first reader of bytes that have just been stored."""
-        self._save(File(_key(entry), name + b"/", _checksums(data)))
+        self._save(NewFile(_key(entry), name + b"/", _checksums(data)))
 
     def prepare(self, entry: Entry, name: bytes) -> None:
         """Like `save`, for bytes that were stored before."""
@@ -81,7 +81,7 @@ class Slices:
         elif (data := self._packs.read(entry, name)) is not None:
             sums = _checksums(data)
             if entry.kind != OVERFLOWED:
-                self._save(File(key, name + b"/", sums))
+                self._save(NewFile(key, name + b"/", sums))
         else:
             return None
         if len(self._known) >= _MOST_REMEMBERED:
@@ -89,7 +89,7 @@ class Slices:
         self._known[identity] = sums
         return sums
 
-    def _save(self, file: File) -> None:
+    def _save(self, file: NewFile) -> None:
         if address := self._kept.append([file])[0]:
             entry = Entry(length=len(file.data), checksum=checksum(file.data))
             with self._index.writing():

@@ -21,7 +21,7 @@ from ssdcache._store.reclaim import Reclaimer
 from ssdcache._store.runs import Runs
 from ssdcache._store.slices import Slices
 from ssdcache._store.space import BLOCK, Space, Use
-from ssdcache._store.writer import File, name_record, write_all
+from ssdcache._store.writer import NewFile, name_record, write_all
 
 _REFRESH_EVERY = 0.5  # seconds
 _MOST_SEARCHES = 8  # for room, while other writers take what was made, or hold what could go
@@ -164,7 +164,9 @@ class Store:
             return False
         return True
 
-    def write_standalone(self, file: File, entry: Entry, is_borrowed: bool = False) -> Entry | None:
+    def write_standalone(
+        self, file: NewFile, entry: Entry, is_borrowed: bool = False
+    ) -> Entry | None:
         """Give bytes a file of their own and index its parts. The caller indexes the whole."""
         is_borrowed |= layout.is_borrowed(entry.pack)
         pack = self.create_standalone(file.key, file.name, len(file.data), 0, is_borrowed)

@@ -33,7 +33,7 @@ _LONGEST_WRITE = 256 << 10
 Length = TypeVar("Length", int, NDArray[np.int64])
 
 
-class File(NamedTuple):
+class NewFile(NamedTuple):
     key: bytes
     name: bytes
     data: Any  #: bytes, or a view of some
@@ -116,7 +116,7 @@ class PackWriter:
                 os.close(self._descriptor)
                 raise
 
-    def append(self, files: Sequence[File]) -> list[int]:
+    def append(self, files: Sequence[NewFile]) -> list[int]:
         """Write as many of the files as fit, and return their offsets."""
         if libc.linked_size(self._descriptor) != self.size:
             return []

@@ -1,5 +1,6 @@
 """How many copies the source sends to a job of several nodes, counted at a real mount."""
 
+import itertools
 import os
 import signal
 import zipfile
@@ -131,6 +132,20 @@ def test_members_parts_and_urls_are_each_sent_once(root, mount):
         )
     fetched = sum(one["bytes_from_peers"] for one in nodes.step("cache.stats()"))
     assert server.requests.count("GET") <= 1.1 * len(paths) + 10 and fetched
+    nodes.finish()
+
+
+def test_urls_are_shared_by_a_later_cache_with_storage_options(root):
+    def has_shared():
+        paths = some_files(root / str(next(folders)))
+        urls = [one.replace(str(root), server.url) for one in paths]
+        assert nodes.step(f"read({urls}, later)") == [crcs(paths)] * 2
+        return all(stats["peer_hits"] for stats in nodes.step("later.stats()"))
+
+    nodes, folders = Nodes(2, OBEYS).meet(), itertools.count()
+    nodes.step("(later := ssdcache.Cache(storage_options={'headers': {'X-Team': 'a'}}))")
+    with serving_files(root) as server:
+        wait_until(has_shared, 100)
     nodes.finish()
 
 

@@ -11,7 +11,7 @@ from ssdcache._store import layout, upkeep
 from ssdcache._store.entry import PACKED, Entry
 from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 from tests.support.files import disk_use
 from tests.support.processes import finish, start
 
@@ -52,7 +52,7 @@ class Job:
 
 def file_named(prefix, number):
     name = f"{prefix}{number}".encode()
-    return File(xxh3_128_digest(name), name, name.ljust(SIZE))
+    return NewFile(xxh3_128_digest(name), name, name.ljust(SIZE))
 
 
 def test_a_live_job_gives_up_borrowed_copies_for_its_own_and_not_the_reverse(cache_dir):
@@ -102,7 +102,7 @@ def test_borrowing_takes_from_another_dataset_only_what_is_spare(cache_dir, use,
 
 
 def test_a_borrowed_standalone_file_stays_while_it_is_in_use(cache_dir):
-    job, file = Job(cache_dir), File(bytes(16), b"/data/video.mp4", bytes(CAP // 2))
+    job, file = Job(cache_dir), NewFile(bytes(16), b"/data/video.mp4", bytes(CAP // 2))
     whole = job.store.write_standalone(file, Entry(), is_borrowed=True)
     with job.store.index.writing():
         job.store.index.put(file.key, whole)
@@ -118,9 +118,9 @@ def test_a_borrowed_standalone_file_stays_while_it_is_in_use(cache_dir):
 def test_room_is_awaited_from_a_borrowed_pack_whose_rows_are_not_yet_set(cache_dir, monkeypatch):
     code = """
         import sys
-        from tests.store.test_borrowed import CAP, File, Job
+        from tests.store.test_borrowed import CAP, NewFile, Job
         store = Job(sys.argv[1]).store
-        print(store.borrowed.append([File(bytes(16), b"/data/a", bytes(CAP // 2))]), flush=True)
+        print(store.borrowed.append([NewFile(bytes(16), b"/data/a", bytes(CAP // 2))]), flush=True)
         sys.stdin.readline()
     """
     writer = start(code, cache_dir)

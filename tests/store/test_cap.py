@@ -10,7 +10,7 @@ from ssdcache._cache import runtime_of
 from ssdcache._fetch.ref import Ref
 from ssdcache._store.entry import PACKED
 from ssdcache._store.space import Space
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 from tests.support.files import contents_of, disk_use, numbered, write
 from tests.support.idle import wait_for_the_helper
 from tests.support.processes import CLI, READER, result, run, small_disk, spawn, start, wait_until
@@ -211,10 +211,10 @@ def test_a_prefetch_that_is_never_read_does_not_block_the_next(tmp_path):
 def test_a_full_pack_is_held_until_every_thread_has_indexed_its_files():
     cache = Cache()
     store = cache.__ssdcache__.runtime.store
-    ((pack, _),) = store.kept.append([File(bytes(16), b"/a", b"not yet in the index")])
+    ((pack, _),) = store.kept.append([NewFile(bytes(16), b"/a", b"not yet in the index")])
 
     def fill_the_pack():
-        assert store.kept.append([File(bytes([1] * 16), b"/b", bytes(5 << 20))])[0][0] != pack
+        assert store.kept.append([NewFile(bytes([1] * 16), b"/b", bytes(5 << 20))])[0][0] != pack
         store.kept.indexed()
 
     with ThreadPoolExecutor() as other:

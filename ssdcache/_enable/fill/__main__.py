@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -15,7 +16,7 @@ from ssdcache._enable.board import FILLER, IS_OWED, LISTENER, PEERS, Board, Plac
 from ssdcache._enable.job import Job, JobPlan
 
 if TYPE_CHECKING:
-    from ssdcache._enable.fill.link import Link
+    from ssdcache._enable.fill.link import NodeLink
 
 _TICK = 0.05  # seconds
 _HEAD_START = 0.6  # seconds for the job's first reads, before our imports take a core from them
@@ -35,12 +36,14 @@ def main() -> None:
 
 
 def _serve(plan: JobPlan, place: Place, job: Job, board: Board, words: "memoryview[int]") -> None:
+    from ssdcache._base.processes import JOB_SIGNALS
     from ssdcache._enable.fill.keeper import Keeper
     from ssdcache._enable.fill.record import Record
     from ssdcache._enable.fill.server import Server
     from ssdcache._store import layout
     from ssdcache._store.store import Store
 
+    signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     job.check_folder()
 
     def warn(kind: Notice, text: str) -> None:
@@ -58,11 +61,11 @@ def _serve(plan: JobPlan, place: Place, job: Job, board: Board, words: "memoryvi
     store.locks.hold(run)
     keeper, record = Keeper(store, words), Record(job, plan, store, words)
 
-    def connect() -> "Link":
-        from ssdcache._enable.fill.link import Link
+    def connect() -> "NodeLink":
+        from ssdcache._enable.fill.link import NodeLink
 
         store.has_peers = True
-        return Link(job, settings, 0 if place.immutable else plan.began, words)
+        return NodeLink(job, settings, 0 if place.immutable else plan.began, words)
 
     server = Server(job, keeper, words, connect)
     server.start(socket.socket(fileno=LISTENER))

@@ -36,10 +36,10 @@ from ssdcache._store.blocks import BLOCK_ENDING
 from ssdcache._store.entry import NOTHING, PACKED, PART, PART_SIZE, STANDALONE, Entry, part_key
 from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
-from ssdcache._store.writer import File
+from ssdcache._store.writer import NewFile
 
 if TYPE_CHECKING:
-    from ssdcache._enable.fill.link import Link
+    from ssdcache._enable.fill.link import NodeLink
 
 _LONGEST_WRITE = 60 * 10**9
 _SLICED_ABOVE = 1 << 20  # the hook works out a smaller file's slices for itself
@@ -60,7 +60,7 @@ class Keeper:
         self._protected: set[bytes] = set()
         self._written: set[OpenFile] = set()  # since they were last vouched for
         self.has_replaced = False
-        self.link: Link | None = None  #: in a job of several nodes
+        self.link: NodeLink | None = None  #: in a job of several nodes
 
     def pin(self, file: OpenFile) -> None:
         self._store.runs.pin(self._store.index.get(file.key).pack)
@@ -104,7 +104,7 @@ class Keeper:
             return
         store = self._store
         files = [
-            File(xxh3_128_digest(b"STAT " + note.path), note.path + BLOCK_ENDING, note.status)
+            NewFile(xxh3_128_digest(b"STAT " + note.path), note.path + BLOCK_ENDING, note.status)
             for note in notes
         ]
         addresses = store.kept.append(files)
@@ -177,7 +177,7 @@ class Keeper:
         if self.link and self._row(file).is_kept:  # by the node server, as its owner
             return file.size
         packs = store.borrowed if is_borrowed else store.kept
-        if not (address := packs.append([File(file.key, file.path, data)])[0]):
+        if not (address := packs.append([NewFile(file.key, file.path, data)])[0]):
             raise NoRoom
         entry = Entry(0, file.size, checksum(data), file.version, file.opened_at)
         self._replace(file, entry.stored_at(*address, PACKED, False))
@@ -194,7 +194,7 @@ class Keeper:
                 return row
             whole: Entry | None = None
             if packed.is_kept and (data := store.packs.read(packed)) is not None:
-                whole = store.write_standalone(File(file.key, file.path, data), packed)
+                whole = store.write_standalone(NewFile(file.key, file.path, data), packed)
             elif _is_newer(store.index.get(file.key), file):
                 return NOTHING
             elif pack := store.create_standalone(

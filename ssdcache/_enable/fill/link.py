@@ -31,7 +31,7 @@ class Received(NamedTuple):
     is_from_peer: bool  #: else this node is its owner, and has fetched it for all
 
 
-class Link:
+class NodeLink:
     """Any thread may call it."""
 
     def __init__(self, job: Job, settings: Settings, since: int, words: "memoryview[int]") -> None:

@@ -19,7 +19,7 @@ from ssdcache._enable.notes import Note, What
 from ssdcache._enable.summary import Unserved
 
 if TYPE_CHECKING:
-    from ssdcache._enable.fill.link import Link
+    from ssdcache._enable.fill.link import NodeLink
     from ssdcache._enable.fill.waits import Waits
 
 _THREADS = 16  # most of them wait for the source's word that a small file is unchanged
@@ -32,11 +32,11 @@ _ALWAYS_NAMED = 64
 
 class Server:
     def __init__(
-        self, job: Job, keeper: Keeper, words: "memoryview[int]", connect: Callable[[], "Link"]
+        self, job: Job, keeper: Keeper, words: "memoryview[int]", connect: Callable[[], "NodeLink"]
     ) -> None:
         """It calls `connect` once the job turns out to have other nodes."""
         self._connect, self._connecting = connect, threading.Lock()
-        self._sharing: tuple[Link, Waits] | None = None
+        self._sharing: tuple[NodeLink, Waits] | None = None
         self._job, self._keeper, self._words = job, keeper, words
         self._schedule = TaskQueue(words)
         self._files: OrderedDict[bytes, OpenFile] = OrderedDict()  # by path, the latest last
@@ -65,7 +65,7 @@ class Server:
         for file in unused:
             self._close(file)
 
-    def _share(self) -> "tuple[Link, Waits]":
+    def _share(self) -> "tuple[NodeLink, Waits]":
         with self._connecting:
             if not self._sharing:
                 from ssdcache._enable.fill.waits import Waits

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from ssdcache._enable.board import MAPPED_READ
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.fill.keeper import Keeper
-from ssdcache._enable.fill.link import Link
+from ssdcache._enable.fill.link import NodeLink
 from ssdcache._enable.fill.schedule import GUESS_BUDGET, Task, TaskKind, TaskQueue
-from ssdcache._enable.notes import Note, Span, Trait, Verdict, What
+from ssdcache._enable.notes import Note, ReadSpan, Trait, Verdict, What
 from ssdcache._store.entry import PART_SIZE
 
 _PARTS_AT_ONCE = 16
@@ -38,7 +38,7 @@ class Waits:
 
     def __init__(
         self,
-        link: Link,
+        link: NodeLink,
         keeper: Keeper,
         schedule: TaskQueue,
         keep: Callable[[Task], bool],
@@ -56,7 +56,7 @@ class Waits:
             is_there = (self._bring if note.what == What.BRING else self._map)(file, note.span)
             _send(line, bytes([Verdict.GRANTED if is_there else Verdict.REFUSED]))
 
-    def _bring(self, file: OpenFile, read: Span) -> bool:
+    def _bring(self, file: OpenFile, read: ReadSpan) -> bool:
         """Its detail is how far the reads before it have gone onward."""
         first, *rest = numbers = file.parts_of(read.start, read.stop)
         if first >= file.fitting:
@@ -66,7 +66,7 @@ class Waits:
         self._schedule.hurry(file, rest, range(numbers.stop, numbers.stop + ahead))
         return self._keep(Task(TaskKind.AWAITED, file, first))
 
-    def _relay(self, line: socket.socket, file: OpenFile, read: Span) -> None:
+    def _relay(self, line: socket.socket, file: OpenFile, read: ReadSpan) -> None:
         """Its detail says that the read is large enough for its owner to fetch it."""
         number = read.start // PART_SIZE
         is_whole = read.stop - read.start == file.size  # which its owner keeps, if we cannot
@@ -79,7 +79,7 @@ class Waits:
             for at in range(0, len(found.data), _LONGEST_MESSAGE):
                 _send(line, found.data[at : at + _LONGEST_MESSAGE])
 
-    def _map(self, file: OpenFile, mapped: Span) -> bool:
+    def _map(self, file: OpenFile, mapped: ReadSpan) -> bool:
         """Return whether the hook is to look again, since some parts may have come."""
         hold = PRIVATE_HOLD if mapped.detail & Trait.PRIVATE else SHARED_HOLD
         numbers, size = file.parts_of(mapped.start, mapped.stop), mapped.stop - mapped.start
