@@ -209,9 +209,10 @@ static int read_slices(int pack, const Unit *unit, const uint64_t *sums, char *i
     for (int64_t at = start; at < stop;) {
         int64_t first = at - at % SLICE, last = stop == unit->length ? stop : stop - stop % SLICE;
         int is_edge = first < at || last <= first;
-        last = LEAST(is_edge ? LEAST(first + SLICE, unit->length) : last, first + 16 * SLICE);
+        size_t size = is_edge ? LEAST((size_t)(unit->length - first), sizeof edge) : LEAST(last - first, 16 * SLICE);
         char *bytes = is_edge ? edge : into + (at - start);
-        if (pread(pack, bytes, last - first, unit->at + first) != last - first) return 0;
+        if (pread(pack, bytes, size, unit->at + first) != (ssize_t)size) return 0;
+        last = first + size;
         for (int64_t slice = first; slice < last; slice += SLICE)
             if (xxh3(bytes + (slice - first), LEAST(SLICE, last - slice)) != sums[slice / SLICE])
                 return 0;
