@@ -153,7 +153,7 @@ def test_a_failure_to_read_is_not_taken_for_a_bad_zip():
         return data[:length]
 
     with pytest.raises(OSError, match="down"):
-        scan(members.File(read, len(data)))
+        scan(members.ArchiveFile(read, len(data)))
 
 
 def test_what_cannot_be_read_says_what_to_do(root, tmp_path):
@@ -261,7 +261,7 @@ def test_a_large_tar_is_scanned_by_many_threads_that_read_little(nested):
         mine.append(threading.current_thread() is threading.main_thread())
         return ranges.file.read(start, length)
 
-    assert (scan(members.File(read, len(data), 8)).rows["size"] == 60_000).sum() == 2000
+    assert (scan(members.ArchiveFile(read, len(data), 8)).rows["size"] == 60_000).sum() == 2000
     assert sum(mine) < 40 and len(mine) < 2200 and ranges.sent < len(data) / 8
 
 
