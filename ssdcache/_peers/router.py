@@ -22,6 +22,8 @@ from ssdcache._source.source import Backends
 from ssdcache._transfer.wire import Answer, Answers, Outcome, Terms, Want, Wants
 
 _MOST_CALLS, _BYTES_IN_A_CALL = 4, 4 << 20  # on one way at once; more wants wait, and go together
+#: A call costs as much as a dozen wants. So beside an open one, a short queue waits some seconds.
+_WORTH_A_CALL, GATHER_FOR = 32, 0.01
 _MOST_THREADS = 512
 _MOST_HOLDERS_TRIED, _MOST_CALLS_FOR_A_WANT = 2, 8
 #: Seconds, after which a peer that is there has had its chance with a call. The asker then goes to
@@ -66,6 +68,7 @@ class Router:
         self._unrouted: list[Errand] = []
         self._queues: defaultdict[Way, deque[Errand]] = defaultdict(deque)
         self._calls: Counter[Way] = Counter()
+        self._called_at: dict[Way, float] = {}
         self._mismatches: dict[tuple[Peer, SourceId], int] = {}  # 0 once a version has matched
         self._threads = ThreadPoolExecutor(_MOST_THREADS)
         self._has_had_gaps = False
@@ -83,20 +86,27 @@ class Router:
             (self._unrouted if is_shared else refused).append(errand)
         _give_back(refused)
 
-    def advance(self) -> None:
-        """Send off what can go."""
+    def advance(self) -> bool:
+        """Send off what can go. Tell whether more is being gathered, to go in a moment."""
         if not self._members.has_met:
-            return
+            return False
         self._has_had_gaps |= not self._members.is_complete()
         for way in [(peer, as_owner) for peer, as_owner in self._queues if not peer.is_up]:
             self._unrouted += self._queues.pop(way)
         if errands := self._unrouted:
             self._unrouted = []
             self._route(errands)
+        is_gathering, now = False, time.monotonic()
         for way, queue in self._queues.items():
             while queue and self._calls[way] < _MOST_CALLS:
+                is_early = self._calls[way] and now < self._called_at[way] + GATHER_FOR
+                if is_early and len(queue) < _WORTH_A_CALL and not queue[0].want.length:
+                    is_gathering = True
+                    break
                 self._calls[way] += 1
+                self._called_at[way] = now
                 self._threads.submit(self._call, way, _next_call(queue))
+        return is_gathering
 
     def _route(self, errands: list[Errand]) -> None:
         peers = self._members.up()

@@ -26,7 +26,7 @@ from ssdcache._peers.members import Membership
 from ssdcache._peers.origins import Origins
 from ssdcache._peers.readable import Readable
 from ssdcache._peers.roster import PROTOCOL, Card, Roster
-from ssdcache._peers.router import Router
+from ssdcache._peers.router import GATHER_FOR, Router
 from ssdcache._peers.serving import Serving
 from ssdcache._read.reader import Reader
 from ssdcache._source.source import Backends
@@ -75,15 +75,16 @@ class NodeServer:
         self._clients.open()
         in_thread(self._open_port)  # looking up the first node's name may take long
         in_thread(self._await_the_end, finished)
+        is_gathering = False
         while not finished.is_set():
             with contextlib.suppress(Empty):
-                self._tasks.get(timeout=TICK)()
+                self._tasks.get(timeout=GATHER_FOR if is_gathering else TICK)()
                 for _ in range(self._tasks.qsize()):
                     self._tasks.get()()
             if (reason := members.review(is_hurried)) is not None:
                 self._clients.explain(reason)
             self._marks.review()
-            self._router.advance()
+            is_gathering = self._router.advance()
         self._clients.close()
         in_thread(members.leave).join(_TIME_TO_LEAVE)
 

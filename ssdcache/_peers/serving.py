@@ -33,6 +33,7 @@ LACKING = Answer(Outcome.LACKING)
 LONGEST_RANGE = PART_SIZE
 _AGAIN = Answer(Outcome.AGAIN)
 _LOOKS_AT_ONCE, _SCAN_THREADS = 32, 16
+_ROUND_TRIP = 0.0005  # seconds; looks that take longer are worth a thread each
 
 _Conclusion = Callable[[], Answer]
 
@@ -92,8 +93,8 @@ class Serving:
         waited = counters.this_thread.waited
         wants = [item.want for item in allowed]
         found = self.answer(wants, [item.is_yours for item in allowed], terms, requests)
-        waited = counters.this_thread.waited - waited
         by_item = dict(zip(map(id, allowed), self._without_links(wants, found)))
+        waited = counters.this_thread.waited - waited
         sent = sum(one.size for one in by_item.values() if one.data is not None)
         fetched = sum(len(one.data) for one in requests if one.missed and one.data is not None)
         counters.row[SENT_TO_PEERS] += sent
@@ -141,10 +142,13 @@ class Serving:
     def _check_since(self, began: int) -> None:
         """Our copies must have had the check that the asker's own have had."""
         if self._checked_at < began:
+            thread = self._context.counters.this_thread
+            waited_before, waiting_from = thread.waited, time.monotonic_ns()
             with self._checking:
                 if self._checked_at < began:
                     self.pass_began = max(self.pass_began, began)
                     self._checked_at = self._check_a_pass(began)
+            thread.waited = waited_before + time.monotonic_ns() - waiting_from  # for the source
 
     def _begin(self, want: Want, is_ours: bool, terms: Terms, todo: list[Request]) -> _Conclusion:
         if want.length:
@@ -221,8 +225,13 @@ class Serving:
             if answer.outcome is Outcome.FOUND
             and not (want.version or origins.is_known_to_stay(want.location, answer.version))
         }
+        began, stay = time.monotonic(), dict[int, bool]()
+        while unsure and time.monotonic() < began + _ROUND_TRIP * (1 + len(stay)):
+            at, file = unsure.popitem()  # the kernel knows one that it has only just read
+            stay[at] = origins.stays_on_its_mount(*file)
         looks = self._looks.map(lambda file: origins.stays_on_its_mount(*file), unsure.values())
-        stay = dict(zip(unsure, looks))
+        stay |= zip(unsure, looks)
+        self._context.counters.this_thread.waited += int((time.monotonic() - began) * 1e9)
         return [answer if stay.get(at, True) else LACKING for at, answer in enumerate(answers)]
 
 

@@ -19,6 +19,9 @@ _FEWEST_REPLIES = 8
 #: Periods in a row. Replies that were held up at once, by a late or a stopped node or by the check
 #: of a pass, fall into one or two, and say nothing of the peers' speed.
 _STRIKES = 3
+#: A server that is quick only while it is spared has cost a copy to find out. So after each such
+#: trial, it takes this many times the strikes.
+_WARIER = 10
 
 
 class Clocks(NamedTuple):
@@ -54,7 +57,7 @@ class PeerChoice:
     def __init__(self, look: Callable[[], Clocks]) -> None:
         self._look, self._peers, self._source = look, _Mean(), _Mean()
         self.learn_from_peers, self.learn_from_source = self._peers.add, self._source.add
-        self._passed_over_until, self._strikes = 0.0, 0
+        self._passed_over_until, self._strikes, self._strikes_needed = 0.0, 0, _STRIKES
         self._before = look()
 
     def prefers_peers(self, now: float) -> bool:
@@ -66,10 +69,11 @@ class PeerChoice:
             is_held_up = spent.waited > _WAITING_SHARE * spent.now
             is_held_up &= spent.idle > _IDLE_SHARE * spent.on_all_cores
             if source > peers:
+                self._strikes_needed *= _WARIER if now < self._passed_over_until else 1
                 self._passed_over_until = self._strikes = 0
             elif has_news:
                 is_bad = is_held_up and 0 < source * _MUCH_SOONER < peers
                 self._strikes = self._strikes + 1 if is_bad else 0
-                if self._strikes >= _STRIKES:
+                if self._strikes >= self._strikes_needed:
                     self._passed_over_until = now + _HOLD
         return now >= self._passed_over_until

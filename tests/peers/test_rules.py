@@ -134,6 +134,11 @@ def test_the_peers_are_asked_again_as_soon_as_the_source_slows_down():
     ]
 
 
+def test_a_source_that_is_quick_only_while_it_is_spared_is_seldom_tried_again():
+    found = preferences({}, {}, {}, {"peers": 0, "source": 0.4}, *[{}] * 30)
+    assert found[3:] == [True] * 30 + [False]
+
+
 @pytest.mark.parametrize("but", [{"source": 0.2}, {"source": 0}, {"waiting": 0.1}, {"idle": 0.1}])
 def test_the_peers_are_kept_unless_passing_them_over_would_help(but):
     assert all(preferences(*[but] * 5))
