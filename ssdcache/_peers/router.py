@@ -193,7 +193,7 @@ class Router:
         has_tables = any(one.want.is_table for one in errands)
         timeout = _LONGEST_CALL_FOR_TABLES if has_tables else _LONGEST_CALL
         response = peer.call(FETCH, Fetch(machine(), ages, items), timeout)
-        given = response.answers
+        given, transit = response.answers, (time.time_ns() - sent) / 1e9 - response.at_source
         if len(given) != len(errands) or not self._agrees(peer, errands, given):
             return [], errands
         found: dict[Reply, Answers] = {}
@@ -201,7 +201,7 @@ class Router:
         for errand, answer in zip(errands, given):
             if answer.outcome is Outcome.FOUND:
                 if errand.reply not in found:
-                    found[errand.reply] = Answers([], [], sent, response.at_source, True)
+                    found[errand.reply] = Answers([], [], sent, transit, True)
                 found[errand.reply].numbers.append(errand.number)
                 found[errand.reply].answers.append(answer)
             elif answer.outcome is Outcome.AGAIN:

@@ -16,6 +16,7 @@ from ssdcache._run.counters import SOURCE_WAIT, Counters
 _PERIOD, _HOLD = 1.0, 10.0  # seconds: between decisions, and before the peers get another try
 _MUCH_SOONER, _WAITING_SHARE, _IDLE_SHARE = 2, 0.25, 0.25
 _FEWEST_REPLIES = 8
+_SLOW_CALL = 0.1  # seconds; a quicker one is never worth a second copy from the source
 #: Periods in a row. Replies that were held up at once, by a late or a stopped node or by the check
 #: of a pass, fall into one or two, and say nothing of the peers' speed.
 _STRIKES = 3
@@ -72,7 +73,7 @@ class PeerChoice:
                 self._strikes_needed *= _WARIER if now < self._passed_over_until else 1
                 self._passed_over_until = self._strikes = 0
             elif has_news:
-                is_bad = is_held_up and 0 < source * _MUCH_SOONER < peers
+                is_bad = is_held_up and 0 < source * _MUCH_SOONER < peers > _SLOW_CALL
                 self._strikes = self._strikes + 1 if is_bad else 0
                 if self._strikes >= self._strikes_needed:
                     self._passed_over_until = now + _HOLD

@@ -99,7 +99,7 @@ class PeerLine:
         """Return the replies that have come, and the open asks that no node has answered."""
         replies, left, now = [], [], time.monotonic()
         while not self._answers.empty():
-            batch, transits = self._answers.get(), []
+            batch, sound = self._answers.get(), 0
             for ticket, answer in zip(batch.numbers, batch.answers):
                 want, sent_at, since = self.open.pop(ticket)
                 if ticket not in asks:
@@ -109,12 +109,12 @@ class PeerLine:
                     asked = max(batch.sent - answer.age, since, 1)
                     origin = batch.is_from_peer, _is_borrowed(asks[ticket], want, batch)
                     replies.append(_reply(ticket, answer, asked, now - sent_at, *origin))
-                    transits.append(now - sent_at - batch.at_source)
+                    sound += 1
                 else:
                     left.append((ticket, asks[ticket]))
                     self._sent_at[ticket] = now
             if batch.is_from_peer:
-                self._peers.choice.learn_from_peers(transits)
+                self._peers.choice.learn_from_peers([batch.transit] * sound)
         if not asks:  # any that remain were cancelled
             self._sent_at.clear()
         return replies, left

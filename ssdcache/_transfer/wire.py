@@ -87,7 +87,7 @@ class Answers(msgspec.Struct, array_like=True, tag=True):
     numbers: list[int]
     answers: list[Answer]
     sent: int = 0  #: when the call to the peer began, in ns since 1970. Ages count back from this
-    at_source: float = 0.0  #: the seconds of that call that the peer spent waiting for the source
+    transit: float = 0.0  #: the seconds that the call took, less the peer's wait for the source
     is_from_peer: bool = False  #: else this node's server had it, or fetched it
 
 

@@ -139,7 +139,16 @@ def test_a_source_that_is_quick_only_while_it_is_spared_is_seldom_tried_again():
     assert found[3:] == [True] * 30 + [False]
 
 
-@pytest.mark.parametrize("but", [{"source": 0.2}, {"source": 0}, {"waiting": 0.1}, {"idle": 0.1}])
+@pytest.mark.parametrize(
+    "but",
+    [
+        {"source": 0.2},
+        {"source": 0},
+        {"waiting": 0.1},
+        {"idle": 0.1},
+        {"peers": 0.009, "source": 0.003},
+    ],
+)
 def test_the_peers_are_kept_unless_passing_them_over_would_help(but):
     assert all(preferences(*[but] * 5))
 

@@ -56,7 +56,8 @@ def test_the_prolog_warms_each_nodes_share_and_the_epilog_keeps_it(root, public,
         assert not site.cluster.syslog()
 
         doctor = [sys.executable, "-m", "ssdcache", "doctor", "--json", source.path]
-        ranks = map(json.loads, site.run("srun", *job[:2], *doctor).splitlines())
+        site.run("srun", f"--output={public}/out/doctor%t", *job[:2], *doctor)  # it cuts long lines
+        ranks = [json.loads(one.read_text()) for one in public.glob("out/doctor?")]
         nodes = {one["nodes"]["node"]: one["nodes"] for one in ranks if one["nodes"]}
         assert [one["node"] for one in nodes["node1"]["reached"]] == ["node2"]
         assert all(one["bytes_per_s"] and not one["notes"] for one in nodes.values())
