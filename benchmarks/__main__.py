@@ -12,7 +12,7 @@ from benchmarks.harness import Bench
 
 USUAL = ("cold", "ceiling", "sweep", "ranks", "neighbours", "consumer", "warm", "unchanged")
 USUAL += ("copying", "large", "open_files", "scale")
-ON_REQUEST = ("archives", "accuracy", "soak", "gpu", "dlio", "peers")
+ON_REQUEST = ("archives", "accuracy", "soak", "gpu", "dlio", "peers", "guesses")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -25,6 +25,7 @@ parser.add_argument("--runs", type=int, default=3, help="how often each contende
 parser.add_argument("--work", default="/var/tmp", help="a folder on the SSD")
 parser.add_argument("--photos", type=Path, help="for gpu: a folder of JPEGs for each class")
 parser.add_argument("--minutes", type=float, default=10, help="for soak")
+parser.add_argument("--loaders", nargs="+", help="for guesses: only these")
 parser.add_argument("--accelerators", type=int, nargs="+", default=[1], help="for dlio")
 parser.add_argument("--megabytes", type=int, default=200, help="for open_files: a dataset's size")
 parser.add_argument(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ssdcache import _native
 from ssdcache._base.cluster import PLAN_VARIABLE
-from ssdcache._enable import dali, files, loaders, patches, state
+from ssdcache._enable import dali, files, grain, loaders, patches, state
 from ssdcache._enable.board import Place
 from ssdcache._enable.job import Job, JobPlan
 
@@ -89,7 +89,7 @@ class Enabled:
         self._state.activate()
         if not patches.are_installed():
             opens = importlib.import_module(f"{__name__}.{'hook' if _native.IS_USED else 'nohook'}")
-            for part in (files, opens, loaders, dali):
+            for part in (files, opens, loaders, grain, dali):
                 part.install()
         atexit.register(self._finish)
 

@@ -32,6 +32,8 @@ HAS_OFFERS = 21  #: the filler has been asked to tell the other nodes of some ma
 FROM_PEERS, CHARGED_TO_PEERS = 22, 23  #: the other nodes' share of FETCHED and of CHARGED
 PEER_BYTES = 24  #: their share of SOURCE_BYTES
 MAPPED_READ = 25  #: the cached bytes that were read through mappings
+GUESSED = 30  #: the bytes that guesses have cost, or may yet
+GUESSED_IN_EPOCH, UNSAVED = 31, 32  #: see `budget`
 _SIZE = 4096 + (8 << 15)  # the hook's tallies of parts follow
 
 NO_PEERS, MEETING, MET, ALONE = range(4)

@@ -39,7 +39,8 @@ def of_sample(current: state.State, path: str) -> int | None:
         return descriptor
     with contextlib.suppress(OSError, ValueError), state.unpatched():  # the source words the error
         if current.hook.copied() < _MOST_IN_MEMORY and (runtime := _runtime(current, path)):
-            return _descriptor(current, _small(current, runtime, path, SMALL))
+            contents = _small(current, runtime, path, SMALL, is_samples=state.is_in_sample())
+            return _descriptor(current, contents)
     return None
 
 
@@ -119,9 +120,12 @@ def _is_in_an_archive(folder: str) -> bool:
     return bool(may_enter_archive(os.fsencode(f"{folder}/file"))) and not os.path.isdir(folder)
 
 
-def _small(current: state.State, runtime: "Runtime", path: str, most: int) -> SmallFile | None:
+def _small(
+    current: state.State, runtime: "Runtime", path: str, most: int, is_samples: bool = False
+) -> SmallFile | None:
     """Return a small file's contents. A larger one in a pack is checked, for the hook to copy."""
     from ssdcache._read.files import ALWAYS_WHOLE, fetch_opened
+    from ssdcache._run.misses import Miss
     from ssdcache._store.entry import PACKED, SPARSE
 
     reader, (ref,) = runtime.reader, runtime.resolver.refs([os.fsencode(path)])
@@ -139,6 +143,9 @@ def _small(current: state.State, runtime: "Runtime", path: str, most: int) -> Sm
     if request.data is None:
         return None
     reader.count([request])
+    if is_samples and request.ticket >= 0:  # it had to be asked for
+        runtime.state.misses.add(Miss(len(request.data), ref.location))
+        current.report_misses()
     return SmallFile(ref.location, request.data, request.entry.version)
 
 

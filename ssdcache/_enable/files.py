@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 from ssdcache import _native
-from ssdcache._enable import copies, patches, sample_file, state
+from ssdcache._enable import copies, metadata, patches, sample_file, state
 
 _READING = frozenset(("r", "rb", "br", "rt", "tr"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -37,6 +37,8 @@ def _patch_os(os: Any) -> None:
         patches.wrap(os, name, _chdir)
     patches.wrap(os, "fstat", _fstat)
     patches.wrap(os, "stat", _stat)
+    if _native.IS_USED:
+        metadata.install()
 
 
 def _patch_pathlib(pathlib: Any) -> None:
@@ -103,6 +105,7 @@ def _descriptor(
     if current is None:
         return os.open(name, flags, mode, dir_fd=folder)
     if state.spy:
+        state.suffixes_in_dry_run.update(filter(None, os.path.splitext(path)[1:]))
         if is_plain and (stand_in := state.spy(path)) != path:
             with state.unpatched():
                 return os.open(stand_in, flags)
@@ -173,6 +176,9 @@ def _fstat(real: Any) -> Any:
 
 def _stat(real: Any) -> Any:
     def stat(path: Any, *, dir_fd: Any = None, follow_symlinks: Any = True) -> Any:
+        is_plain = _native.IS_USED and dir_fd is None
+        if is_plain and (known := metadata.status_of(path, bool(follow_symlinks))):
+            return known
         status = real(path, dir_fd=dir_fd, follow_symlinks=follow_symlinks)
         return os.fstat(path) if type(path) is int else status
 

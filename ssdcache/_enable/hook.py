@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ssdcache._base.marks import WATCHERS
@@ -11,7 +11,6 @@ from ssdcache._enable import filler, notes, patches
 from ssdcache._enable.board import IS_OWED, LATER_EPOCHS, Board, Place, booted
 from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
-from ssdcache._enable.shared import digest
 from ssdcache._native import loops
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ class Hook:
             tuple(map(os.fsencode, paths)),
             self._plan.began,
             booted(),
-            _devices_of(self._roots.real_names),
+            self._roots.mounts,
             place.immutable,
             runtime.memory.descriptor if runtime else -1,
             _offsets() if runtime else (0,) * (1 + _COUNTS),
@@ -118,13 +117,6 @@ class Hook:
         with contextlib.suppress(OSError):
             if self._board and self._board.words()[IS_OWED]:
                 notes.settle(self._board.socket)
-
-
-def _devices_of(roots: Iterable[str]) -> int:
-    """Return a hash of the roots' device numbers, which change when they are mounted again."""
-    with contextlib.suppress(OSError):
-        return int(digest(repr(sorted({os.stat(root).st_dev for root in roots}))), 16)
-    return 0
 
 
 def _offsets() -> tuple[int, ...]:

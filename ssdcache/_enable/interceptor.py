@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 
 from torch.utils.data._utils import worker
 
-from ssdcache._cache import Cache
+from ssdcache._cache import Cache, handle_of
 from ssdcache._enable import copies, state
 
 
@@ -31,6 +31,8 @@ class EnabledInterceptor:
 
     def explain(self, reason: str) -> None:
         self._state.explain(reason)
+        if cache := self._state.cache:
+            handle_of(cache).latest.state.is_unforeseen = True
 
     def begin_dry_run(self, redirect: Callable[[str], str]) -> None:
         state.begin_dry_run(redirect)

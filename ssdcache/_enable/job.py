@@ -8,6 +8,7 @@ The folder holds a small file for each fact, so that no process needs a lock or 
     peers-*      in a job of several nodes: why a cache was not shared with all, or ""
     why-*        a reason why something was not cached or not fetched ahead
     said-*       a line that has been printed
+    immutable    shows that nothing was checked
     python       shows that some Python took part
     elsewhere    a folder outside the roots from which a loader read
     no-hook      what the C extension would add
@@ -138,7 +139,7 @@ class Job:
             if not _has_members(self.folder):
                 from ssdcache._enable.summary import summary
 
-                line = summary(self.all, self._plan.roots)
+                line = summary(self.all, self._plan.roots, time.time_ns() - self._plan.began)
                 os.rename(self.folder, ended := f"{self.folder}-{pid}")  # only one can
                 _print(f"{self._node}: {line}")
                 _remove(ended)

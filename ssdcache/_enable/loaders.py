@@ -30,13 +30,13 @@ def _patch_iterators(module: Any) -> None:
 
 
 def _patch_fetchers(module: Any) -> None:
-    patches.wrap(module._MapDatasetFetcher, "fetch", _loading)
-    patches.wrap(module._IterableDatasetFetcher, "fetch", _loading)
-    patches.wrap(module._IterableDatasetFetcher, "__init__", _loading)
+    patches.wrap(module._MapDatasetFetcher, "fetch", loading)
+    patches.wrap(module._IterableDatasetFetcher, "fetch", loading)
+    patches.wrap(module._IterableDatasetFetcher, "__init__", loading)
 
 
 def _patch_workers(module: Any) -> None:
-    patches.wrap(module, "_worker_loop", _working)
+    patches.wrap(module, "_worker_loop", working)
 
 
 def _serve_predictions(interception: Any) -> None:
@@ -51,7 +51,9 @@ def _interceptor() -> "Interceptor | None":
     return EnabledInterceptor(state.current)
 
 
-def _loading(real: Any) -> Any:
+def loading(real: Any) -> Any:
+    """Wrap a function that reads samples."""
+
     def fetch(*arguments: Any, **options: Any) -> Any:
         before = state.this_thread.is_loading
         state.set_loading(True)
@@ -63,7 +65,9 @@ def _loading(real: Any) -> Any:
     return fetch
 
 
-def _working(real: Any) -> Any:
+def working(real: Any) -> Any:
+    """Wrap the main function of a process that does nothing else."""
+
     def _worker_loop(*arguments: Any, **options: Any) -> None:
         state.is_worker = True
         state.set_loading(False)
@@ -86,12 +90,21 @@ def _new_pass(real: Any) -> Any:
         is_ours = hasattr(self, "_resumable")  # which has checked, and logs its epochs
         epoch = None if is_ours else current.epochs.begin(self)
         current.begin_pass(is_checked=is_ours)
+        current.runtime.state.is_unforeseen = _is_unforeseen(self.dataset)
         iterator = real(self)
         if epoch and hasattr(iterator, "__dict__"):
             iterator._ssdcache_epoch = epoch
         return iterator
 
     return __iter__
+
+
+def _is_unforeseen(dataset: Any) -> bool:
+    from torch.utils.data import IterableDataset
+
+    from ssdcache._predict.ahead import announcer_for
+
+    return isinstance(dataset, IterableDataset) or not announcer_for(dataset).can_announce()
 
 
 def _next(real: Any) -> Any:
@@ -124,7 +137,7 @@ def _begin(real: Any) -> Any:
         current = state.current if self._num_workers and not state.spy else None
         # A dataset that keeps its files open will hardly need the helper.
         if current and current.cache and not current.hook.has_files():
-            current.runtime.helper.start()  # it gets ready while the workers are being forked
+            current.start_guessing()  # it gets ready while the workers are being forked
 
     return __init__
 
@@ -164,7 +177,6 @@ def _batches(iterator: Any) -> Iterator[Any] | None:
     if not current or state.spy or isinstance(sampler, _order.Order):
         return None
     if isinstance(dataset, IterableDataset):
-        announcer_for(dataset).give_up("an iterable dataset does not tell its order")
         return None
     nearby = _nearby(sampler, current) if current.plan.placement == "nearby" else None
     return read_ahead(

@@ -1,5 +1,7 @@
 """Which paths lie under the roots, and which of those the job has written."""
 
+import contextlib
+import functools
 import os
 import struct
 import zlib
@@ -22,6 +24,14 @@ class Roots:
         self._prefixes = (*self.real_names, *self.real_names.values())
         self._links = [pair for pair in self.real_names.items() if pair[0] != pair[1]]
         self._real: dict[str, str] = {}
+
+    @functools.cached_property
+    def mounts(self) -> int:
+        """A hash of the roots' device numbers, which change when they are mounted again."""
+        with contextlib.suppress(OSError):
+            devices = sorted({os.stat(root).st_dev for root in self.real_names})
+            return int(shared.digest(repr(devices)), 16)
+        return 0
 
     def exclude(self, folder: str) -> None:
         self.excluded = tuple({*self.excluded, _as_folder(folder)})
@@ -77,6 +87,9 @@ class Written:
     def add(self, path: str) -> None:
         for slot in (*_slots(os.fsencode(path)), SLOTS):
             self._marks[slot] = 1
+
+    def add_any(self) -> None:
+        self._marks[SLOTS] = 1
 
     def add_version(self, version: int) -> None:
         for slot in _slots(_as_text(version)):

@@ -18,8 +18,10 @@ from ssdcache._enable.roots import Roots, Written
 
 if TYPE_CHECKING:
     from ssdcache._cache import Cache
+    from ssdcache._enable.answers import SavedAnswers
     from ssdcache._enable.hook import Hook
     from ssdcache._enable.nohook import NoHook
+    from ssdcache._enable.walks import Walk
     from ssdcache._runtime import Runtime
 
 _MOST_OUTSIDE = 100_000
@@ -30,6 +32,7 @@ current: "State | None" = None
 outside: set[str] = set()
 #: In the copy of the process that learns a dataset's files: gives the file to read for a path.
 spy: Callable[[str], str] | None = None
+suffixes_in_dry_run: set[str] = set()  #: of the files that it has opened
 #: This process does nothing but load samples, on any of its threads.
 is_worker = False
 #: Gives a descriptor to each file that a sample has left open in memory.
@@ -40,6 +43,7 @@ class _Thread(threading.local):
     is_ours = False
     is_loading = False  #: it is making a batch for a torch loader
     drawing: Any = None  #: the iterator of the torch loader that is asking its sampler for indices
+    walk: "Walk | None" = None
 
 
 this_thread = _Thread()
@@ -81,6 +85,7 @@ def set_loading(is_loading: bool) -> None:
         current.hook.set_loading(is_loading, is_worker)
         if not is_loading:
             end_batch()
+            current.report_misses()
 
 
 def end_batch() -> None:
@@ -103,7 +108,8 @@ def locate(file: Any) -> str | None:
         folder = path[: path.rfind("/") + 1]
         if folder in outside or "\0" in path:
             return None
-        located = current.roots.locate(path)
+        with unpatched():
+            located = current.roots.locate(path)
     except (OSError, ValueError, TypeError):  # for the real call to raise
         return None
     if located is None:
@@ -117,6 +123,8 @@ def locate(file: Any) -> str | None:
 
 def will_change(file: Any, is_in_place: bool) -> None:
     """Say that the script is about to write to a file, or else to rename or delete it."""
+    if this_thread.walk and not this_thread.is_ours:
+        this_thread.walk.interrupt()
     if current and current.job.is_usable and not spy and not this_thread.is_ours:
         with unpatched(), contextlib.suppress(OSError, ValueError, TypeError):
             give_descriptors()
@@ -140,6 +148,8 @@ class State:
         self._has_failed = not job.is_usable
         self._finish: Callable[[], None] = lambda: None
         self._told: set[str] = set()
+        self._answers: SavedAnswers | None = None
+        self._misses_reported, self._report_at = 0, 0.0
         if cache:
             self._own(cache, closes=False)
             self._cache = cache
@@ -155,7 +165,10 @@ class State:
             else:
                 place = Place(*self.plan.place) if self.plan.place else Place.of(resolve_settings())
             self.roots.exclude(place.directory)
+            self._place = place
             self.is_immutable, self._hooked_run = place.immutable, runtime.run.id if runtime else 0
+            if place.immutable:
+                self.job.put("immutable", b"yes")
             if self.job.is_usable:
                 # This goes first since it loads `mmap`, which the hook's start must find loaded.
                 board = Board(self.job.folder, place)
@@ -185,6 +198,44 @@ class State:
                 self.activate()
             if not is_checked:
                 self.runtime.begin_pass()
+
+    def start_guessing(self) -> None:
+        """Have the helper follow the samples' misses. It is started if need be."""
+        from ssdcache._enable.budget import GuessBudget
+        from ssdcache._guess.guesser import Guessing
+
+        roots = tuple(map(os.fsencode, self.roots.real_names.values()))
+        (board := Board(self.job.folder, self._place)).create()
+        self.runtime.helper.send((b"", Guessing(GuessBudget(board), roots, self.roots.mounts)))
+
+    def report_misses(self) -> None:
+        """Now and then, while samples miss, see that a helper follows them."""
+        if not self._cache or spy or self.is_finished or time.monotonic() < self._report_at:
+            return
+        from ssdcache._guess.evidence import FEWEST_MISSES
+
+        run = self._cache.__ssdcache__.latest.state
+        is_ours_to_tell = (run.is_unforeseen or not is_worker) and not run.closed
+        if is_ours_to_tell and run.misses.count >= self._misses_reported + FEWEST_MISSES:
+            self._misses_reported = run.misses.count
+            self._report_at = time.monotonic() + _SAVE_EVERY
+            with contextlib.suppress(OSError), unpatched():
+                self.start_guessing()
+
+    def answers(self) -> "SavedAnswers | None":
+        """Return those of an immutable source, unless the job has changed it."""
+        if not (self.is_immutable and self.cache) or self.is_finished or self._marks():
+            return None
+        with unpatched():
+            from ssdcache._enable.answers import SavedAnswers
+
+            if not self._answers or self._answers.store is not self.runtime.store:
+                self._answers = SavedAnswers(self.runtime.store, self.roots.mounts)
+        return self._answers
+
+    def note_a_change(self) -> None:
+        if self.job.is_usable and not spy:
+            self._marks().add_any()
 
     def wanted(self, paths: list[str]) -> list[str]:
         return [path for path in paths if not self.is_written(path)]
@@ -277,6 +328,7 @@ class State:
         import pickle
 
         from ssdcache._cache import handle_of
+        from ssdcache._enable.answers import end_the_edition
         from ssdcache._enable.counts import Counts
 
         if monitor := handle_of(cache).latest.monitor:
@@ -289,6 +341,9 @@ class State:
 
         def save() -> None:
             with saving, unpatched():
+                if self.is_immutable and self._marks() and "edition" not in self._told:
+                    self._told.add("edition")
+                    end_the_edition(handle_of(cache).latest.store)
                 self.job.put(name, json.dumps(counts.so_far()).encode())
                 if (reason := counts.why_alone()) is not None:
                     self.job.put(f"peers-{name}", json.dumps(reason).encode())

@@ -19,6 +19,11 @@ from ssdcache._enable.board import (
 )
 
 _MOST_REASONS, _MOST_FILES = 4, 3
+_LONG_WAIT, _LONG_SHARE, _LITTLE_MISSED = 10**9, 0.1, 0.01  # ns; of the job's time; of its bytes
+_CHECKS = (
+    "That wait went on checking cached files against the source. "
+    "If they never change, --immutable skips the checks."
+)
 
 
 class Unserved(enum.Enum):
@@ -35,8 +40,11 @@ class Unserved(enum.Enum):
         return b"%d %d %s\0" % (length, list(Unserved).index(self), path)
 
 
-def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
-    """`facts` gives the contents of the job's files whose names start in some way."""
+def summary(facts: Callable[[str], list[bytes]], roots: list[str], took: int = 0) -> str:
+    """`facts` gives the contents of the job's files whose names start in some way.
+
+    `took` is the job's time in ns.
+    """
     counts = [json.loads(data) for data in facts("counts-")]
     boards = [array("q", data) for data in facts("board-")]
     counts += [[*board[READ_BYTES : WAITED + 1], board[PEER_BYTES]] for board in boards]
@@ -52,6 +60,9 @@ def summary(facts: Callable[[str], list[bytes]], roots: list[str]) -> str:
         whys: list[str] = list(map(json.loads, facts("peers-")))
         shares = Shares(read, missed, from_peers).describe(has_peers=bool(whys))
         line = f"read {size(read)}: {shares}; waited {waited / 1e9:.1f} s."
+        is_slowed = took and waited > max(_LONG_WAIT, took * _LONG_SHARE)
+        if is_slowed and missed < read * _LITTLE_MISSED and not facts("immutable"):
+            reasons.insert(0, _CHECKS)
         if whys and all(whys):  # the longest comes from a process that stayed to learn the cause
             reasons.insert(0, max(whys, key=len))
     elif not facts("python"):

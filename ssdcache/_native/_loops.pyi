@@ -136,3 +136,27 @@ def hook_keep_the_filler() -> None:
 
 def hook_recall_mappings(generation: memoryview, watchers: int, /) -> None:
     """Wait until a job's processes have moved back the mappings that its marks now rule out."""
+
+def hook_replay(entries: bytes | None, /) -> int:
+    """Give this thread's next `scandir` or `listdir` its entries. Return how many such are open."""
+
+def hook_checked_size(path: bytes, /) -> int:
+    """Return the size of a file whose copy needs no check, or -1."""
+
+def hook_sample_status(path: bytes, may_ask: bool, /) -> bytes | int:
+    """Return a checked file's saved `struct stat`, or else the source's answer, or an errno."""
+
+def source_status(path: bytes, follows_links: bool, /) -> bytes | int:
+    """Return a `struct stat`, or an errno."""
+
+def status_fields(
+    status: bytes, /
+) -> tuple[tuple[int, ...], tuple[tuple[int, int], ...], tuple[int, ...]]:
+    """Return those of a `stat_result` before its times, the times in s and ns, and the rest."""
+
+def look_start(path: bytes, most: int, /) -> object:
+    """Start a thread on a file's `stat` or, given `most`, on a listing of up to that many bytes."""
+
+def look_is_done(look: object, /) -> bool: ...
+def look_outcome(look: object, /) -> tuple[int, bytes, bytes, bool, int] | None:
+    """Wait for the version, `struct stat`, entries, whether it is a link, and when it ended."""

@@ -7,6 +7,8 @@ PyMODINIT_FUNC PyInit__loops(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && (PyModule_AddFunctions(module, pack_functions) ||
                    PyModule_AddFunctions(module, hook_functions) ||
+                   PyModule_AddFunctions(module, answer_functions) ||
+                   PyModule_AddFunctions(module, look_functions) ||
                    PyModule_AddFunctions(module, name_functions) || add_reader_types(module)))
         Py_CLEAR(module);
     return module;

@@ -3,4 +3,5 @@
 #include <Python.h>
 
 extern PyMethodDef row_functions[], pack_functions[], name_functions[], hook_functions[];
+extern PyMethodDef answer_functions[], look_functions[];
 int add_reader_types(PyObject *module);

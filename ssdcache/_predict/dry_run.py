@@ -2,7 +2,6 @@
 
 A few samples run whole, which shows how many files there are. The others are stopped as they open
 their last. Their earlier files are replaced by the cheapest stand-ins that led to the same names.
-Where even the way to a sample's only file is costly, its name is read from the dataset's own table.
 """
 
 import contextlib
@@ -25,7 +24,6 @@ import numpy as np
 
 from ssdcache import _native
 from ssdcache._base import libc
-from ssdcache._predict import column
 from ssdcache._predict.interception import Interceptor
 from ssdcache._read.files import ALWAYS_WHOLE
 from ssdcache._store.entry import LARGEST_PACKED
@@ -35,8 +33,6 @@ _MOST_EMPTY_TRIALS = 16
 _SHARE_OF_CPU = 0.05
 _ALWAYS_AFFORDABLE = 0.001  # seconds of CPU for a sample: less than one round trip to the source
 _MOST_TIMINGS, _MOST_NOISE = 8, 4  # a cost within this factor of the budget is timed again
-_NOT_WORTH_A_COLUMN = 0.0002  # seconds of CPU for a sample
-_CHECKED_EVERY = 64  # samples, of which one still runs, to show that the column holds
 _SKIMMED_BELOW = 1 / 4  # of a file. Fetching such a one ahead would be mostly waste
 _MOST_SWALLOWED = 100
 _IMAGES = (".jpg", ".jpeg", ".png", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
@@ -107,7 +103,6 @@ class _Learner:
         self._supply: Supply | None = None
         self._places: list[int] = []  # of the files whose names can be foreseen
         self._fetch = Message.FETCH
-        self._column: column.Column | None = None
 
     def run(self, start: Callable[[], None]) -> None:
         """Run code that is no sample. If it fails, the samples will show whether that matters."""
@@ -124,15 +119,9 @@ class _Learner:
         # With real files, those in each place are fetched together before the next is sought.
         for last in self._places if self._supply == self._real else self._places[-1:]:
             found = []
-            for number, index in enumerate(untried):
-                listed = self._column and self._column.path(index)
-                if listed and number % _CHECKED_EVERY:
-                    found.append(listed)
-                    continue
+            for index in untried:
                 paths = self._trace(index, self._supply, last).paths
                 found += [paths[place] for place in self._places if place < len(paths)]
-                if listed and paths != [listed]:
-                    self._column = None
             self._connection.send((self._fetch, found))
 
     def _try_whole(self, index: Any) -> None:
@@ -200,17 +189,10 @@ class _Learner:
             was_costly |= places != right
             if len(places) > len(self._places):
                 self._supply, self._places = supply, places
-            if places == [0] and count == 1 and _cost(pairs, 0) > _NOT_WORTH_A_COLUMN:
-                with contextlib.suppress(TypeError):  # its indices cannot be hashed
-                    paths = {index: trace.paths[0] for index, trace in self._trials}
-                    self._column = column.find(self._dataset, paths)
             if len(places) == count:
                 return
         cause = "cost too much to work out" if was_costly else "differ from one call to the next"
-        reason = (
-            f"the names of {count - len(self._places)} of a sample's {count} files {cause}; "
-            "give the dataset a prefetch method"
-        )
+        reason = f"the names of {count - len(self._places)} of a sample's {count} files {cause}"
         self._connection.send((Message.PARTLY if self._places else Message.HOPELESS, reason))
 
     def _trace(self, index: Any, supply: Supply | None, last: int | None) -> _Trace:

@@ -75,7 +75,7 @@ class FileAnnouncer(Announcer):
             self._end_work()
 
     def give_up(self, reason: str) -> None:
-        _explain(self._interceptor, self._parts[0], f"were not fetched ahead: {reason}")
+        _explain(self._interceptor, self._parts[0], f"could not be foreseen: {reason}")
 
     @property
     def _may_dry_run(self) -> bool:
@@ -163,7 +163,7 @@ class _DryRunClient:
                     _explain(
                         self._interceptor,
                         self._parts[number],
-                        f"were partly fetched ahead: {value}",
+                        f"could only partly be foreseen: {value}",
                     )
                 elif kind == Message.HOPELESS:
                     self._fail(number, value)
@@ -180,6 +180,6 @@ class _DryRunClient:
             raise _Ended
 
     def _fail(self, number: int, reason: str) -> None:
-        _explain(self._interceptor, self._parts[number], f"were not fetched ahead: {reason}")
+        _explain(self._interceptor, self._parts[number], f"could not be foreseen: {reason}")
         with contextlib.suppress(TypeError):  # a list, say, cannot be referred to weakly
             _hopeless[id(self._parts[number])] = self._parts[number]

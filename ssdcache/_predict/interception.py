@@ -29,7 +29,7 @@ class Interceptor(Protocol):
         """Give a name by which the dry run can read a file, from the cache if possible."""
 
     def explain(self, reason: str) -> None:
-        """Add a sentence to the job's summary."""
+        """Say why a pass's files are left to guesses, in a sentence for the job's summary."""
 
     # The rest is called in the sandbox.
 

@@ -3,7 +3,10 @@
 Nothing is asked for unless it could be put somewhere, even if the cache is full when it comes.
 """
 
+from collections.abc import Callable, Iterable
+
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext, Fetcher
+from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import PartRequest, Request
 from ssdcache._prefetch.feeds import AheadRequest, FeedBatch
 from ssdcache._prefetch.overflow import Overflow
@@ -23,9 +26,16 @@ def _order_of_use(request: Request) -> tuple[int, int]:
 class AheadFetcher(Fetcher):
     """Each of its requests is an `AheadRequest`, or for a part of one."""
 
-    def __init__(self, context: FetchContext, memory: int, overflow: Overflow) -> None:
+    def __init__(
+        self,
+        context: FetchContext,
+        memory: int,
+        overflow: Overflow,
+        on_ready: Callable[[Iterable[tuple[bytes, int]]], None],
+    ) -> None:
+        """If the run's samples open files, `on_ready` gets the path and version of each."""
         super().__init__(context, memory, overflow.append)
-        self._overflow = overflow
+        self._overflow, self._on_ready = overflow, on_ready
         self._reserved: dict[Request, int] = {}  # the room that each may need
         self._total_reserved = self._turn = 0
         self._waiting: Request | None = None  # for room, at the head of `todo`
@@ -42,6 +52,8 @@ class AheadFetcher(Fetcher):
             else:
                 self.todo.append(AheadRequest(batch, number, self._turn + number))
         self._turn += len(entries)
+        if self._state.misses.count or self._state.wants_statuses:
+            self._tell(zip(batch.refs, entries))
 
     def can_go_on(self) -> bool:
         """Make what room can be made, and tell whether the next request can be dealt with."""
@@ -62,12 +74,19 @@ class AheadFetcher(Fetcher):
             request.data = None  # the request lives on, while its file lies in an overflow pack
             if request.entry.kind == PACKED or not request.entry.has_parts:
                 _file_of(request).feed.note(request.entry.length)
+        if self._state.misses.count or self._state.wants_statuses:
+            self._tell((request.ref, request.entry) for request in finished)
         if self._has_split:  # parts were put first, in the order in which their sizes came
             self._has_split = False
             in_order = sorted(self.todo, key=_order_of_use)
             self.todo.clear()
             self.todo.extend(in_order)
         return finished
+
+    def _tell(self, files: Iterable[tuple[Ref, Entry]]) -> None:
+        holds = self._state.freshness().holds
+        ready = [pair for pair in files if pair[1].is_kept and holds(pair[1]) and pair[0].is_whole]
+        self._on_ready([(ref.location, entry.version) for ref, entry in ready])
 
     def _load(self, request: Request, entry: Entry, slot: int) -> bool:
         return self._store.packs.exists(entry, request.name)

@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from ssdcache._fetch.fetcher import UNLIMITED, FetchContext
+from ssdcache._guess.guesser import Guesser, Guessing
 from ssdcache._prefetch.client import Message
 from ssdcache._prefetch.feeds import Announced, Clock, Feed, LaneContext, Prefetches
 from ssdcache._prefetch.fetcher import AheadFetcher
@@ -36,7 +37,8 @@ class Helper:
         self._lane = LaneContext(resolver, reader, counters, Clock(), lane, lanes)
         self._nodes = nodes
         self._overflow = Overflow(self._store, self._state, lanes)
-        self._fetcher = AheadFetcher(context, _MEMORY, self._overflow)
+        self._guesser = Guesser(context, reader, lambda: bool(self._fetcher.asked))
+        self._fetcher = AheadFetcher(context, _MEMORY, self._overflow, self._guesser.statuses.add)
         self._feeds: dict[bytes | int, Feed] = {}  # by subject, or by pass
         self._unpickled = functools.lru_cache(_SUBJECTS_KEPT)(self._unpickle)
         self._transfers.promise_not_to_fork()
@@ -57,6 +59,7 @@ class Helper:
                 self._store.refresh()
                 self._receive(_WAIT_FOR_ROOM if fetcher.todo else _WAIT_FOR_WORK)
         fetcher.close()
+        self._guesser.close()
         self._overflow.close()
         self._store.close()
 
@@ -69,7 +72,9 @@ class Helper:
 
     def _hear(self, subject: bytes, news: Any) -> None:
         feeds, lane_context = self._feeds, self._lane
-        if isinstance(news, Progress):
+        if isinstance(news, Guessing):
+            self._guesser.start(news, follows_misses=not lane_context.lane)
+        elif isinstance(news, Progress):
             if isinstance(feed := feeds.get(news.owner), Announced):
                 feed.follow(news)
                 if news.state is PassState.ABANDONED:

@@ -16,7 +16,8 @@ from collections.abc import Iterator
 
 from ssdcache._base import libc
 
-_KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256, "passes": 1, "ahead": 4096}
+_KILOBYTES = {"state": 1, "notices": 15, "epochs": 16, "counters": 256, "passes": 1}
+_KILOBYTES |= {"misses": 32, "ahead": 4096}
 _LOCK_TRIES, _LOCK_PAUSE = 100, 0.0002  # it is held for microseconds, unless its holder is stuck
 
 

@@ -7,6 +7,7 @@ from ssdcache._base.prolog import PrologCheck
 from ssdcache._base.settings import Settings
 from ssdcache._order.schedule import has_dealt_by_home
 from ssdcache._run.memory import RunMemory
+from ssdcache._run.misses import MissRing
 from ssdcache._store.entry import Entry
 
 _CLOCK_SLACK = 10**9  # ns. A check from further in the future means that the clock was set back
@@ -74,10 +75,13 @@ class RunState:
     _named = _Word(8)  # how many bytes of names have gone through the ring
     pass_began = _Word(9)  #: when the latest did
     _by_home = _Word(10)
+    wants_statuses = _Word(11)  #: a sample has asked the source for a file's `stat`
+    is_unforeseen = _Word(12)  #: the latest pass is known to read files that it does not announce
 
     def __init__(self, memory: RunMemory, prolog: PrologCheck | None = None) -> None:
         self.words, self._prolog = memory.regions["state"].cast("q"), prolog
         self._memory, self._ring = memory, memory.regions["ahead"]
+        self.misses = MissRing(memory)
 
     def freshness(self) -> Freshness:
         since = self.since

@@ -122,7 +122,7 @@ def test_the_frameworks_scripts(root, tmp_path, mount):
     out, err = shell(*guide("frameworks", "sh", source.path), tmp_path, env)
     assert len(scripts) == 4 and out.split()[-1] == "160"  # Lightning's has two epochs
     assert source.counters()["bytes"] == sum(path.stat().st_size for path in root.rglob("*.jpg"))
-    assert "% from the SSD" in err and "not fetched ahead" not in err
+    assert "% from the SSD" in err and "foreseen" not in err
 
 
 def test_archives_across_nodes(root, tmp_path):

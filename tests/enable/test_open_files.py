@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import ssdcache
-from ssdcache._enable.fill.schedule import GUESS_BUDGET
+from ssdcache._enable.budget import GUESS_BUDGET
 from ssdcache._store.entry import PART_SIZE
 from tests.support.file_model import sides
 from tests.support.files import contents_of, disk_use, write

@@ -77,8 +77,7 @@ def test_every_library_and_loader_gives_the_same_batches_fetched_ahead(root, mou
             assert_cached(name, report, files[name] + 24 * (name in OPENED_IN_C))
     (line,) = [line for line in err.splitlines() if line.startswith("ssdcache:")]
     assert "% from the SSD" in line
-    assert line.count("fetched ahead") == 1, line
-    assert "Samples of Stream were not fetched ahead" in line
+    assert "foreseen" not in line, line
 
 
 @pytest.mark.timeout(400)

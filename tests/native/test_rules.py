@@ -15,7 +15,8 @@ from ssdcache._enable import board
 from ssdcache._enable.notes import Trait, Verdict, What
 from ssdcache._enable.summary import Unserved
 from ssdcache._read.files import ALWAYS_WHOLE
-from ssdcache._run import state
+from ssdcache._run import misses, state
+from ssdcache._run.memory import offset_of
 from ssdcache._source.base import ctime_in, mounted_version, version_of, version_of_status
 from ssdcache._source.source import mounted_key
 from ssdcache._store import entry, slices
@@ -50,6 +51,10 @@ CONSTANTS = {
     "ALWAYS_WHOLE": ALWAYS_WHOLE,
     "CLOCK_SLACK": state._CLOCK_SLACK,
     "SLICE": slices._SLICE,
+    "MISSES_AT": offset_of("misses") - offset_of("state"),
+    "MISS_SLOTS": misses.SLOTS,
+    "sizeof(Miss)": misses.SLOT.size,
+    "RUN_WANTS_STATUSES": vars(state.RunState)["wants_statuses"]._number,
 }
 
 

@@ -9,7 +9,6 @@ import os
 import random
 import threading
 import time
-import types
 
 import cv2
 import numpy as np
@@ -21,7 +20,6 @@ from torch.utils import data
 import ssdcache
 from ssdcache._enable import state
 from ssdcache._enable.summary import summary
-from ssdcache._predict import dry_run
 from tests.support.files import contents_of, number_in, numbered, write
 from tests.support.processes import wait_until
 
@@ -119,7 +117,7 @@ def test_an_awkward_dataset_is_fetched_ahead_undisturbed(root, source, kind, cap
     with ssdcache.enable(source.path):
         seen = epoch(kind(source.path), all_have_come)
     assert seen == epoch(kind(root))
-    assert source.peek("opens") == files and "fetched ahead" not in capsys.readouterr().err
+    assert source.peek("opens") == files and "foreseen" not in capsys.readouterr().err
 
 
 def said(reason):
@@ -130,7 +128,7 @@ def said(reason):
 def test_names_drawn_at_random_cost_no_sample_and_are_reported(root, source):
     expected = epoch(AtRandom(root))
     with ssdcache.enable(source.path):
-        reason = "Samples of AtRandom were not fetched ahead: the names of 1 of a sample's 1 files"
+        reason = "Samples of AtRandom could not be foreseen: the names of 1 of a sample's 1 files"
         assert epoch(AtRandom(source.path), said(reason)) == expected
 
 
@@ -231,55 +229,6 @@ def test_nearby_keeps_torchs_lengths_and_returns_samples_to_their_rank(drop_last
         assert lengths(one) == lengths(theirs)
         assert len(set(np.concatenate(one[0] + one[1]))) == 1001 - drop_last
     assert ours[0] != ours[1] and returning(*plain) < 0.6 < 0.85 < returning(*ours)
-
-
-class Costly:
-    """It works for a while before it opens its file, and keeps its names as `shape` says."""
-
-    def __init__(self, folder, shape):
-        self.folder = folder
-        self.names = [str(path.relative_to(folder)) for path in sorted(folder.glob("c*/*"))]
-        self.inner = types.SimpleNamespace(decoy=self.names[::-1], table=shape(folder, self.names))
-        self.names = "\0".join(self.names)
-
-    def __len__(self):
-        return 600
-
-    def __getitem__(self, index):
-        until = time.thread_time() + 0.0005
-        while time.thread_time() < until:
-            pass
-        return number_in((self.folder / self.names.split("\0")[index]).read_bytes())
-
-
-SHAPES = {
-    "names": lambda _, names: names,
-    "paths": lambda folder, names: tuple(folder / name for name in names),
-    "array": lambda _, names: np.array([f"./elsewhere//{name}" for name in names], "S"),
-    "pairs by index": lambda _, names: {i: (0, name) for i, name in enumerate(names)},
-    "records": lambda _, names: [{"label": 1, "file": name} for name in names],
-    "none": lambda _, names: None,
-    "right only at first": lambda _, names: names[:20] + names[:19:-1],
-}
-
-
-@pytest.mark.parametrize("shape", SHAPES)
-def test_a_costly_datasets_names_are_read_from_its_table(root, mount, shape, monkeypatch):
-    def trace(self, index, *arguments):
-        self._connection.send((dry_run.Message.FETCH, [f"ran {index}"]))
-        return real(self, index, *arguments)
-
-    told, real, source = [], dry_run._Learner._trace, mount(numbered(root, 600, classes=100))
-    monkeypatch.setattr(dry_run._Learner, "_trace", trace)
-    monkeypatch.setattr(ssdcache.Cache, "prefetch", lambda _, paths: told.extend(paths))
-    paths = list(map(str, sorted(source.path.glob("*/*"))))
-    with ssdcache.enable(source.path):
-        dataset = Costly(source.path, SHAPES[shape])
-        seen = epoch(dataset, lambda: wait_until(lambda: paths[-1] in told), shuffle=False)
-    assert seen == list(range(600))
-    ran = {one for one in told if one.startswith("ran")}
-    assert len(ran) > 500 if shape in ("none", "right only at first") else len(ran) < 20
-    assert [one for one in told if one not in ran][-500:] == paths[-500:]
 
 
 @pytest.mark.quick

@@ -67,7 +67,7 @@ def _serve(plan: JobPlan, place: Place, job: Job, board: Board, words: "memoryvi
         store.has_peers = True
         return NodeLink(job, settings, 0 if place.immutable else plan.began, words)
 
-    server = Server(job, keeper, words, connect)
+    server = Server(job, keeper, board, connect)
     server.start(socket.socket(fileno=LISTENER))
     while os.path.exists(board.path) and not job.remove_if_dead():
         time.sleep(_TICK)

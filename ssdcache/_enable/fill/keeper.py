@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import parent, show
 from ssdcache._base.processes import is_working
@@ -31,8 +30,7 @@ from ssdcache._enable.fill.schedule import Task, TaskKind
 from ssdcache._enable.notes import Note
 from ssdcache._source.base import ChangedError
 from ssdcache._source.posix import is_upgrade
-from ssdcache._store import upgrade
-from ssdcache._store.blocks import BLOCK_ENDING
+from ssdcache._store import facts, upgrade
 from ssdcache._store.entry import NOTHING, PACKED, PART, PART_SIZE, STANDALONE, Entry, part_key
 from ssdcache._store.packs import checksum
 from ssdcache._store.store import Store
@@ -99,21 +97,8 @@ class Keeper:
         return False
 
     def keep_statuses(self, notes: list[Note]) -> None:
-        """Store each as a small file, by whose version the hook knows whether it still holds."""
-        if not notes:
-            return
-        store = self._store
-        files = [
-            NewFile(xxh3_128_digest(b"STAT " + note.path), note.path + BLOCK_ENDING, note.status)
-            for note in notes
-        ]
-        addresses = store.kept.append(files)
-        with store.index.writing():
-            for note, file, address in zip(notes, files, addresses):
-                if address:
-                    entry = Entry(0, len(file.data), checksum(file.data), note.version)
-                    store.index.put(file.key, entry.stored_at(*address, PACKED, False))
-        store.kept.indexed()
+        """Each note's version has the mounts in it already."""
+        facts.save(self._store, [facts.status(n.path, n.version, 0, n.status) for n in notes])
 
     def check(self, file: OpenFile) -> None:
         """Make a cached file ready to be mapped, and to be read a little at a time."""

@@ -11,13 +11,11 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ssdcache._enable.board import ALL_MISSED, ALL_READ, BUSY_AT, LATER_EPOCHS, PEERS
+from ssdcache._enable.board import ALL_READ, BUSY_AT, PEERS
+from ssdcache._enable.budget import GuessBudget
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._store.entry import PART_SIZE
 
-#: Unread bytes may be this many, and eight times those read. Owed parts take up to three of those.
-GUESS_BUDGET, _GUESSED_FOR_A_BYTE = 96 << 20, 5
-_LATER_EPOCHS_COST = 1.1  # times what they read: the most that they make the source send
 _GUESSES_AT_ONCE, _GUESSES_WHILE_BUSY = 4, 2
 _BUSY_FOR = 250_000_000  # ns after a reader has waited for the source
 # A job that is young and has read little may be only a short look, which guesses would slow down.
@@ -50,14 +48,13 @@ class Task(NamedTuple):
 
 
 class TaskQueue:
-    def __init__(self, words: "memoryview[int]") -> None:
-        self._words, self._changed = words, threading.Condition()
+    def __init__(self, words: "memoryview[int]", budget: GuessBudget) -> None:
+        self._words, self._budget, self._changed = words, budget, threading.Condition()
         self._owed: deque[Task] = deque()
         self._hurried: deque[Task] = deque()
         self._checks: deque[Task] = deque()
         self._missed: OrderedDict[OpenFile, None] = OrderedDict()  # the latest last
-        self._missed_size = self._guessed = 0
-        self._epoch, self._unsaved = 0, 0.0  # what was guessed, less what was saved, as it began
+        self._missed_size = 0
         self._running = dict.fromkeys(TaskKind, 0)
         self._began, self._is_stopped = time.monotonic(), False
         self.paid = 0  #: the bytes that were read for what was owed
@@ -90,7 +87,7 @@ class TaskQueue:
             if not (number and file.belongs_in_a_pack):  # its tail alone is no reason to fetch it
                 file.cursor = number + 1
                 self._owed.append(task := Task(TaskKind.OWED, file, number))
-                self._guessed += max(0, task.size - PART_SIZE)
+                self._budget.charge(max(0, task.size - PART_SIZE))
                 self._changed.notify()
 
     def hurry(self, file: OpenFile, awaited: Iterable[int], ahead: Iterable[int]) -> None:
@@ -100,10 +97,8 @@ class TaskQueue:
                 for number in () if file.belongs_in_a_pack else numbers:
                     if number >= file.fitting or file.taken[number]:
                         continue
-                    if kind is TaskKind.GUESS:
-                        if self._guessed + PART_SIZE > self._budget():
-                            break
-                        self._guessed += PART_SIZE
+                    if kind is TaskKind.GUESS and not self._budget.take(PART_SIZE, PART_SIZE):
+                        break
                     file.taken[number], file.cursor = True, number + 1
                     self._hurried.append(Task(kind, file, number))
                     self._changed.notify()
@@ -131,7 +126,7 @@ class TaskQueue:
         with self._changed:
             self._running[task.kind] -= 1
             if task.kind is TaskKind.GUESS:
-                self._guessed -= task.size - fetched
+                self._budget.charge(fetched - task.size)
             elif task.kind is TaskKind.OWED:
                 self.paid += fetched
 
@@ -155,15 +150,6 @@ class TaskQueue:
         is_short_look = is_young and self._words[ALL_READ] * _SHORT_LOOK_SHARE < self._missed_size
         return not is_short_look and self._running[TaskKind.GUESS] < _GUESSES_WHILE_BUSY
 
-    def _budget(self) -> float:
-        """Return how far `_guessed` may go."""
-        words = self._words
-        budget = GUESS_BUDGET + _GUESSED_FOR_A_BYTE * words[ALL_READ]
-        saved = _LATER_EPOCHS_COST * words[ALL_READ] - words[ALL_MISSED]
-        if self._epoch != words[LATER_EPOCHS]:
-            self._epoch, self._unsaved = words[LATER_EPOCHS], self._guessed - saved
-        return min(budget, self._unsaved + saved) if self._epoch else budget
-
     def _guess(self) -> Task | None:
         """Go on from where the job last read, in the file that it last missed."""
         while self._missed:
@@ -175,9 +161,8 @@ class TaskQueue:
                 self._missed.popitem()
                 continue
             task = Task(TaskKind.GUESS, file, number)
-            if self._guessed + task.size > self._budget():
+            if not self._budget.take(task.size, task.size):
                 return None
-            self._guessed += task.size
             file.taken[number], file.cursor = True, number + 1
             return task
         return None

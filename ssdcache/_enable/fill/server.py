@@ -10,7 +10,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ssdcache._enable import notes
-from ssdcache._enable.board import LENT, PEERS
+from ssdcache._enable.board import LENT, PEERS, Board
+from ssdcache._enable.budget import GuessBudget
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.fill.keeper import Keeper, NoRoom
 from ssdcache._enable.fill.schedule import Task, TaskKind, TaskQueue
@@ -32,13 +33,13 @@ _ALWAYS_NAMED = 64
 
 class Server:
     def __init__(
-        self, job: Job, keeper: Keeper, words: "memoryview[int]", connect: Callable[[], "NodeLink"]
+        self, job: Job, keeper: Keeper, board: Board, connect: Callable[[], "NodeLink"]
     ) -> None:
         """It calls `connect` once the job turns out to have other nodes."""
         self._connect, self._connecting = connect, threading.Lock()
         self._sharing: tuple[NodeLink, Waits] | None = None
-        self._job, self._keeper, self._words = job, keeper, words
-        self._schedule = TaskQueue(words)
+        self._job, self._keeper, self._words = job, keeper, board.words()
+        self._schedule = TaskQueue(self._words, GuessBudget(board))
         self._files: OrderedDict[bytes, OpenFile] = OrderedDict()  # by path, the latest last
         self._open: OrderedDict[OpenFile, None] = OrderedDict()  # those that may have a descriptor
         self._mutex = threading.Lock()

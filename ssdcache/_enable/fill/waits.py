@@ -9,10 +9,11 @@ from concurrent import futures
 from typing import NamedTuple
 
 from ssdcache._enable.board import MAPPED_READ
+from ssdcache._enable.budget import GUESS_BUDGET
 from ssdcache._enable.fill.file import OpenFile
 from ssdcache._enable.fill.keeper import Keeper
 from ssdcache._enable.fill.link import NodeLink
-from ssdcache._enable.fill.schedule import GUESS_BUDGET, Task, TaskKind, TaskQueue
+from ssdcache._enable.fill.schedule import Task, TaskKind, TaskQueue
 from ssdcache._enable.notes import Note, ReadSpan, Trait, Verdict, What
 from ssdcache._store.entry import PART_SIZE
 

@@ -50,7 +50,13 @@ typedef struct {
 enum { WAS_WRITTEN, MAPPED_TO_WRITE, UNMOVABLE, DIRECT, CHANGED };
 enum { OWED_SHARE = 4, UNREAD_SHARE_LATER = 11, ALWAYS_WHOLE = 128 << 10 };
 /* As in _run/state.py and _run/counters.py. */
-enum { RUN_STARTED, RUN_SINCE, RUN_CLOSED };
+enum { RUN_STARTED, RUN_SINCE, RUN_CLOSED, RUN_WANTS_STATUSES = 11 };
+/* As in _run/memory.py and _run/misses.py. */
+enum { MISSES_AT = 289 << 10, MISS_SLOTS = 64 };
+typedef struct {
+    int64_t size;
+    char path[496];
+} Miss;
 enum { HITS, MISSES, BYTES_READ, BYTES_MISSED, BYTES_FETCHED, SOURCE_WAIT, MISSED_FROM_PEERS,
        BYTES_FROM_PEERS, COUNTS };
 
@@ -168,6 +174,7 @@ int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t bud
 /* notes.c */
 void count_bytes(const Setup *, int64_t size, Origin, int64_t waited);
 void count_file(const Setup *, int is_miss);
+void report_miss(const Setup *, const File *);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);
 int open_note(const Setup *, File *, int what, int64_t part, int lent, const void *more, size_t size);
 int is_the_jobs_own(const Setup *, const File *);
@@ -224,6 +231,8 @@ int is_locked(const char *name, uint64_t version);
 /* reads.c, stats.c */
 ssize_t our_read(int descriptor, void *into, size_t size);
 void note_suffix(const char *name);
+int checked_row(const Setup *, const char *name, char real[PATH_MAX], Row *);
+int sample_status(const Setup *, const char *name, int may_ask, struct stat *);
 
 /* mappings.c, watcher.c */
 void move_back_written(void);
@@ -242,7 +251,7 @@ typedef struct {
     void *ours;
 } Hook;
 extern const Hook path_hooks[], stat_hooks[], open_hooks[], read_hooks[], stream_hooks[];
-extern const Hook change_hooks[], lock_hooks[], mapping_hooks[], wait_hooks[];
+extern const Hook change_hooks[], lock_hooks[], mapping_hooks[], wait_hooks[], folder_hooks[];
 extern const void *in_the_interpreter; /* an address */
 void hook_new_libraries(void);
 int can_ask_python(void);

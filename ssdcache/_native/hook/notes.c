@@ -51,6 +51,19 @@ void count_file(const Setup *in, int is_miss) {
     if (has_run(in) && !is_dry_run) *in->counts[is_miss ? MISSES : HITS] += 1;
 }
 
+/* From these the helper guesses what else the samples will open. */
+void report_miss(const Setup *in, const File *file) {
+    if (!has_run(in) || is_dry_run || is_path_marked(file->path)) return;
+    Word *count = in->run + MISSES_AT / sizeof(Word), *slot = count + 1;
+    union { Miss miss; int64_t words[sizeof(Miss) / sizeof(Word)]; } new = {{file->size}};
+    if (strlen(file->path) >= sizeof new.miss.path) return;
+    strcpy(new.miss.path, file->path);
+    slot += *count % MISS_SLOTS * (sizeof new / sizeof(Word));
+    for (size_t at = 0; at < sizeof new / sizeof(Word); at++)
+        atomic_store_explicit(&slot[at], new.words[at], memory_order_relaxed);
+    *count += 1;
+}
+
 int take_listener(void) { return atomic_exchange(&listener, -1); }
 
 int has_listener(void) { return listener >= 0; }

@@ -39,8 +39,10 @@ static void adopt(const Setup *in, int descriptor, const char *name, int flags, 
     Unit unit;
     File *file = take_up(in, descriptor, name, flags, opened_at);
     if (file) {
+        count_bytes(in, 0, CACHED, file->is_brief ? now() - opened_at : 0);
         int is_there = find_unit(in, file, 0, is_in_sample() * AWAIT_FOR, &unit);
         count_file(in, !is_there || unit.origin != CACHED);
+        if (is_in_sample() && (file->is_brief || !is_there)) report_miss(in, file);
     }
     let_go(file);
 }

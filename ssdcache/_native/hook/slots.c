@@ -47,7 +47,8 @@ static void *usual_function(const char *name) {
 
 static void list_hooks(void) {
     const Hook *lists[] = {path_hooks,   change_hooks, stat_hooks,    open_hooks, lock_hooks,
-                           stream_hooks, read_hooks,   mapping_hooks, wait_hooks, cffi_hooks};
+                           stream_hooks, read_hooks,   mapping_hooks, wait_hooks, cffi_hooks,
+                           folder_hooks};
     for (size_t list = 0; list < sizeof lists / sizeof *lists; list++)
         for (const Hook *hook = lists[list]; hook->name; hook++, hook_count++) {
             hooks[hook_count].hook = *hook, hooks[hook_count].list = lists[list];
@@ -84,6 +85,7 @@ static void *address_in(const Library *library, ElfW(Addr) address) {
 /* The interpreter names files only through Python's functions, which _enable/files.py replaces. */
 static int is_meant(const Hook *list, int is_python, int is_cffi) {
     if (list == cffi_hooks) return is_cffi;
+    if (list == folder_hooks) return is_python;
     return !is_python || (list != path_hooks && list != change_hooks && list != stat_hooks);
 }
 

@@ -1,0 +1,71 @@
+"""Loaders that tell neither their order nor their files, and a walk of a tree, behind 10 ms."""
+
+import json
+import os
+import subprocess
+import sys
+
+from tests.support import unforeseeable
+from tests.support.processes import CLI
+from tests.support.slowfs import slow_mount
+
+LOADERS = ("iterable", "triplets", "exists", "monai", "lhotse", "grain", "webdataset")
+FILES, SIDE, WORKERS, CLASSES = 3000, 448, 4, 1000
+
+LISTING = """
+import json, sys, time
+from torchvision.datasets import ImageFolder
+began = time.perf_counter()
+samples = len(ImageFolder(sys.argv[1]))
+print(json.dumps({"s": time.perf_counter() - began, "samples": samples}))
+"""
+
+
+def _job(root, arguments, is_cached):
+    before = [*CLI, "run", f"--root={root}", "--"] * is_cached
+    command = [*before, sys.executable, *(one or root for one in arguments)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert not done.returncode, done.stderr
+    return json.loads(done.stdout)
+
+
+def _contenders(backing, mount, arguments):
+    digests = set()
+
+    def rate(root, is_cached):
+        mount.forget_attributes()
+        digests.add((found := _job(root, arguments, is_cached)).get("digest"))
+        assert digests == {expected}, "the batches differ"
+        return found["samples"] / found["s"]
+
+    def both(rate):
+        return {"first job, samples/s": rate, "second job": rate}
+
+    expected = _job(backing, arguments, False).get("digest")
+    return {
+        "ssdcache": lambda _: {unit: rate(mount.path, True) for unit in both(0)},
+        "No cache": lambda _: both(rate(mount.path, False)),
+        "Local copy": lambda _: both(rate(backing, False)),
+    }
+
+
+def loaders(bench):
+    for name in bench.options.loaders or LOADERS:
+        unforeseeable.make(root := bench.work / "unforeseeable", name, FILES, SIDE)
+        arguments = ["-m", unforeseeable.__name__, None, "1", str(WORKERS), name]
+        with slow_mount(root, 10) as mount:
+            bench.compare(f"{name}, 10 ms", _contenders(root, mount, arguments))
+
+
+def listing(bench):
+    root = bench.work / "classes"
+    for number in range(10 * CLASSES):
+        (folder := root / f"n{number % CLASSES:04}").mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.jpg").touch()
+    with slow_mount(root, 10) as mount:
+        contenders = _contenders(root, mount, ["-c", LISTING, None])
+        bench.compare(f"ImageFolder, {CLASSES:,} classes, 10 ms", contenders)
+
+
+TABLES = [loaders, listing]

@@ -1,0 +1,1 @@
+"""Fetching and checking, in the helper, the neighbours of files that nobody announced."""
