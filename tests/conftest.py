@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from ssdcache._native import SWITCH
+from ssdcache._order import schedule
 from ssdcache._runtime import close_all
 from tests.support.processes import started_here
 from tests.support.slowfs import slow_mount
@@ -39,6 +40,7 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("SSDCACHE_PEER_DIR", str(tmp_path / "peers"))
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))
+    schedule._placements_used.clear()  # which an earlier test's order would leave to this one
     yield tmp_path / "cache"
     close_all()
     monkeypatch.setenv("SSDCACHE_DIR", str(tmp_path / "cache"))

@@ -157,6 +157,7 @@ class State:
     def activate(self) -> None:
         """Make this the state that the hook serves, or have it follow the cache to a new run."""
         from ssdcache._base.settings import resolve_settings
+        from ssdcache._store.folder import folder_path
 
         with self._or_uncached():
             runtime = self.runtime if self._cache else None
@@ -164,7 +165,7 @@ class State:
                 place = Place.of(runtime.run.settings)
             else:
                 place = Place(*self.plan.place) if self.plan.place else Place.of(resolve_settings())
-            self.roots.exclude(place.directory)
+            self.roots.exclude(folder_path(place.directory))
             self._place = place
             self.is_immutable, self._hooked_run = place.immutable, runtime.run.id if runtime else 0
             if place.immutable:
@@ -216,8 +217,9 @@ class State:
 
         run = self._cache.__ssdcache__.latest.state
         is_ours_to_tell = (run.is_unforeseen or not is_worker) and not run.closed
-        if is_ours_to_tell and run.misses.count >= self._misses_reported + FEWEST_MISSES:
-            self._misses_reported = run.misses.count
+        news = run.misses.count + FEWEST_MISSES * run.wants_statuses
+        if is_ours_to_tell and news >= self._misses_reported + FEWEST_MISSES:
+            self._misses_reported = news
             self._report_at = time.monotonic() + _SAVE_EVERY
             with contextlib.suppress(OSError), unpatched():
                 self.start_guessing()

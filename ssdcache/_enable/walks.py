@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ssdcache._base import mounts
 from ssdcache._native import loops
 
-_FIRST_WIDTH, _WIDEST = 4, 64  # listings that are open or waiting to be used
+_FIRST_WIDTH, _WIDEST = 8, 64  # listings that are open or waiting to be used
 _LISTINGS_BEFORE = 2  # a thread lists so many folders by itself
 _WASTE = 32  # unused listings, beyond one for each that was used
 _LARGEST = 2 << 20  # bytes of entries. A larger folder is left to the script, which may only peek
@@ -151,10 +151,10 @@ class Walk:
             return _if_recent(listed)
         self._count += folder != before
         self._forecast.visit(folder)
-        if self._count <= _LISTINGS_BEFORE or self._spare < -_WASTE or not self._is_remote(folder):
+        if self._count <= _LISTINGS_BEFORE or self._is_wasteful() or not self._is_remote(folder):
             return None
         if look := self._looks.pop(folder, None):
-            self._spare, self._width = self._spare + 2, min(2 * self._width, _WIDEST)
+            self._spare, self._width = self._spare + 2, min(self._width + 1, _WIDEST)
         self._learn()
         if self._go_ahead(folder) and not look:  # or the script's wait would spoil the others
             look = loops.look_start(os.fsencode(folder), _LARGEST)
@@ -172,6 +172,9 @@ class Walk:
             return True
         self._looks, self._width = {}, max(_FIRST_WIDTH, self._width // 2)
         return False
+
+    def _is_wasteful(self) -> bool:
+        return self._spare + min(len(self._looks), self._width) < -_WASTE
 
     def _is_remote(self, folder: str) -> bool:
         if self._is_worth_it is None:
@@ -203,7 +206,7 @@ class Walk:
             if above not in forecast.children and above not in self._scouts:
                 self._scouts[above] = loops.look_start(os.fsencode(above), _LARGEST)
         for coming in itertools.islice(forecast.after(folder), self._width):
-            if coming not in looks and self._spare >= -_WASTE - self._width:
+            if coming not in looks:
                 looks[coming] = loops.look_start(os.fsencode(coming), _LARGEST)
                 self._spare -= 1
         while len(looks) > _MOST_SKIPPED:

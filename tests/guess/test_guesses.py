@@ -19,7 +19,7 @@ from ssdcache._run.misses import Miss
 from ssdcache._source.posix import Posix
 from tests.support import unforeseeable
 from tests.support.files import contents_of, number_in, numbered, write
-from tests.support.processes import CLI, finish, spawn, wait_until
+from tests.support.processes import CLI, finish, spawn
 
 
 class Stream(data.IterableDataset):
@@ -113,7 +113,7 @@ def test_guesses_keep_to_max_in_flight(root, mount):
         assert time.monotonic() - began > 400 * 2 * 0.02 / 8  # an open and a read of each
 
 
-@pytest.mark.parametrize("share", [1, 1 / 100])
+@pytest.mark.parametrize("share", [1, 1 / 1000])
 def test_the_next_shards_are_guessed_only_for_a_reader_of_whole_ones(root, mount, share):
     def read(path):
         with open(path, "rb") as file:
