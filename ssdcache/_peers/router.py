@@ -74,7 +74,9 @@ class Router:
         self._has_had_gaps = False
 
     def add(self, batch: Wants, reply: Reply, may_share: Callable[[bytes], bool]) -> None:
-        self._serving.pass_began = max(self._serving.pass_began, batch.terms.pass_began)
+        if (began := batch.terms.pass_began) > self._serving.pass_began:
+            self._serving.pass_began = began
+            self._threads.submit(self._serving.check_with_the_ranks, began)
         errands = [
             Errand(want, number, batch, reply, self._origins.of(want.location))
             for number, want in enumerate(batch.wants, batch.first)

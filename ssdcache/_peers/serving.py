@@ -33,6 +33,7 @@ LACKING = Answer(Outcome.LACKING)
 LONGEST_RANGE = PART_SIZE
 _AGAIN = Answer(Outcome.AGAIN)
 _LOOKS_AT_ONCE, _SCAN_THREADS = 32, 16
+_RANKS_DRAW_WITHIN = 0.2  # seconds, after which a check shares their sample and its answers
 _ROUND_TRIP = 0.0005  # seconds; looks that take longer are worth a thread each
 
 _Conclusion = Callable[[], Answer]
@@ -138,6 +139,12 @@ class Serving:
         self._store.index.refresh()  # the process may have just made it
         parts = self._parts(want, [])
         return any(self._store.index.get(part.key).claimant == pid for part in parts)
+
+    def check_with_the_ranks(self, began: int) -> None:
+        """Check beside this node's ranks, and not after them, if peers are likely to want that."""
+        if self._checked_at:
+            time.sleep(_RANKS_DRAW_WITHIN)
+            self._check_since(began)
 
     def _check_since(self, began: int) -> None:
         """Our copies must have had the check that the asker's own have had."""

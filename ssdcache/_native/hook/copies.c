@@ -112,7 +112,10 @@ int is_outdated(const File *copy) {
 /* Put the source under each number that a copy has, at the same position. */
 static void swap(const Setup *in, int descriptor, File *copy, int source, int64_t opened_at) {
     if (!take(&position_lock)) return;
-    int is_there = lseek(source, lseek(descriptor, 0, SEEK_CUR), SEEK_SET) >= 0;
+    off_t position = lseek(source, lseek(descriptor, 0, SEEK_CUR), SEEK_SET);
+    int is_there = position >= 0;
+    if (is_there && copy->holding == IN_MEMORY && copy->size > MIB) /* its rest will be counted as it is read */
+        uncount_bytes(in, MOST(0, copy->size - position));
     for (int number = 0; is_there && number <= highest_tracked(); number++) {
         File *file = tracked(number, NULL);
         if (file == copy && dup3(source, number, fcntl(number, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0) >= 0)

@@ -173,6 +173,7 @@ int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t bud
 
 /* notes.c */
 void count_bytes(const Setup *, int64_t size, Origin, int64_t waited);
+void uncount_bytes(const Setup *, int64_t size);
 void count_file(const Setup *, int is_miss);
 void report_miss(const Setup *, const File *);
 void note(const Setup *, File *, int what, int64_t part, int descriptor);

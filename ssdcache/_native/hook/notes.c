@@ -47,6 +47,12 @@ void count_bytes(const Setup *in, int64_t size, Origin origin, int64_t waited) {
     *(in_run ? in->counts[SOURCE_WAIT] : &board[WAITED]) += waited;
 }
 
+void uncount_bytes(const Setup *in, int64_t size) {
+    read_here -= size;
+    board[ALL_READ] -= size;
+    *(has_run(in) ? in->counts[BYTES_READ] : &board[READ_BYTES]) -= size;
+}
+
 void count_file(const Setup *in, int is_miss) {
     if (has_run(in) && !is_dry_run) *in->counts[is_miss ? MISSES : HITS] += 1;
 }
