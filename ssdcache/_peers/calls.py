@@ -1,5 +1,6 @@
 """What nodes say to each other, and the gRPC server and channel that carry it under mutual TLS."""
 
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any, Generic, TypeVar
@@ -17,6 +18,7 @@ MOST_BYTES_IN_A_RESPONSE = 32 << 20
 _LONGEST_RESPONSE = 2 * MOST_BYTES_IN_A_RESPONSE
 _SERVICE = f"ssdcache.Node{PROTOCOL}"
 _MOST_THREADS = 1024
+_TIME_TO_BEGIN = 0.3  # seconds for a few microseconds of work, on a node whose cores are all busy
 # A peer that is late, or has failed at one call, is still there.
 _STILL_THERE = {
     *(grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.RESOURCE_EXHAUSTED),
@@ -61,6 +63,31 @@ FETCH: Rpc[Fetch, Fetched] = Rpc("Fetch", Fetch, Fetched)
 MARK: Rpc[bytes, bool] = Rpc("Mark", bytes, bool)
 
 
+class _Trust:
+    """gRPC asks this under a lock, but uses the answer after it, and frees one that is replaced.
+
+    So a new answer is given only when needed, and once earlier connections have had time to begin.
+    """
+
+    def __init__(self, key: Key, trusted: Callable[[], list[bytes]]) -> None:
+        self._key, self._trusted = key, trusted
+        self._given: set[bytes] = set()
+        self._asked_at = 0.0
+
+    def configuration(self) -> grpc.ServerCertificateConfiguration:
+        key, self._given = self._key, set(self._trusted())
+        roots = b"".join([key.certificate, *self._given])
+        return grpc.ssl_server_certificate_configuration([(key.private, key.certificate)], roots)
+
+    def if_changed(self) -> Any:
+        new = None
+        if self._given != set(self._trusted()):
+            time.sleep(max(0, self._asked_at + _TIME_TO_BEGIN - time.monotonic()))
+            new = self.configuration()
+        self._asked_at = time.monotonic()
+        return new
+
+
 def listen(
     host: str,
     key: Key,
@@ -72,10 +99,6 @@ def listen(
     `trusted` is asked at each new connection for the certificates that may call.
     """
 
-    def configuration() -> grpc.ServerCertificateConfiguration:
-        roots = b"".join([key.certificate, *trusted()])
-        return grpc.ssl_server_certificate_configuration([(key.private, key.certificate)], roots)
-
     def handler(rpc: Rpc[Any, Any], answer: Callable[[Any], Any]) -> Any:
         return grpc.unary_unary_rpc_method_handler(
             lambda call, _: answer(call), rpc.decode_call, encode
@@ -85,7 +108,8 @@ def listen(
     options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", LONGEST_CALL)]
     service = grpc.method_handlers_generic_handler(_SERVICE, methods)
     server = grpc.server(ThreadPoolExecutor(_MOST_THREADS), [service], options=options)
-    credentials = grpc.dynamic_ssl_server_credentials(configuration(), configuration, True)
+    trust = _Trust(key, trusted)
+    credentials = grpc.dynamic_ssl_server_credentials(trust.configuration(), trust.if_changed, True)
     host = f"[{host}]" if ":" in host else host
     try:
         port = server.add_secure_port(f"{host}:0", credentials)

@@ -84,7 +84,7 @@ def test_five_epochs_take_one_copy_and_a_second_job_none(source):
 
 
 def test_24_nodes_take_one_copy(source):
-    nodes = Nodes(24, SHUFFLED, source.path).meet()
+    nodes = Nodes(24, SHUFFLED, source.path).meet()  # which fails if a handshake crashes a server
     for epoch in range(5):
         nodes.step(epoch + 1)
     nodes.finish()
