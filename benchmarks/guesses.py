@@ -1,6 +1,7 @@
 """Loaders that tell neither their order nor their files, and a walk of a tree, behind 10 ms."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from tests.support.processes import CLI
 from tests.support.slowfs import slow_mount
 
 LOADERS = ("iterable", "triplets", "exists", "monai", "lhotse", "grain", "webdataset")
-FILES, SIDE, WORKERS, CLASSES = 3000, 448, 4, 1000
+FILES, SIDE, WORKERS, CLASSES = 6000, 448, 4, 1000
 
 LISTING = """
 import json, sys, time
@@ -31,22 +32,18 @@ def _job(root, arguments, is_cached):
 
 
 def _contenders(backing, mount, arguments):
-    digests = set()
-
     def rate(root, is_cached):
         mount.forget_attributes()
-        digests.add((found := _job(root, arguments, is_cached)).get("digest"))
-        assert digests == {expected}, "the batches differ"
+        found = _job(root, arguments, is_cached)
+        digests.append(found.get("digest", 0))
+        assert len(set(digests)) == 1, "the batches differ"
         return found["samples"] / found["s"]
 
-    def both(rate):
-        return {"first job, samples/s": rate, "second job": rate}
-
-    expected = _job(backing, arguments, False).get("digest")
+    units, digests = ("first job, samples/s", "second job"), multiprocessing.Manager().list()
     return {
-        "ssdcache": lambda _: {unit: rate(mount.path, True) for unit in both(0)},
-        "No cache": lambda _: both(rate(mount.path, False)),
-        "Local copy": lambda _: both(rate(backing, False)),
+        "ssdcache": lambda _: {unit: rate(mount.path, True) for unit in units},
+        "No cache": lambda _: dict.fromkeys(units, rate(mount.path, False)),
+        "Local copy": lambda _: dict.fromkeys(units, rate(backing, False)),
     }
 
 
