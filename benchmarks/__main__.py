@@ -3,6 +3,7 @@
 import argparse
 import compileall
 import importlib
+import os
 import tempfile
 import warnings
 from pathlib import Path
@@ -33,6 +34,9 @@ parser.add_argument(
 )
 options = parser.parse_args()
 warnings.filterwarnings("ignore", "This DataLoader will create")
+# A script under `run` imports ssdcache before its own folder is on its path.
+search = [str(Path(ssdcache.__path__[0]).parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, search))
 compileall.compile_dir(ssdcache.__path__[0], quiet=1)  # as pip does, for runs from a checkout
 
 with tempfile.TemporaryDirectory(prefix="ssdcache-bench-", dir=options.work) as work:

@@ -12,6 +12,7 @@ from tests.support.slowfs import slow_mount
 
 LOADERS = ("iterable", "triplets", "exists", "monai", "lhotse", "grain", "webdataset")
 FILES, SIDE, WORKERS, CLASSES = 6000, 448, 4, 1000
+SECONDS_WITH_NO_CACHE = "6"
 
 LISTING = """
 import json, sys, time
@@ -22,9 +23,9 @@ print(json.dumps({"s": time.perf_counter() - began, "samples": samples}))
 """
 
 
-def _job(root, arguments, is_cached):
+def _job(root, arguments, is_cached, longest):
     before = [*CLI, "run", f"--root={root}", "--"] * is_cached
-    command = [*before, sys.executable, *(one or root for one in arguments)]
+    command = [*before, sys.executable, *arguments(root, longest)]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert not done.returncode, done.stderr
@@ -32,17 +33,17 @@ def _job(root, arguments, is_cached):
 
 
 def _contenders(backing, mount, arguments):
-    def rate(root, is_cached):
+    def rate(root, is_cached, longest="inf"):
         mount.forget_attributes()
-        found = _job(root, arguments, is_cached)
-        digests.append(found.get("digest", 0))
+        found = _job(root, arguments, is_cached, longest)
+        digests.extend([found.get("digest")] * (longest == "inf"))
         assert len(set(digests)) == 1, "the batches differ"
         return found["samples"] / found["s"]
 
     units, digests = ("first job, samples/s", "second job"), multiprocessing.Manager().list()
     return {
         "ssdcache": lambda _: {unit: rate(mount.path, True) for unit in units},
-        "No cache": lambda _: dict.fromkeys(units, rate(mount.path, False)),
+        "No cache": lambda _: dict.fromkeys(units, rate(mount.path, False, SECONDS_WITH_NO_CACHE)),
         "Local copy": lambda _: dict.fromkeys(units, rate(backing, False)),
     }
 
@@ -50,7 +51,10 @@ def _contenders(backing, mount, arguments):
 def loaders(bench):
     for name in bench.options.loaders or LOADERS:
         unforeseeable.make(root := bench.work / "unforeseeable", name, FILES, SIDE)
-        arguments = ["-m", unforeseeable.__name__, None, "1", str(WORKERS), name]
+
+        def arguments(root, longest, name=name):
+            return "-m", unforeseeable.__name__, root, longest, str(WORKERS), name
+
         with slow_mount(root, 10) as mount:
             bench.compare(f"{name}, 10 ms", _contenders(root, mount, arguments))
 
@@ -61,7 +65,7 @@ def listing(bench):
         (folder := root / f"n{number % CLASSES:04}").mkdir(parents=True, exist_ok=True)
         (folder / f"{number}.jpg").touch()
     with slow_mount(root, 10) as mount:
-        contenders = _contenders(root, mount, ["-c", LISTING, None])
+        contenders = _contenders(root, mount, lambda root, _: ("-c", LISTING, root))
         bench.compare(f"ImageFolder, {CLASSES:,} classes, 10 ms", contenders)
 
 

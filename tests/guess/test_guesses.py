@@ -146,7 +146,7 @@ def test_a_guessed_file_that_changes_is_new_in_the_next_pass(root, mount):
 @pytest.mark.timeout(400)
 def test_real_loaders_give_the_same_batches_and_each_file_is_sent_once(root, mount):
     def digests(folder, *before):
-        command = [*before, sys.executable, "-m", unforeseeable.__name__, folder, 1, 2, *names]
+        command = [*before, sys.executable, "-m", unforeseeable.__name__, folder, 400, 2, *names]
         out, err = finish(spawn(command), timeout=380)
         return [{**json.loads(line), "s": 0} for line in out.splitlines()], err
 

@@ -1,8 +1,9 @@
 """Real loaders that tell neither their order nor their files.
 
-    python -m tests.support.unforeseeable ROOT EPOCHS WORKERS NAME...
+    python -m tests.support.unforeseeable ROOT SECONDS WORKERS NAME...
 
-For each name and epoch it prints a line of JSON: the seconds, the samples and a digest of them.
+For each name it runs an epoch, or stops after so long, and prints a line of JSON: the seconds, the
+samples and a digest of them.
 """
 
 import io
@@ -215,17 +216,18 @@ def webdataset(root, workers):
     return _torch_loader(samples, workers)
 
 
-def main(root, epochs, workers, *names):
+def main(root, longest, workers, *names):
     warnings.simplefilter("ignore")
     for name in names:
         loader = globals()[name](root, int(workers))
-        for _ in range(int(epochs)):
-            began, count, digest = time.perf_counter(), 0, 0
-            for batch in loader:
-                count += len(batch)
-                digest = zlib.crc32(np.ascontiguousarray(batch), digest)
+        began, count, digest = time.perf_counter(), 0, 0
+        for step, batch in enumerate(loader, 1):
+            count += len(batch)
+            digest = zlib.crc32(np.ascontiguousarray(batch), digest)
             seconds = time.perf_counter() - began
-            print(json.dumps({"name": name, "s": seconds, "samples": count, "digest": digest}))
+            if seconds > float(longest) and step % int(workers) == 0:  # their batches come together
+                break
+        print(json.dumps({"name": name, "s": seconds, "samples": count, "digest": digest}))
 
 
 if __name__ == "__main__":
