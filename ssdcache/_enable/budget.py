@@ -15,8 +15,9 @@ from ssdcache._enable.board import (
     Board,
 )
 
-#: Unread bytes may be this many, and eight times those read. Owed parts take up to three of those.
-GUESS_BUDGET, _GUESSED_FOR_A_BYTE = 96 << 20, 5
+#: Unread bytes may be this many, and eight times those read. A byte that is read from the source's
+#: own descriptor may bring three more with it, as the rest of an owed part.
+GUESS_BUDGET, _GUESSED_FOR_A_BYTE, _OWED_FOR_A_BYTE = 96 << 20, 8, 3
 _LATER_EPOCHS_COST = 1.1  # times what they read: the most that they make the source send
 
 
@@ -59,6 +60,7 @@ class GuessBudget:
 def _limit(words: "memoryview[int]") -> int:
     """Return how far GUESSED may go."""
     limit = GUESS_BUDGET + _GUESSED_FOR_A_BYTE * words[ALL_READ]
+    limit -= _OWED_FOR_A_BYTE * words[ALL_MISSED]
     saved = int(_LATER_EPOCHS_COST * words[ALL_READ]) - words[ALL_MISSED]
     if words[GUESSED_IN_EPOCH] != words[LATER_EPOCHS]:
         words[GUESSED_IN_EPOCH], words[UNSAVED] = words[LATER_EPOCHS], words[GUESSED] - saved

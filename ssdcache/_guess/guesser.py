@@ -25,7 +25,7 @@ from ssdcache._transfer.asks import Reply
 _FIRST_REQUESTS, _REQUESTS_FOR_A_READ = 8192, 8
 _TIMES_THE_MEAN = 4  # a larger file sends only its size, and waits for its own turn in the budget
 _PAYING_SHARE, _PAYING_OVER = 0.25, 0.25  # of the reads of some seconds, that needed no request
-_MEMORY = 40 << 20
+_MEMORY, _WORTH_A_BATCH = 40 << 20, 8 << 20  # bytes
 _LISTINGS_AT_ONCE, _LISTINGS_KEPT = 64, 1024
 _POLL, _POLL_FOR_STATUSES, _TIME_TO_END = 0.02, 0.002, 1.0  # seconds
 _EMPTY = Listing([], [], [], [])
@@ -155,8 +155,11 @@ class Guesser:
                 fetcher.todo.append(guess)
         allowed = _FIRST_REQUESTS + _REQUESTS_FOR_A_READ * self._judged[1] - self._asked
         most = min(self._most_open() - len(fetcher.todo), allowed)
+        if most <= len(fetcher.todo):
+            return False
         largest = max(map(self._whole_up_to, self._evidence.kinds))
-        if most <= 0 or not (room := self._budget.take(most * largest, largest)):
+        least = max(largest, min(most * largest, _WORTH_A_BATCH))
+        if not (room := self._budget.take(most * largest, least)):
             return False
         # Of files that come in parts, one size at a time is enough.
         is_sizing = bool(self._sized or fetcher)
