@@ -28,9 +28,11 @@ def install() -> None:
 
 
 def _patch_iterators(name: str) -> Any:
-    return lambda module: (
-        name in vars(module) and patches.wrap(vars(module)[name], "__init__", _new)
-    )
+    def patch(module: Any) -> None:
+        if iterator := vars(module).get(name):
+            patches.wrap(iterator, "__init__", _new)
+
+    return patch
 
 
 def _patch_threads(module: Any) -> None:
