@@ -15,6 +15,7 @@ from ssdcache._prefetch.passes import announce
 from ssdcache._read.files import fetch_opened, hand_out, small_file
 from ssdcache._run.state import Run
 from ssdcache._runtime import Handle, Runtime
+from ssdcache._store.answers import end_the_edition
 
 
 class Cache:
@@ -79,6 +80,7 @@ class Cache:
     def refresh(self) -> None:
         """Start a new run: each file is checked against the source again when next used."""
         runtime_of(self).state.since = time.time_ns()
+        end_the_edition(runtime_of(self).store)
 
     def stats(self) -> dict[str, float]:
         """Return this run's counters, summed over the trainer, its workers and the helper."""

@@ -28,6 +28,7 @@ from ssdcache._samples.lister import Lister, Recipe
 from ssdcache._samples.resolver import Resolver
 from ssdcache._source.source import Backends
 from ssdcache._store import layout
+from ssdcache._store.answers import end_the_edition
 from ssdcache._store.space import Use
 from ssdcache._store.store import Store
 from ssdcache._transfer.archives import SourceArchives
@@ -92,6 +93,8 @@ class Runtime:
         store.locks.hold(number)
         store.runs.pin(number)  # by which a pass's check tells that no pins have been lost
         store.reclaimer.sweep()
+        if since and not is_node_server:
+            end_the_edition(store)
         if settings.max_size is not None and store.space.is_over_cap():
             store.reclaimer.make_room(0, Use.SPARE)
         watched = (runtime.counters, runtime.notices, runtime.epochs)

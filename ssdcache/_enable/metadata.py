@@ -102,7 +102,7 @@ def status_of(path: Any, follows_links: bool) -> os.stat_result | None:
         if type(found) is bytes or not current.is_immutable:
             return _result(found, path)
     if answers := current.answers():
-        from ssdcache._enable.answers import LINK_STATUS, STATUS
+        from ssdcache._store.answers import LINK_STATUS, STATUS
 
         title = STATUS if follows_links else LINK_STATUS
         if data := answers.load(title, encoded, _trusted_before(current)):
@@ -144,10 +144,10 @@ def _listing(real: Any) -> Any:
             return real(*arguments, **options)
         walk = _walk_at(folder := name.removesuffix("/x"))
         try:
-            _native.loops.hook_replay(_entries(walk, folder))
+            _native.loops.hook_replay(os.fsencode(arguments[0]), _entries(walk, folder))
             return real(*arguments)
         finally:
-            _native.loops.hook_replay(None)
+            _native.loops.hook_replay()
             walk.leave()
 
     return list_folder
@@ -164,16 +164,18 @@ def _can_replay() -> bool:
 def _walk_at(folder: str) -> "Walk":
     from ssdcache._enable.walks import Walk
 
-    if not (walk := state.this_thread.walk) or walk.is_over:
-        walk = state.this_thread.walk = Walk(folder)
+    roots = state.current.roots.real_names.values() if state.current else ()
+    root = next(filter(f"{folder}/".startswith, roots), "")
+    if not (walk := state.this_thread.walk) or walk.is_over(root):
+        walk = state.this_thread.walk = Walk(root, folder)
     return walk
 
 
 def _entries(walk: "Walk", folder: str) -> bytes | None:
     if not ((current := state.current) and (answers := current.answers())):
         return (listed := walk.visit(folder)) and listed.entries
-    from ssdcache._enable.answers import LISTING
     from ssdcache._enable.walks import list_now
+    from ssdcache._store.answers import LISTING
 
     if entries := answers.load(LISTING, os.fsencode(folder), _trusted_before(current)):
         return entries

@@ -15,14 +15,15 @@ from ssdcache._enable.board import CLOCK_TICK, YOUNG_FOR, Board, Place
 from ssdcache._enable.epochs import Epochs
 from ssdcache._enable.job import Job, JobPlan
 from ssdcache._enable.roots import Roots, Written
+from ssdcache._enable.shared import digest
 
 if TYPE_CHECKING:
     from ssdcache._cache import Cache
-    from ssdcache._enable.answers import SavedAnswers
     from ssdcache._enable.hook import Hook
     from ssdcache._enable.nohook import NoHook
     from ssdcache._enable.walks import Walk
     from ssdcache._runtime import Runtime
+    from ssdcache._store.answers import SavedAnswers
 
 _MOST_OUTSIDE = 100_000
 _SAVE_EVERY = 1.0  # seconds
@@ -229,10 +230,13 @@ class State:
         if not (self.is_immutable and self.cache) or self.is_finished or self._marks():
             return None
         with unpatched():
-            from ssdcache._enable.answers import SavedAnswers
+            from ssdcache._store.answers import SavedAnswers
 
+            if self.runtime.state.since:  # it has been refreshed
+                return None
             if not self._answers or self._answers.store is not self.runtime.store:
-                self._answers = SavedAnswers(self.runtime.store, self.roots.mounts)
+                edition = int(digest(self.plan.text()), 16)
+                self._answers = SavedAnswers(self.runtime.store, self.roots.mounts, edition)
         return self._answers
 
     def note_a_change(self) -> None:
@@ -330,8 +334,8 @@ class State:
         import pickle
 
         from ssdcache._cache import handle_of
-        from ssdcache._enable.answers import end_the_edition
         from ssdcache._enable.counts import Counts
+        from ssdcache._store.answers import end_the_edition
 
         if monitor := handle_of(cache).latest.monitor:
             for root in self.plan.roots:

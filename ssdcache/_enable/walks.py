@@ -10,7 +10,7 @@ import os
 import resource
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ssdcache._base import mounts
@@ -18,7 +18,8 @@ from ssdcache._native import loops
 
 _FIRST_WIDTH, _WIDEST = 8, 64  # listings that are open or waiting to be used
 _LISTINGS_BEFORE = 2  # a thread lists so many folders by itself
-_WASTE = 32  # unused listings, beyond one for each that was used
+# Unused listings may be so many, one for each that was used, and one for every few of the script's.
+_WASTE, _FORGIVEN_EVERY = 32, 10
 _LARGEST = 2 << 20  # bytes of entries. A larger folder is left to the script, which may only peek
 _NEW_WALK_AFTER, _LONGEST_GAP, _OLDEST = 2 * 10**9, 10**8, 10**9  # ns
 _MOST_FOLDERS, _MOST_SKIPPED = 100_000, 256
@@ -66,12 +67,12 @@ class _Forecast:
         self._is_sorted = True  # else it goes by the order of the listings
         self._latest: dict[str, str] = {}  # by folder: the last of its children to be listed
         self.children: dict[str, dict[str, int]] = {}
-        self._orders: dict[str, tuple[list[str], dict[str, int]]] = {}
+        self._orders: dict[tuple[str, bool], tuple[list[str], dict[str, int]]] = {}
 
     def visit(self, folder: str) -> None:
         above, _, name = folder.rpartition("/")
-        if self._is_sorted and name < self._latest.get(above, ""):
-            self._is_sorted, self._orders = False, {}
+        if (before := self._latest.get(above)) and above in self.children:
+            self._choose_the_order(above, before, name)
         self._latest[above], self._deepest = name, max(self._deepest, folder.count("/"))
         if not f"{folder}/".startswith(f"{self.top}/"):
             self.top = os.path.commonpath([self.top, folder])
@@ -89,7 +90,7 @@ class _Forecast:
             kinds, name = self.children.get(above, {}), folder[len(above) + 1 :]
             if name not in kinds:
                 return
-            names, places = self._order(above)
+            names, places = self._order(above, self._is_sorted)
             for at in range(places[name] + 1, len(names)):
                 if kinds[names[at]] == kinds[name]:
                     yield (sibling := f"{above}/{names[at]}")
@@ -98,23 +99,32 @@ class _Forecast:
 
     def _below(self, folder: str) -> Iterator[str]:
         if (kinds := self.children.get(folder)) and self.is_above_the_leaves(folder):
-            for name in self._order(folder)[0]:
+            for name in self._order(folder, self._is_sorted)[0]:
                 if kinds[name] == _DT_DIR:
                     yield (child := f"{folder}/{name}")
                     yield from self._below(child)
 
-    def _order(self, folder: str) -> tuple[list[str], dict[str, int]]:
-        if folder not in self._orders:
-            names = (sorted if self._is_sorted else list)(self.children[folder])
-            self._orders[folder] = names, dict(zip(names, itertools.count()))
-        return self._orders[folder]
+    def _choose_the_order(self, folder: str, before: str, name: str) -> None:
+        """Take the one in which the walk has just made the shorter step forward."""
+        steps = {}
+        for is_sorted in (self._is_sorted, not self._is_sorted):
+            places = self._order(folder, is_sorted)[1]
+            if (step := places.get(name, 0) - places.get(before, len(places))) > 0:
+                steps[is_sorted] = step
+        self._is_sorted = min(steps, key=steps.__getitem__, default=self._is_sorted)
+
+    def _order(self, folder: str, is_sorted: bool) -> tuple[list[str], dict[str, int]]:
+        if (folder, is_sorted) not in self._orders:
+            names = (sorted if is_sorted else list)(self.children[folder])
+            self._orders[folder, is_sorted] = names, dict(zip(names, itertools.count()))
+        return self._orders[folder, is_sorted]
 
 
 class Walk:
     """One thread's. Its folders are absolute, and end in no slash."""
 
-    def __init__(self, first: str) -> None:
-        self._pid, self._forecast = os.getpid(), _Forecast(first)
+    def __init__(self, root: str, first: str) -> None:
+        self._root, self._pid, self._forecast = root, os.getpid(), _Forecast(first)
         self._looks: dict[str, object] = {}  # which may be used
         self._scouts: dict[str, object] = {}  # which only tell the forecast of children
         self._just_used: tuple[str, Listed | None] = ("", None)
@@ -122,9 +132,8 @@ class Walk:
         self._width, self._left_at, self._waits = _FIRST_WIDTH, time.monotonic_ns(), -1
         self._is_worth_it: bool | None = None
 
-    @property
-    def is_over(self) -> bool:
-        is_old = time.monotonic_ns() > self._left_at + _NEW_WALK_AFTER
+    def is_over(self, root: str) -> bool:
+        is_old = time.monotonic_ns() > self._left_at + _NEW_WALK_AFTER or root != self._root
         return is_old or self._pid != os.getpid() or len(self._forecast.children) > _MOST_FOLDERS
 
     @property
@@ -150,12 +159,13 @@ class Walk:
         if self._is_unbroken() and folder == before:  # as pathlib does
             return _if_recent(listed)
         self._count += folder != before
+        self._learn()
         self._forecast.visit(folder)
+        self._spare += self._count % _FORGIVEN_EVERY == 0
         if self._count <= _LISTINGS_BEFORE or self._is_wasteful() or not self._is_remote(folder):
             return None
         if look := self._looks.pop(folder, None):
             self._spare, self._width = self._spare + 2, min(self._width + 1, _WIDEST)
-        self._learn()
         if self._go_ahead(folder) and not look:  # or the script's wait would spoil the others
             look = loops.look_start(os.fsencode(folder), _LARGEST)
         listed = _if_recent(_outcome(look)) if look else None
@@ -218,12 +228,12 @@ def _if_recent(listed: Listed | None) -> Listed | None:
     return listed if listed and time.monotonic_ns() < listed.at + _OLDEST else None
 
 
-def can_replay(list_folder: object) -> bool:
+def can_replay(list_folder: Callable[[str], list[str]]) -> bool:
     """Tell whether the hook has reached all three of the interpreter's calls."""
     entry = struct.pack("=QqHB5s", 1, 1, 24, _DT_REG, b"seen")
     with contextlib.suppress(OSError):
-        before = loops.hook_replay(entry)
-        names = list_folder("/")  # type: ignore[operator]
-        return loops.hook_replay(None) == before and names == ["seen"]
-    loops.hook_replay(None)
+        before = loops.hook_replay(b"/", entry)
+        names = list_folder("/")
+        return loops.hook_replay() == before and names == ["seen"]
+    loops.hook_replay()
     return False

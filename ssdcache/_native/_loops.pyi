@@ -137,8 +137,8 @@ def hook_keep_the_filler() -> None:
 def hook_recall_mappings(generation: memoryview, watchers: int, /) -> None:
     """Wait until a job's processes have moved back the mappings that its marks now rule out."""
 
-def hook_replay(entries: bytes | None, /) -> int:
-    """Give this thread's next `scandir` or `listdir` its entries. Return how many such are open."""
+def hook_replay(path: bytes = ..., entries: bytes | None = None, /) -> int:
+    """Give this thread's next listing of a path its entries. Return how many such are open."""
 
 def hook_checked_size(path: bytes, /) -> int:
     """Return the size of a file whose copy needs no check, or -1."""

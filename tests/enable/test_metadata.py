@@ -15,7 +15,7 @@ import ssdcache
 from ssdcache._enable import walks
 from ssdcache._native import IS_USED
 from tests.support.files import numbered, write
-from tests.support.processes import CLI, finish, start, wait_until
+from tests.support.processes import CLI, cli, finish, start, wait_until
 
 pytestmark = pytest.mark.skipif(not IS_USED, reason="these go to the source without the extension")
 
@@ -168,7 +168,7 @@ def test_a_walk_is_listed_ahead(classes, monkeypatch):
     for number in range(100):
         assert os.listdir(classes.path / f"{number:03}") == ["0.jpg"]
         leads.append(classes.peek("listings") - number)
-    assert max(leads) > 10 and classes.peek("listings") <= 101
+    assert max(leads) > 10 and classes.peek("listings") <= 120
 
 
 @pytest.mark.parametrize("by", ["another process", "a write", "mkdir"])
@@ -187,7 +187,7 @@ def test_a_walk_that_keeps_waiting_for_other_things_wastes_few_listings(classes)
     for number in range(100):
         os.listdir(classes.path / f"{number:03}")
         time.sleep(0.001)
-    assert classes.peek("listings") <= 150
+    assert classes.peek("listings") <= 170
 
 
 LOOKS_AND_READS = """
@@ -221,6 +221,14 @@ def test_a_second_job_asks_an_immutable_source_about_nothing_but_its_root(root, 
 def test_a_job_that_writes_to_an_immutable_root_has_it_listed_again(root):
     immutable_job(numbered(root, 20))
     assert "c00/new" in immutable_job(root, "new")
+    assert "c00/new" in immutable_job(root)
+
+
+def test_warming_without_the_flag_has_an_immutable_root_listed_again(root):
+    immutable_job(numbered(root, 20))
+    write(root, {"c00/new": b"new"})
+    assert "c00/new" not in immutable_job(root)
+    cli("warm", root)
     assert "c00/new" in immutable_job(root)
 
 

@@ -8,6 +8,7 @@
 enum { REPLAYS = 64 };
 
 typedef struct {
+    char path[PATH_MAX]; /* as the script spells it, since an audit hook may list another first */
     size_t at, size;
     char entries[]; /* as getdents64 gave them */
 } Replay;
@@ -26,7 +27,7 @@ static int place_of(DIR *folder) {
 }
 
 static DIR *our_opendir(const char *path) {
-    DIR *stand_in = for_the_next ? opendir("/proc") : NULL;
+    DIR *stand_in = for_the_next && !strcmp(for_the_next->path, path) ? opendir("/proc") : NULL;
     for (int at = 0; stand_in && at < REPLAYS; at++)
         if (atomic_compare_exchange_strong(&replays[at].stand_in, &(DIR *){NULL}, stand_in)) {
             replays[at].replay = for_the_next, for_the_next = NULL;
@@ -60,13 +61,15 @@ static int our_closedir(DIR *folder) {
 const Hook folder_hooks[] = {{"opendir", our_opendir}, {"readdir", our_readdir},
                              {"readdir64", our_readdir}, {"closedir", our_closedir}, {0}};
 
-static PyObject *hook_replay(PyObject *module, PyObject *entries) {
+static PyObject *hook_replay(PyObject *module, PyObject *arguments) {
+    const char *path = "", *entries = NULL;
+    Py_ssize_t size = 0;
+    if (!PyArg_ParseTuple(arguments, "|yz#", &path, &entries, &size)) return NULL;
     free(for_the_next);
-    for_the_next = NULL;
-    if (PyBytes_Check(entries)) {
-        size_t size = PyBytes_GET_SIZE(entries);
-        if ((for_the_next = calloc(1, sizeof(Replay) + size + sizeof(struct dirent64))))
-            memcpy(for_the_next->entries, PyBytes_AS_STRING(entries), for_the_next->size = size);
+    for_the_next = entries ? calloc(1, sizeof(Replay) + size + sizeof(struct dirent64)) : NULL;
+    if (for_the_next) {
+        snprintf(for_the_next->path, PATH_MAX, "%s", path);
+        memcpy(for_the_next->entries, entries, for_the_next->size = size);
     }
     return PyLong_FromLong(open_replays);
 }
@@ -123,7 +126,7 @@ static PyObject *status_fields(PyObject *module, PyObject *bytes) {
                          TIME(s.st_ctim), U s.st_blksize, U s.st_blocks, U s.st_rdev);
 }
 
-PyMethodDef answer_functions[] = {{"hook_replay", hook_replay, METH_O},
+PyMethodDef answer_functions[] = {{"hook_replay", hook_replay, METH_VARARGS},
                                   {"hook_checked_size", hook_checked_size, METH_O},
                                   {"hook_sample_status", hook_sample_status, METH_VARARGS},
                                   {"source_status", source_status, METH_VARARGS},

@@ -1,26 +1,28 @@
 """An immutable source's listings and `stat`, saved for later jobs.
 
-Each is saved under the number of its *edition*. A job that changes anything under a root shows that
-the source is not immutable after all, and ends that edition.
+Each is saved under the number of its *edition*. That ends with any sign that the source may have
+changed: a run that checks it, or a job that writes under a root.
 """
 
-import os
 import time
 
 from ssdcache._store import facts
+from ssdcache._store.entry import NOTHING
 from ssdcache._store.facts import Fact
 from ssdcache._store.store import Store
 
 LISTING, STATUS, LINK_STATUS = b"ENTRIES", b"FOLLOWED", b"UNFOLLOWED"
 _EDITION = Fact(b"EDITION", b"/", 1)
-_FIRST_EDITION = bytes(8)
 
 
 class SavedAnswers:
-    def __init__(self, store: Store, mounts: int) -> None:
+    def __init__(self, store: Store, mounts: int, new_edition: int) -> None:
+        """`new_edition` is used if there is none. No earlier job must have had it."""
         self.store = store
         store.refresh()
-        edition = facts.load(store, _EDITION, 1) or _FIRST_EDITION
+        if not (edition := facts.load(store, _EDITION, 1)):
+            edition = new_edition.to_bytes(8, "little")
+            facts.save(store, [_EDITION._replace(data=edition)])
         self._version = int.from_bytes(edition, "little") ^ mounts
 
     def load(self, title: bytes, path: bytes, saved_before: int) -> bytes | None:
@@ -32,4 +34,6 @@ class SavedAnswers:
 
 
 def end_the_edition(store: Store) -> None:
-    facts.save(store, [_EDITION._replace(data=os.urandom(8))])
+    if store.index.get(_EDITION.key).is_stored:
+        with store.index.writing():
+            store.index.put(_EDITION.key, NOTHING)
