@@ -38,7 +38,9 @@ def ref(source, name):
 
 
 def ahead(runtime, refs):
-    fetcher = AheadFetcher(runtime.context, 64 << 20, Overflow(runtime.store, runtime.state, 1))
+    fetcher = AheadFetcher(
+        runtime.context, 64 << 20, Overflow(runtime.store, runtime.state, 1), list
+    )
     around = LaneContext(runtime.resolver, runtime.reader, runtime.counters, Clock(), 0, 1)
     feed, finished = Prefetches(around), []
     fetcher.add(FeedBatch(refs, runtime.reader.keys_of(refs), feed, 0, 0))

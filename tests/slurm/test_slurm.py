@@ -56,7 +56,9 @@ def test_the_prolog_warms_each_nodes_share_and_the_epilog_keeps_it(root, public,
         assert not site.cluster.syslog()
 
         doctor = [sys.executable, "-m", "ssdcache", "doctor", "--json", source.path]
-        site.run("srun", f"--output={public}/out/doctor%t", *job[:2], *doctor)  # it cuts long lines
+        # On one stream, srun would interleave the ranks' long lines.
+        files = f"--output={public}/out/doctor%t", f"--error={public}/out/errors"
+        site.run("srun", *files, *job[:2], *doctor)
         ranks = [json.loads(one.read_text()) for one in public.glob("out/doctor?")]
         nodes = {one["nodes"]["node"]: one["nodes"] for one in ranks if one["nodes"]}
         assert [one["node"] for one in nodes["node1"]["reached"]] == ["node2"]
