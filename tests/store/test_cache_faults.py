@@ -134,7 +134,7 @@ def test_a_pickle_planted_in_the_catalog_is_not_run(root, cache_dir, tmp_path):
 
 @pytest.mark.parametrize("fault", ["full", "read-only", "read-only and warm", "failing"])
 def test_training_goes_on_from_the_source_when_the_ssd_cannot_be_written(root, tmp_path, fault):
-    numbered(root, 300)
+    numbered(root, 500)
     with small_disk(tmp_path / "ssd", "40m") as disk:
         env, before = {"SSDCACHE_DIR": str(disk)}, []
         if fault == "read-only and warm":
@@ -142,7 +142,7 @@ def test_training_goes_on_from_the_source_when_the_ssd_cannot_be_written(root, t
         if fault == "full":
             subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler"], capture_output=True)
         elif fault == "failing":  # every write past the first pages of a file is refused
-            before = ["prlimit", "--fsize=300000"]
+            before = ["prlimit", "--fsize=400000"]
             env["SSDCACHE_MAX_SIZE"] = "100%"
         else:
             subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
