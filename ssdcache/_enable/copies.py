@@ -7,7 +7,7 @@ import io
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 from ssdcache._enable import state
@@ -152,21 +152,17 @@ def _small(
 def _descriptor(current: state.State, contents: SmallFile | None) -> int | None:
     if not contents or current.may_be_written(contents.version):
         return None
-    return descriptor_of(contents, current.hook.adopt_copy)
-
-
-def descriptor_of(contents: SmallFile, adopt: Callable[[int, bytes, int, int], None]) -> int:
     from ssdcache._base import libc
 
     with io.BufferedWriter(io.FileIO(libc.anonymous_file(_TITLE), "w")) as memory:
         memory.write(contents.data)
         memory.flush()
         copy = os.open(f"/proc/self/fd/{memory.fileno()}", os.O_RDONLY)
-        adopt(copy, contents.path, len(contents.data), contents.version)
+        current.hook.adopt_copy(copy, contents.path, len(contents.data), contents.version)
     return copy
 
 
-def buffered(raw: io.RawIOBase, mode: str, *text: Any) -> Any:
+def buffered(raw: io.RawIOBase, mode: str, text: tuple[Any, Any, Any]) -> Any:
     """Return what `open` builds around a raw file. `text` is the encoding, errors and newline."""
     file = io.BufferedReader(raw)
     if "b" in mode:

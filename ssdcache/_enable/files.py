@@ -8,10 +8,12 @@ import sys
 from typing import Any
 
 from ssdcache import _native
-from ssdcache._enable import copies, metadata, patches, sample_file, state
+from ssdcache._enable import copies, metadata, patches, state
+from ssdcache._native import loops
 
 _READING = frozenset(("r", "rb", "br", "rt", "tr"))
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_AS_AUDITED = os.O_RDONLY | os.O_CLOEXEC
 _HARMLESS = os.O_CLOEXEC | os.O_NOCTTY | os.O_NONBLOCK | os.O_NOATIME | os.O_LARGEFILE
 # For each function that changes files: the arguments with their names and their folders.
 _BOTH = (("src", "src_dir_fd"), ("dst", "dst_dir_fd"))
@@ -23,7 +25,6 @@ _CHANGES = {
 
 
 def install() -> None:
-    state.give_descriptors = sample_file.give_descriptors
     patches.when_imported("io", lambda io: patches.wrap(io, "open", _open, builtins))
     patches.when_imported("os", _patch_os)
     patches.when_imported("pathlib", _patch_pathlib)
@@ -39,6 +40,7 @@ def _patch_os(os: Any) -> None:
     patches.wrap(os, "stat", _stat)
     if _native.IS_USED:
         metadata.install()
+        io.RawIOBase.register(loops.SampleFile)
 
 
 def _patch_pathlib(pathlib: Any) -> None:
@@ -54,7 +56,7 @@ def _is_the_caches_own() -> bool:
 
 
 def _open(real: Any) -> Any:
-    outside, fspath = state.outside, os.fspath
+    outside, fspath, thread = state.outside, os.fspath, state.this_thread
 
     def open(
         file: Any,
@@ -72,10 +74,16 @@ def _open(real: Any) -> Any:
         if is_read and file[: file.rfind("/") + 1] in outside:
             return real(file, mode, buffering, encoding, errors, newline, closefd, opener)
         if isinstance(mode, str) and not _is_the_caches_own():
+            text = encoding, errors, newline
+            is_usual = mode in _READING and buffering == -1 and closefd is True and opener is None
+            is_tried = is_usual and is_read and thread.is_loading and not thread.is_ours
+            if is_tried and (opened := _in_memory(file, file, mode, text)):  # as most samples are
+                return opened
             if opener is None and (path := state.locate(file)):
-                text = encoding, errors, newline
-                is_usual = mode in _READING and buffering == -1 and closefd is True
-                if is_usual and (opened := _in_memory(path, file, mode, text)):
+                is_worth_a_try = (
+                    is_usual and state.is_in_sample() and not (is_tried and path == file)
+                )
+                if is_worth_a_try and (opened := _in_memory(path, file, mode, text)):
                     return opened
                 opener = functools.partial(_descriptor, path)
                 if not _native.IS_USED and mode in _READING and not state.spy:
@@ -90,11 +98,10 @@ def _open(real: Any) -> Any:
 
 def _in_memory(path: str, name: Any, mode: str, text: tuple[Any, Any, Any]) -> Any:
     is_valid = "b" not in mode or text == (None, None, None)
-    if not (is_valid and _native.IS_USED and state.is_in_sample()) or state.spy:
+    if not (is_valid and _native.IS_USED and (raw := loops.open_sample_file(path, name))):
         return None
-    if opened := sample_file.open_if_cached(path, name, mode, *text):
-        sys.audit("open", name, "r", os.O_RDONLY | os.O_CLOEXEC)
-    return opened
+    sys.audit("open", name, "r", _AS_AUDITED)
+    return copies.buffered(raw, mode, text)
 
 
 def _descriptor(
@@ -133,7 +140,7 @@ def _without_hook(file: Any, path: str, mode: str, text: tuple[Any, Any, Any]) -
     with file:
         open_version = functools.partial(copies.of_version, current, path)
         raw = CachedFileIO(file.name, os.dup(file.fileno()), open_version)
-    return raw if isinstance(file, io.FileIO) else copies.buffered(raw, mode, *text)
+    return raw if isinstance(file, io.FileIO) else copies.buffered(raw, mode, text)
 
 
 def _os_open(real: Any) -> Any:

@@ -37,7 +37,7 @@ suffixes_in_dry_run: set[str] = set()  #: of the files that it has opened
 #: This process does nothing but load samples, on any of its threads.
 is_worker = False
 #: Gives a descriptor to each file that a sample has left open in memory.
-give_descriptors: Callable[[], object] = bool
+give_descriptors: Callable[[], object] = _native.loops.give_descriptors if _native.IS_USED else bool
 
 
 class _Thread(threading.local):

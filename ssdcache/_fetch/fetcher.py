@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 from ssdcache._base.location import is_url
@@ -20,7 +20,7 @@ from ssdcache._fetch.parts import Parts
 from ssdcache._fetch.request import Kind, PartRequest, Request
 from ssdcache._run.counters import REPAIRS, REPLACED, Counters
 from ssdcache._run.state import Freshness, RunState
-from ssdcache._store.entry import NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
+from ssdcache._store.entry import ABSENT, NOTHING, OVERFLOWED, PACKED, PART_SIZE, Entry
 from ssdcache._store.store import Store
 from ssdcache._store.upgrade import drop_doubtful_parts
 from ssdcache._transfer.asks import Reply
@@ -215,25 +215,29 @@ class Fetcher(ABC):
     def _claim(self, wanted: list[tuple[Request, Entry]]) -> list[Request]:
         """Write our claims, inside `index.writing`. Return the requests that are to be asked."""
         index, now, claimed = self._store.index, int(time.time()), []
-        new = [request.key for request, entry in wanted if entry is NOTHING]
-        slots = iter(index.claim_new(new, self._pid, now))
-        for request, entry in wanted:
-            known = NOTHING
-            if entry is not NOTHING or (slot := next(slots)) < 0:
+        are_usual = [
+            entry.kind == ABSENT or (request.can_use(entry) and not request.is_outdated(entry))
+            for request, entry in wanted
+        ]
+        usual = list(compress(wanted, are_usual))
+        keys, crcs = [request.key for request, _ in usual], [entry.crc for _, entry in usual]
+        slots = iter(index.claim(keys, crcs, self._pid, now))
+        for (request, entry), is_usual in zip(wanted, are_usual):
+            has_a_copy = entry.kind != ABSENT
+            known = entry if has_a_copy and is_usual else NOTHING
+            if not is_usual or (slot := next(slots)) < 0:
                 current, slot = index.reserve(request.key)
                 if current.crc != entry.crc:  # someone was quicker
                     self.todo.appendleft(request)
                     continue
-                known = entry if request.can_use(entry) else NOTHING
-                if known is not NOTHING and request.is_outdated(known):
+                if not is_usual and request.can_use(entry):
                     self._counters.row[REPLACED] += 1
-                    known = NOTHING
-                is_claimed = index.put(request.key, known.claimed_by(self._pid, now), slot)
-                if self._is_ahead and not is_claimed:
-                    self._finish(request, NOTHING)
-                    continue
-                slot = slot if is_claimed and not entry.is_stored else -1
-            request.known, request.slot = known, slot
+                if not index.put(request.key, known.claimed_by(self._pid, now), slot):
+                    slot = -1
+                    if self._is_ahead:
+                        self._finish(request, NOTHING)
+                        continue
+            request.known, request.slot = known, -1 if has_a_copy else slot
             claimed.append(request)
         return claimed
 

@@ -1,3 +1,4 @@
+import io
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,8 +8,10 @@ _Table = tuple[int, int, int]  # its descriptor, its buckets and the base of its
 def find_rows(table: _Table, keys: list[bytes], nothing: _Entry) -> tuple[list[_Entry], list[int]]:
     """`Index.find` for each key."""
 
-def claim_rows(table: _Table, keys: list[bytes], locks: int, pid: int, now: int) -> list[int]:
-    """Claim each key that has no row, if that takes no waiting. Return the slots, else -1."""
+def claim_rows(
+    table: _Table, keys: list[bytes], crcs: list[int], locks: int, pid: int, now: int
+) -> list[int]:
+    """As `Index.claim`, for each key for which that takes no waiting."""
 
 def put_rows(table: _Table, keys: list[bytes], rows: list[_Entry], slots: list[int]) -> list[int]:
     """Write each row at its slot. Return the slots, with -1 where that failed."""
@@ -111,11 +114,13 @@ def hook_open(folder: int, path: bytes, flags: int, mode: int, /) -> int:
 def hook_fresh_copy(path: bytes, /) -> int:
     """Return a descriptor of a copy that needs no request to the source, or -1."""
 
-def hook_read(path: bytes, /) -> tuple[bytes, int] | None:
-    """Return the contents and version of a small file, if that needs no request to the source."""
+class SampleFile(io.RawIOBase): ...
 
-def hook_is_outdated(path: bytes, version: int, /) -> bool:
-    """Tell whether the job has changed a file since it had this version."""
+def open_sample_file(path: str, name: object, /) -> SampleFile | None:
+    """Open a small file whose path names a root outright, if that needs no request to the source."""
+
+def give_descriptors() -> None:
+    """Hand this thread's SampleFiles to the hook, which can replace them with the source's."""
 
 def hook_adopt_copy(descriptor: int, path: bytes, size: int, version: int, /) -> None: ...
 def hook_copy_of(descriptor: int, /) -> tuple[bytes, int] | None:

@@ -22,9 +22,11 @@ enum { ONE_REQUEST = 128 << 10, FLAGS = O_RDONLY | O_NONBLOCK | O_CLOEXEC };
 
 static int compare(const File *file, Stamp now) { return is_same_stamp(file->stamp, now) ? 0 : CHANGED; }
 
-static int compare_with(const File *file, const struct statx *now) {
-    return compare(file, (Stamp){now->stx_size, NANOSECONDS(now->stx_mtime), NANOSECONDS(now->stx_ctime)});
+static Stamp stamp_in(const struct statx *status) {
+    return (Stamp){status->stx_size, NANOSECONDS(status->stx_mtime), NANOSECONDS(status->stx_ctime)};
 }
+
+static int compare_with(const File *file, const struct statx *now) { return compare(file, stamp_in(now)); }
 
 static int compare_by_fstat(const File *file, int descriptor) {
     struct stat now;
@@ -114,7 +116,18 @@ static int read_open_file(File *file, int descriptor, int64_t opened, Recheck *r
     return compare_by_statx(file, descriptor, AT_STATX_FORCE_SYNC, STATX_BASIC_STATS);
 }
 
+static void look_again(File *file) {
+    struct statx now;
+    file->outcome = UNUSUAL;
+    if (syscall(SYS_statx, AT_FDCWD, file->path, AT_STATX_FORCE_SYNC, STATX_BASIC_STATS, &now)) return;
+    Stamp stamp = stamp_in(&now);
+    if (stamp.mtime == INT64_MIN || stamp.ctime == INT64_MIN) return;
+    file->outcome = 0, file->size = stamp.size;
+    file->version = mounted_version(stamp), file->checksum = version_without_ctime(stamp);
+}
+
 void read_file(File *file) {
+    if (file->largest == VERSION_ONLY) return look_again(file);
     Recheck recheck = BY_SIZE;
     int64_t opened = wall_clock();
     int descriptor = open(file->path, FLAGS | (file->follows_links ? 0 : O_NOFOLLOW));

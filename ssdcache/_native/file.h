@@ -7,6 +7,8 @@
 /* Outcomes besides 0 and an errno. */
 enum { CHANGED = -1, UNUSUAL = -2 };
 
+enum { VERSION_ONLY = -2 }; /* as a file's `largest`: do as `Posix.look_again` does */
+
 /* How to find out whether a file changed while it was read. `Posix.read` has the reasons. */
 typedef enum { BY_SIZE, AFTER_CLOSE, FROM_SERVER } Recheck;
 

@@ -9,7 +9,8 @@ PyMODINIT_FUNC PyInit__loops(void) {
                    PyModule_AddFunctions(module, hook_functions) ||
                    PyModule_AddFunctions(module, answer_functions) ||
                    PyModule_AddFunctions(module, look_functions) ||
-                   PyModule_AddFunctions(module, name_functions) || add_reader_types(module)))
+                   PyModule_AddFunctions(module, name_functions) || add_reader_types(module) ||
+                   add_sample_file(module)))
         Py_CLEAR(module);
     return module;
 }

@@ -4,4 +4,4 @@
 
 extern PyMethodDef row_functions[], pack_functions[], name_functions[], hook_functions[];
 extern PyMethodDef answer_functions[], look_functions[];
-int add_reader_types(PyObject *module);
+int add_reader_types(PyObject *module), add_sample_file(PyObject *module);

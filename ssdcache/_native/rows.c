@@ -174,25 +174,26 @@ static PyObject *find_rows(PyObject *module, PyObject *arguments) {
 
 static PyObject *claim_rows(PyObject *module, PyObject *arguments) {
     Table table;
-    PyObject *keys;
+    PyObject *keys, *crcs;
     Item *items;
     int locks;
     unsigned claimant, claimed;
-    if (!PyArg_ParseTuple(arguments, "(iLL)O!iII", TABLE, &PyList_Type, &keys, &locks, &claimant,
-                          &claimed) ||
-        !(items = items_of(keys, NULL)))
+    if (!PyArg_ParseTuple(arguments, "(iLL)O!O!iII", TABLE, &PyList_Type, &keys, &PyList_Type, &crcs,
+                          &locks, &claimant, &claimed) ||
+        !(items = items_of(keys, crcs)))
         return NULL;
     Py_ssize_t count = PyList_GET_SIZE(keys);
     Py_BEGIN_ALLOW_THREADS;
     for (Item *item = items; item < items + count; item++) {
-        int64_t lock = BUCKET_LOCKS + bucket_of(&table, item->row.key);
-        /* After a key that has a row the next is likely to, and seeing that takes no lock. */
-        if (item > items && item[-1].is_sound) find_item(&table, item);
+        int64_t lock = BUCKET_LOCKS + bucket_of(&table, item->row.key), crc = item->slot;
         item->slot = -1;
-        if (item->is_sound || !set_lock(locks, lock, F_WRLCK)) continue;
+        if (!set_lock(locks, lock, F_WRLCK)) continue;
         find_item(&table, item);
-        item->row.claimant = claimant, item->row.claimed = claimed;
-        if (item->is_sound || !put(&table, item)) item->slot = -1;
+        Row *row = &item->row;
+        int is_as_seen = row->crc == crc;
+        if (row->kind == ABSENT) memset(&row->pack, 0, sizeof *row - KEY);
+        row->claimant = claimant, row->claimed = claimed, row->unread = 0;
+        if (!is_as_seen || !put(&table, item)) item->slot = -1;
         set_lock(locks, lock, F_UNLCK);
     }
     Py_END_ALLOW_THREADS;

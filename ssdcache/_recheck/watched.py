@@ -23,12 +23,11 @@ from ssdcache._store import layout
 from ssdcache._store.blocks import BLOCK_ENDING
 from ssdcache._store.entry import LARGEST_PACKED
 from ssdcache._store.store import Store
-from ssdcache._store.writer import read_names
+from ssdcache._store.writer import LONGEST_RECORD, read_names, records_at
 
 Numbers = NDArray[np.intp]
 
 _AHEAD = 0  # in place of a pack: the run's memory, which names what went into overflow packs
-_LONGEST_RECORD = 8192
 _LOOKED_UP_AT_ONCE = 1 << 16
 
 
@@ -98,19 +97,24 @@ class Watched:
 
     def locations(self, numbers: Numbers) -> Iterator[tuple[int, bytes]]:
         """Yield the numbers with the locations of their copies, as far as those are still named."""
-        for number, (key, pack, at, sort) in zip(
-            numbers.tolist(), self.copies[numbers][["key", "pack", "at", "sort"]].tolist()
-        ):
-            if pack == _AHEAD:
-                text = self._ahead[at : at + _LONGEST_RECORD]
-            else:
-                text = read_names(self._store.folder, pack, at, _LONGEST_RECORD)
-            record = text.partition(b"\0")[0]
+        copies = self.copies[numbers := numbers[np.argsort(self.copies["pack"][numbers])]]
+        records = (
+            record
+            for pack in np.unique(copies["pack"]).tolist()
+            for record in self._records(pack, copies["at"][copies["pack"] == pack].tolist())
+        )
+        fields = copies[["key", "pack", "sort"]].tolist()
+        for number, (key, pack, sort), record in zip(numbers.tolist(), fields, records):
             if record[:32] == hexlify(key) and (name := name_in(record)):
                 yield number, name if sort == Sort.FILE else name[:-1]
             elif self._store.index.get(key).is_stored:  # not evicted: moved, or its name is damaged
                 self.has_lost_names = True
                 self._sealed.discard(pack)
+
+    def _records(self, pack: int, starts: list[int]) -> list[bytes]:
+        if pack == _AHEAD:
+            return [self._ahead[at : at + LONGEST_RECORD].partition(b"\0")[0] for at in starts]
+        return records_at(self._store.folder, pack, starts)
 
     def _read(self, packs: Iterable[int]) -> Iterator[NDArray[np.void]]:
         scope = self.scope

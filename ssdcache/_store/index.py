@@ -152,19 +152,20 @@ class Index:
         table = self._table
         return np.frombuffer(_native.loops.find_items(table.for_c, keys), FOUND)
 
-    def claim_new(self, keys: list[bytes], pid: int, now: int) -> list[int]:
-        """Claim keys that have no row, inside `writing`, and return their slots.
+    def claim(self, keys: list[bytes], crcs: list[int], pid: int, now: int) -> list[int]:
+        """Claim keys whose rows still have these CRCs, inside `writing`, and return their slots.
 
-        It is a short cut, which gives -1 for those that are left to `reserve` and `put`.
+        A row keeps its copy. This is a short cut, which gives -1 for those that are left to
+        `reserve` and `put`.
         """
         if not _native.IS_USED:
             return [-1] * len(keys)
         self._unlock_bucket()
         table = self._table
-        return _native.loops.claim_rows(table.for_c, keys, self._locks.descriptor, pid, now)
+        return _native.loops.claim_rows(table.for_c, keys, crcs, self._locks.descriptor, pid, now)
 
     def put_at(self, keys: list[bytes], entries: list[Entry], slots: list[int]) -> list[int]:
-        """Set rows whose slots are known, inside `writing`. A short cut, like `claim_new`."""
+        """Set rows whose slots are known, inside `writing`. A short cut, like `claim`."""
         if not _native.IS_USED:
             return [-1] * len(keys)
         table = self._table

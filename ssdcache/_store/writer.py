@@ -9,10 +9,10 @@ import errno
 import os
 from binascii import hexlify
 from bisect import bisect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from operator import add
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,10 +26,12 @@ from ssdcache._store.packs import Bytes
 _ALIGNMENT = 64  # so that a view can be cast to any array type
 _PADDINGS = [bytes(size) for size in range(_ALIGNMENT)]
 _RECORD = b"%s %d %s\0"
+LONGEST_RECORD = 8192
 _IOV_MAX = 1024
 # A longer write takes huge pages, which a virtual machine may first have to get back from its host.
 _LONGEST_WRITE = 256 << 10
 
+T = TypeVar("T")
 Length = TypeVar("Length", int, NDArray[np.int64])
 
 
@@ -47,12 +49,29 @@ def name_record(key: bytes, length: int, name: bytes) -> bytes:
     return _RECORD % (hexlify(key), length, name)
 
 
-def read_names(folder: CacheFolder, pack: int, start: int = 0, length: int = -1) -> bytes:
+def _from_names(folder: CacheFolder, pack: int, read: Callable[[BinaryIO], T], missing: T) -> T:
     for name in (layout.open_names(pack), layout.names(pack)):  # in the order of its renaming
-        with contextlib.suppress(OSError), open(folder.at(name), "rb") as f:
-            f.seek(start)
-            return f.read(length).rstrip(b"\0")
-    return b""
+        with contextlib.suppress(OSError), open(folder.at(name), "rb") as file:
+            return read(file)
+    return missing
+
+
+def read_names(folder: CacheFolder, pack: int, start: int = 0) -> bytes:
+    def read(file: BinaryIO) -> bytes:
+        file.seek(start)
+        return file.read().rstrip(b"\0")
+
+    return _from_names(folder, pack, read, b"")
+
+
+def records_at(folder: CacheFolder, pack: int, starts: list[int]) -> list[bytes]:
+    """Return the records that start at some places in a pack's names."""
+
+    def read(file: BinaryIO) -> list[bytes]:
+        texts = (os.pread(file.fileno(), LONGEST_RECORD, start) for start in starts)
+        return [text.partition(b"\0")[0] for text in texts]
+
+    return _from_names(folder, pack, read, [b""] * len(starts))
 
 
 def parse_names(names: bytes) -> Iterator[tuple[bytes, int, bytes]]:

@@ -1,4 +1,4 @@
-"""One channel's way to the threads in C, which read whole files on a mount and nothing else."""
+"""One channel's way to the threads in C, which read or check whole files on a mount."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ssdcache._source.base import ChangedError, same_but_for_ctime
 from ssdcache._source.posix import Posix
-from ssdcache._transfer.asks import NO_BYTES, Ask, FileAsk, Reply
+from ssdcache._transfer.asks import NO_BYTES, Ask, FileAsk, Reply, VersionAsk
 
 if TYPE_CHECKING:
     from ssdcache._native._loops import Crew
 
-_CHANGED, _UNUSUAL = -1, -2  # as in file.h
+_CHANGED, _UNUSUAL, _VERSION_ONLY = -1, -2, -2  # as in file.h
 _EVERY_TICKET, _SLASH = -1, ord("/")
 _new = tuple.__new__  # a third of the time that a named tuple's own constructor takes
 
@@ -40,6 +40,9 @@ class CrewLine:
                 if path[0] == _SLASH and (not copy or copy.version) and allows(path):
                     files.append((ticket, path, NO_BYTES if copy else largest))
                     continue
+            elif type(ask) is VersionAsk and ask.location[0] == _SLASH != ask.location[-1]:
+                files.append((ticket, ask.location, _VERSION_ONLY))
+                continue
             others.append((ticket, ask))
         self._port.submit(files, plan.ways, plan.follows_links)
         return others
@@ -50,11 +53,11 @@ class CrewLine:
         for ticket, outcome, asked, seconds, size, version, checksum, data in self._port.take(
             timeout
         ):
-            if type(ask := asks.get(ticket)) is not FileAsk:
+            if (ask := asks.get(ticket)) is None:
                 continue
             if outcome:
                 unfinished.append(Unfinished(ticket, _error(outcome)))
-            elif ask.copy and version != ask.copy.version:
+            elif type(ask) is FileAsk and ask.copy and version != ask.copy.version:
                 may_be_an_upgrade = same_but_for_ctime(version, ask.copy.version)
                 unfinished.append(Unfinished(ticket, None, not may_be_an_upgrade))
             else:

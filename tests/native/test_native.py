@@ -41,15 +41,21 @@ def test_rows_are_written_and_found_alike_even_when_damaged(cache_dir, monkeypat
     keys = [generator.randbytes(16) for _ in range(600)]
     entries = [random_entry(generator) for _ in range(400)]
     with index.writing():
-        slots = index.claim_new(keys[:300], 7, 8)
+        slots = index.claim(keys[:300], [0] * 300, 7, 8)
         assert {index.get(key)._replace(crc=0) for key in keys[:300]} == {NOTHING.claimed_by(7, 8)}
-        assert index.claim_new(keys[:300], 9, 10) == [-1] * 300
+        assert index.claim(keys[:300], [0] * 300, 9, 10) == [-1] * 300
         assert index.put_at(keys[:200], entries[:200], slots[:200]) == slots[:200]
         assert index.put_at(keys[:2], entries[:2], [-1, slots[1] + (1 << 48)]) == [-1, -1]
         for key, entry in zip(keys[200:], entries[200:]):
             index.put(key, entry)
     assert [index.get(key)._replace(crc=0) for key in keys[:400]] == [
         entry._replace(crc=0) for entry in entries
+    ]
+    with index.writing():
+        crcs = [index.get(key).crc for key in keys[300:400]]
+        assert min(index.claim(keys[300:400], crcs, 11, 12)) >= 0
+    assert [index.get(key)._replace(crc=0) for key in keys[300:400]] == [
+        (entry if entry.is_stored else NOTHING).claimed_by(11, 12) for entry in entries[300:]
     ]
     [path] = cache_dir.rglob("index")
     with open(path, "r+b", buffering=0) as file:

@@ -51,9 +51,11 @@ static off_t find(Table index, const uint8_t key[KEY], Row *row) {
 /* A claim says that it is being fetched ahead. Asking the source too would make that two copies. */
 int find_whole(const Setup *in, const uint8_t key[KEY], int64_t patience, Row *row) {
     for (int64_t began = now(), waited = 0;; waited = now() - began) {
-        Table index = open_index(in, O_RDONLY);
+        off_t size = 0;
+        int kept = kept_file(THE_INDEX, &size);
+        Table index = kept < 0 ? open_index(in, O_RDONLY) : (Table){kept, size / BUCKET};
         find(index, key, row);
-        close_index(index);
+        close_or_keep(THE_INDEX, index.descriptor);
         int is_coming = row->claimant && waited < patience && waited >= 0 &&
                         now() / (1000 * MS) - row->claimed < 5 && !kill(row->claimant, 0);
         if (!is_coming) {
@@ -251,12 +253,13 @@ static void mark_read(const Setup *in, const File *file, const Unit *unit) {
 
 /* Read a range, given as in the source's file. If that fails, `into` may hold anything. */
 int read_unit(const Setup *in, File *file, const Unit *unit, char *into, int64_t start, int64_t stop) {
-    int pack = open_pack(in, file, unit->pack, unit->kind, NULL), is_sound = 0;
+    int pack = kept_file(unit->pack, NULL), is_sound = 0;
+    if (pack < 0) pack = open_pack(in, file, unit->pack, unit->kind, NULL);
     if (pack >= 0) {
         is_sound = stop - start == unit->length
                        ? read_whole(pack, unit, into)
                        : read_some(in, file, unit, pack, into, start - unit->start, stop - unit->start);
-        close(pack);
+        close_or_keep(unit->pack, pack);
     }
     if (!is_sound && pack >= 0) note(in, file, UNCHECKED | MISSED, start / PART_SIZE, -1);
     int is_used_up = is_sound && unit->is_unread && (stop == unit->start + unit->length ||
@@ -270,18 +273,22 @@ int read_unit(const Setup *in, File *file, const Unit *unit, char *into, int64_t
     return is_sound;
 }
 
+int descriptor_of(const char *bytes, int64_t size) {
+    int memory = syscall(SYS_memfd_create, "ssdcache-copy", 1 /* MFD_CLOEXEC */);
+    if (memory < 0) return -1;
+    int copy = write(memory, bytes, size) == size ? reopen(memory, O_RDONLY | O_CLOEXEC) : -1;
+    return close(memory), copy;
+}
+
 /* Return a read-only descriptor of a packed file's bytes. */
 int copy_to_memory(const Setup *in, File *file, Origin *origin) {
     Unit unit;
     if (copied_bytes + file->size > MOST_COPIED || !find_unit(in, file, 0, 0, &unit)) return -1;
     if (unit.length != file->size || unit.kind == PART) return -1;
     char *bytes = malloc(file->size);
-    int memory = syscall(SYS_memfd_create, "ssdcache-copy", 1 /* MFD_CLOEXEC */), copy = -1;
-    if (bytes && memory >= 0 && read_unit(in, file, &unit, bytes, 0, file->size) &&
-        write(memory, bytes, file->size) == file->size)
-        copy = reopen(memory, O_RDONLY | O_CLOEXEC);
+    int is_sound = bytes && read_unit(in, file, &unit, bytes, 0, file->size);
+    int copy = is_sound ? descriptor_of(bytes, file->size) : -1;
     free(bytes);
-    if (memory >= 0) close(memory);
     *origin = unit.origin;
     return copy;
 }

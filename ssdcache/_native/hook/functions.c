@@ -55,7 +55,7 @@ static void in_child(void) {
     position_lock = (pthread_mutex_t)PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
     has_files_lock = 0, own_pid = 0;
     inherited = atomic_exchange(&setup, NULL);
-    mappings_in_child();
+    mappings_in_child(), end_keeping_in_child();
     int listener = take_listener();
     if (listener >= 0) close(listener);
 }
@@ -129,7 +129,7 @@ static PyObject *hook_start(PyObject *module, PyObject *arguments) {
 
 static PyObject *hook_stop(PyObject *module, PyObject *nothing) {
     if (!setup) Py_RETURN_NONE;
-    drop_mappings();
+    end_keeping(), drop_mappings();
     for (int descriptor = 0; descriptor <= highest_tracked(); descriptor++) track(descriptor, NULL);
     forget_files();
     setup = NULL;
@@ -159,6 +159,7 @@ static PyObject *hook_loading(PyObject *module, PyObject *arguments) {
 }
 
 static PyObject *hook_end_batch(PyObject *module, PyObject *nothing) {
+    end_keeping();
     if (!copied_files) Py_RETURN_NONE;
     Py_BEGIN_ALLOW_THREADS
     end_batch(setup);
@@ -260,33 +261,6 @@ static PyObject *hook_fresh_copy(PyObject *module, PyObject *arguments) {
     return PyLong_FromLong(descriptor);
 }
 
-static PyObject *hook_read(PyObject *module, PyObject *path) {
-    const Setup *in = setup;
-    const char *name = PyBytes_AsString(path);
-    Row row;
-    int is_there;
-    if (!name) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    is_there = in && fresh_row(in, name, 0, &row) && row.length && row.length <= MIB;
-    Py_END_ALLOW_THREADS
-    if (!is_there) Py_RETURN_NONE;
-    PyObject *bytes = PyBytes_FromStringAndSize(NULL, row.length);
-    if (!bytes) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    is_there = read_packed(in, name, &row, PyBytes_AS_STRING(bytes));
-    Py_END_ALLOW_THREADS
-    if (is_there) return Py_BuildValue("NK", bytes, (unsigned long long)row.version);
-    Py_DECREF(bytes);
-    Py_RETURN_NONE;
-}
-
-static PyObject *hook_is_outdated(PyObject *module, PyObject *arguments) {
-    const char *path;
-    unsigned long long version;
-    if (!PyArg_ParseTuple(arguments, "yK", &path, &version)) return NULL;
-    return PyBool_FromLong(setup && is_outdated(&(File){.path = (char *)path, .version = version}));
-}
-
 static PyObject *hook_copy_of(PyObject *module, PyObject *arguments) {
     int descriptor;
     if (!PyArg_ParseTuple(arguments, "i", &descriptor)) return NULL;
@@ -320,8 +294,6 @@ PyMethodDef hook_functions[] = {
     {"hook_keep_the_filler", hook_keep_the_filler, METH_NOARGS},
     {"hook_recall_mappings", hook_recall_mappings, METH_VARARGS},
     {"hook_fresh_copy", hook_fresh_copy, METH_VARARGS},
-    {"hook_read", hook_read, METH_O},
-    {"hook_is_outdated", hook_is_outdated, METH_VARARGS},
     {"hook_copy_of", hook_copy_of, METH_VARARGS},
     {"hook_copied", hook_copied, METH_NOARGS},
     {0}};

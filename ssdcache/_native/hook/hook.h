@@ -2,8 +2,8 @@
 
    This code runs on any thread, with or without the GIL. So it runs no Python (but in the dry run),
    stores no bytes in the cache, and waits for nobody without a deadline. Whatever fails, the script's
-   own call is made as it was given. It keeps no descriptor of the cache, and trusts no descriptor's
-   number without its device and inode. */
+   own call is made as it was given. It keeps no descriptor of the cache past a batch, and trusts no
+   descriptor's number without its device and inode, or a checksum. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE 1
 #endif
@@ -136,6 +136,7 @@ typedef struct {
 
 /* paths.c */
 int locate(const Setup *, int folder, const char *path, char name[PATH_MAX]);
+int locate_plain(const Setup *, const char *path, char name[PATH_MAX]);
 int resolve_folder(const char *name, char real[PATH_MAX]);
 void forget_folders(void);
 void mark_path(const char *name);
@@ -168,8 +169,15 @@ int find_unit(const Setup *, File *, int64_t position, int64_t patience, Unit *)
 void look_again(File *, int64_t part);
 int read_unit(const Setup *, File *, const Unit *, char *into, int64_t start, int64_t stop);
 int saved_status(const Setup *, const char *name, uint64_t version, struct stat *);
+int descriptor_of(const char *bytes, int64_t size);
 int copy_to_memory(const Setup *, File *, Origin *);
 int open_checked(const Setup *, File *, int64_t first, int64_t last, int64_t budget);
+
+/* kept.c */
+enum { THE_INDEX }; /* in place of a pack's id */
+void begin_keeping(const Setup *), pause_keeping(void), end_keeping(void), end_keeping_in_child(void);
+int kept_file(uint64_t id, off_t *size);
+void close_or_keep(uint64_t id, int descriptor);
 
 /* notes.c */
 void count_bytes(const Setup *, int64_t size, Origin, int64_t waited);

@@ -14,7 +14,8 @@ static int starts_with(const char *path, const char *prefix) {
 }
 
 static int join(char into[PATH_MAX], const char *first, const char *between, const char *last) {
-    return snprintf(into, PATH_MAX, "%s%s%s", first, between, last) < PATH_MAX;
+    if (strlen(first) + strlen(between) + strlen(last) >= PATH_MAX) return 0;
+    return strcpy(stpcpy(stpcpy(into, first), between), last), 1;
 }
 
 /* Give a clean path under a root the root's real name. */
@@ -29,6 +30,11 @@ static int within(const Setup *in, const char *path, char name[PATH_MAX]) {
         return 1;
     }
     return 0;
+}
+
+/* Like `locate`, for a path that names a root outright. That takes no system call. */
+int locate_plain(const Setup *in, const char *path, char name[PATH_MAX]) {
+    return !strstr(path, "/.") && !strstr(path, "//") && within(in, path, name);
 }
 
 int resolve_folder(const char *name, char real[PATH_MAX]) {
@@ -47,7 +53,7 @@ static int locate_slowly(const Setup *in, int folder, const char *path, char nam
         if (*base != '/') return -1;
     }
     if (!join(whole, base, *base ? "/" : "", path)) return -1;
-    if (!strstr(whole, "/.") && !strstr(whole, "//") && within(in, whole, name)) return 1;
+    if (locate_plain(in, whole, name)) return 1;
     return resolve_folder(whole, base) ? within(in, base, name) : -1;
 }
 
