@@ -10,7 +10,7 @@ from benchmarks import loaders
 from benchmarks.harness import names_in
 from tests.support.slowfs import slow_mount
 
-COUNT, THREADS = 48_000, 128
+COUNT, BATCH, THREADS = 24_000, 100, 128
 
 
 def c_loop(bench, root, names, threads=THREADS):
@@ -34,7 +34,7 @@ def c_loop(bench, root, names, threads=THREADS):
 def _through_dali(root, count):
     """Timed from the pipeline's definition. The CPU is that of the trainer and all it started."""
     began, busy = time.perf_counter(), time.process_time()
-    pipe = loaders.pipeline(loaders.ours(root))
+    pipe = loaders.pipeline(loaders.ours(root), BATCH)
     loaders.rate(pipe, count)
     taken, busy = time.perf_counter() - began, time.process_time() - busy
     busy += sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))

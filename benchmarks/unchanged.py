@@ -43,23 +43,51 @@ def rclone_mount(source, scratch):
         server.wait()
 
 
-def peers(bench):
-    def epochs(root, *before, count=2):
-        rates = output_of(*before, sys.executable, SCRIPTS / "epochs.py", root, count)["rates"]
-        return {f"epoch {number}, files/s": rate for number, rate in enumerate(rates, 1)}
+def _rates(*command):
+    rates = output_of(*command)["rates"]
+    return {f"epoch {number}, files/s": rate for number, rate in enumerate(rates, 1)}
+
+
+def _photographs(bench, count):
+    photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
+    return bench.files(count, 0, lambda number: photos[number % len(photos)])
+
+
+def small_files(bench):
+    def epochs(root, workers, *before, count=2):
+        return _rates(*before, sys.executable, SCRIPTS / "epochs.py", root, count, workers)
 
     def through_rclone(scratch):
         with rclone_mount(mount.path, scratch) as point:
-            return epochs(point)
+            return epochs(point, 8)
 
-    with slow_mount(local := bench.files(12_000, 16_000), 2) as mount:
-        contenders = {
-            "`ssdcache run`": lambda _: epochs(mount.path, *under_run(mount.path)),
-            "`rclone mount`, full cache": through_rclone,
-            "The mount": lambda _: epochs(mount.path, count=1),
-            "Ceiling: a local copy": lambda _: epochs(local),
-        }
-        bench.compare("12,000 x 16 kB, 2 ms, 8 workers", contenders)
+    for count, workers in ((12_000, 8), (12_000, 0), (96_000, 8), (96_000, 0)):
+        with slow_mount(local := bench.files(count, 16_000), 2) as mount:
+            root = mount.path
+            contenders = {
+                "`ssdcache run`": lambda _, r=root, w=workers: epochs(r, w, *under_run(r)),
+                "A local copy": lambda _, r=local, w=workers: epochs(r, w),
+            }
+            if (count, workers) == (12_000, 8):
+                contenders["No cache"] = lambda _: epochs(mount.path, 8, count=1)
+                contenders["`rclone mount`, full cache"] = through_rclone
+            bench.compare(f"{count:,} x 16 kB, 2 ms, {workers} workers", contenders)
+
+
+def photographs(bench):
+    """Needs --photos."""
+
+    def epochs(root, *before, count=2):
+        return _rates(*before, sys.executable, SCRIPTS / "photographs.py", root, count)
+
+    if bench.options.photos:
+        with slow_mount(local := _photographs(bench, 6000), 2) as mount:
+            contenders = {
+                "`ssdcache run`": lambda _: epochs(mount.path, *under_run(mount.path)),
+                "A local copy": lambda _: epochs(local),
+                "No cache": lambda _: epochs(mount.path, count=1),
+            }
+            bench.compare("6,000 photographs, 2 ms, 8 workers", contenders)
 
 
 def resnet(bench):
@@ -77,9 +105,7 @@ def resnet(bench):
 
     if not bench.options.photos:
         return
-    photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
-    count = 30_720 if os.path.exists("/dev/nvidiactl") else 100
-    local = bench.files(count, 0, lambda number: photos[number % len(photos)])
+    local = _photographs(bench, 30_720 if os.path.exists("/dev/nvidiactl") else 100)
     with slow_mount(local, 2) as mount:
         contenders = {
             "`ssdcache run`": lambda _: train(mount.path, *under_run(mount.path)),
@@ -88,4 +114,4 @@ def resnet(bench):
         bench.compare("torchvision's ResNet-50", contenders)
 
 
-TABLES = [peers, resnet]
+TABLES = [small_files, photographs, resnet]

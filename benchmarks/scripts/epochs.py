@@ -1,4 +1,4 @@
-"""A dataset that reads bytes, in torch's loader: `epochs.py FOLDER EPOCHS`. Prints files/s."""
+"""A dataset that reads bytes, in torch's loader: `epochs.py FOLDER EPOCHS WORKERS`."""
 
 import json
 import sys
@@ -21,7 +21,8 @@ class Files(data.Dataset):
 
 
 began, rates = time.perf_counter(), []  # the first epoch includes the listing
-loader = data.DataLoader(Files(sys.argv[1]), 100, shuffle=True, num_workers=8, collate_fn=len)
+workers = int(sys.argv[3])
+loader = data.DataLoader(Files(sys.argv[1]), 100, shuffle=True, num_workers=workers, collate_fn=len)
 for _ in range(int(sys.argv[2])):
     rates.append(sum(loader) / (time.perf_counter() - began))
     began = time.perf_counter()

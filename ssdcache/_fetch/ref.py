@@ -1,7 +1,8 @@
 """A reference to some bytes of the source. A sample is a list of them."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -15,7 +16,7 @@ from ssdcache._store.entry import LARGEST_PACKED, ranges_key
 WHOLE = -1
 COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _MEMBER_FIELDS, _KIND = len(Member._fields), Member._fields.index("kind")
-_SLASH = ord("/")
+_SLASH, _RANGE = ord("/"), b"%s %d+%d %d"
 _STORED, _DEFLATED = int(MemberKind.STORED), int(MemberKind.DEFLATED)
 
 
@@ -71,30 +72,68 @@ class Ref(NamedTuple):
             kind == _STORED and self.length <= LARGEST_PACKED
         )
         key = key if had_its_crc_checked else ranges_key(key, self.location)
-        return xxh3_128_digest(b"%s %d+%d %d" % (key, self.offset, self.length, self.version))
+        return xxh3_128_digest(_RANGE % (key, self.offset, self.length, self.version))
 
 
-class MountedFiles(Sequence[Ref]):
-    """Whole files on a mount. Their Refs are made on first need, which a warm batch never has."""
+class LazyRefs(Sequence[Ref]):
+    """Refs that are made on first need, which a warm batch never has."""
 
-    def __init__(self, locations: list[bytes], versions: list[int] | None) -> None:
-        self.locations, self._versions = locations, versions
+    def __init__(self, count: int, make: Callable[[], list[Ref]]) -> None:
+        self._count, self._make = count, make
 
     def __len__(self) -> int:
-        return len(self.locations)
+        return self._count
 
     def __getitem__(self, place: Any) -> Any:
         return self._refs[place]
 
+    @abstractmethod
+    def keys(self, backends: Backends) -> list[bytes]: ...
+
     @functools.cached_property
     def _refs(self) -> list[Ref]:
-        return whole_files(self.locations, self._versions)
+        return self._make()
+
+
+class MountedFiles(LazyRefs):
+    """Whole files on a mount."""
+
+    def __init__(self, locations: list[bytes], versions: list[int] | None) -> None:
+        super().__init__(len(locations), functools.partial(whole_files, locations, versions))
+        self._locations = locations
+
+    def keys(self, backends: Backends) -> list[bytes]:
+        return list(map(mounted_key, self._locations))
+
+
+class TarMembers(LazyRefs):
+    """Members of tars, each given by its archive, and by the start and size of its data."""
+
+    def __init__(
+        self,
+        archives: list[tuple[bytes, Stat]],
+        starts: list[int],
+        sizes: list[int],
+        make: Callable[[], list[Ref]],
+    ) -> None:
+        super().__init__(len(archives), make)
+        self._archives, self._starts, self._sizes = archives, starts, sizes
+
+    def keys(self, backends: Backends) -> list[bytes]:
+        locations = {location for location, _ in self._archives}
+        bases = {one: ranges_key(backends.key(one), one) for one in locations}
+        return [
+            xxh3_128_digest(_RANGE % (bases[location], start, size, version))
+            for (location, (_, version)), start, size in zip(
+                self._archives, self._starts, self._sizes
+            )
+        ]
 
 
 def keys_of(refs: Iterable[Ref], backends: Backends) -> list[bytes]:
     """Return each one's key, without a call for a whole file on a mount."""
-    if type(refs) is MountedFiles:
-        return list(map(mounted_key, refs.locations))
+    if isinstance(refs, LazyRefs):
+        return refs.keys(backends)
     return [
         ref.key(backends) if ref.member or ref.location[0] != _SLASH else mounted_key(ref.location)
         for ref in refs

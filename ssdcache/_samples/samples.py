@@ -23,10 +23,8 @@ class Samples(NamedTuple):
 
     def refs(self, indices: Indices | Sequence[int], resolver: Resolver) -> list[Ref]:
         """Return the Refs of some samples, one sample after another. A plain file has one."""
-        manifest, is_listed = self.manifest, self.listed >= resolver.follow_run()
-        if manifest.archives:
-            archives = None if is_listed else resolver.archives.require(manifest)
-            refs = self.stored_refs(np.asarray(indices, np.int64), archives)
+        if (manifest := self.manifest).archives:
+            refs = self.stored_refs(np.asarray(indices, np.int64), self.archives(resolver))
             outside = [number for number, ref in enumerate(refs) if not ref.member]
             if outside:
                 for number, ref in zip(outside, resolver.refs([refs[n].location for n in outside])):
@@ -34,6 +32,11 @@ class Samples(NamedTuple):
             return refs
         locations = self._locations(manifest.names(indices), resolver)
         return whole_files(locations, self._versions(indices, resolver))
+
+    def archives(self, resolver: Resolver) -> Sequence[Version]:
+        """Return the manifest's archives, as this run has found them."""
+        is_listed = self.listed >= resolver.follow_run()
+        return self.manifest.archives if is_listed else resolver.archives.require(self.manifest)
 
     def named_refs(self, indices: Indices, resolver: Resolver) -> tuple[list[bytes], Sequence[Ref]]:
         """Return some samples' names, and their `refs`."""

@@ -11,11 +11,11 @@ import errno
 import fcntl
 import mmap
 import os
-from collections import defaultdict, deque
+from collections import defaultdict
 
-# New shared pages cost more than the read, so a few buffers of each size are used again.
-_LARGEST_REUSED, _SPARES = 4 << 20, 4
-_spare: defaultdict[int, deque[mmap.mmap]] = defaultdict(lambda: deque(maxlen=_SPARES))
+# New shared pages cost more than the read, so buffers are used again: so many bytes of each size.
+_LARGEST_REUSED, _SPARE_BYTES = 4 << 20, 16 << 20
+_spare: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
 os.register_at_fork(after_in_child=_spare.clear)  # or both processes would read into the same pages
 
 
@@ -41,7 +41,7 @@ def read_directly(descriptor: int, start: int, length: int) -> bytes:
             fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
             count = _fill(descriptor, start, view[:length])
     data = buffer[:count]
-    if size <= _LARGEST_REUSED:
+    if size <= _LARGEST_REUSED and len(_spare[size]) * size < _SPARE_BYTES:
         _spare[size].append(buffer)
     return data
 

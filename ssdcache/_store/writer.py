@@ -27,6 +27,7 @@ _ALIGNMENT = 64  # so that a view can be cast to any array type
 _PADDINGS = [bytes(size) for size in range(_ALIGNMENT)]
 _RECORD = b"%s %d %s\0"
 LONGEST_RECORD = 8192
+_UNUSED = bytes(16 << 10)
 _IOV_MAX = 1024
 # A longer write takes huge pages, which a virtual machine may first have to get back from its host.
 _LONGEST_WRITE = 256 << 10
@@ -59,7 +60,10 @@ def _from_names(folder: CacheFolder, pack: int, read: Callable[[BinaryIO], T], m
 def read_names(folder: CacheFolder, pack: int, start: int = 0) -> bytes:
     def read(file: BinaryIO) -> bytes:
         file.seek(start)
-        return file.read().rstrip(b"\0")
+        end = len(names := file.read())
+        while names.endswith(_UNUSED, 0, end):  # megabytes of it, which `rstrip` is slow to pass
+            end -= len(_UNUSED)
+        return names[:end].rstrip(b"\0")
 
     return _from_names(folder, pack, read, b"")
 

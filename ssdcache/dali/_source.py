@@ -20,7 +20,7 @@ from ssdcache._base.notices import Notice
 from ssdcache._base.processes import exit_with
 from ssdcache._cache import runtime_of
 from ssdcache._dataset import Dataset, Indexed, samples_of
-from ssdcache._fetch.ref import MountedFiles
+from ssdcache._fetch.ref import LazyRefs
 from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
 from ssdcache._prefetch.feeds import STRAGGLER_STEPS
@@ -165,7 +165,7 @@ class EndlessSource(Source):
         refs, names = self.contents.pieces(batch.indices, runtime_of(self.data.cache).resolver)
 
         def read(load: Load, allocate: Allocate | None) -> Joined | list[NDArray[Any]]:
-            present = refs if isinstance(refs, MountedFiles) else list(filter(None, refs))
+            present = refs if isinstance(refs, LazyRefs) else list(filter(None, refs))
             with self._reading(batch) as (reader, tally):
                 if allocate and self.contents.is_plain:
                     pieces = reader.read_joined(present, allocate, load, tally)

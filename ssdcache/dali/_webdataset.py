@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from ssdcache._base.location import AnyPath, public_name, show
 from ssdcache._dataset import Indexed, samples_of
-from ssdcache._fetch.ref import Ref
+from ssdcache._fetch.ref import Ref, TarMembers
 from ssdcache._order.permutation import Indices
 from ssdcache._samples.resolver import Resolver
 from ssdcache._samples.shards import Mask
+from ssdcache._source.archives.members import MemberKind
 from ssdcache.dali._contents import Contents
 
 _MISSING = -1
@@ -109,19 +110,33 @@ class Components(Contents):
                 )
 
     def pieces(self, indices: Indices, resolver: Resolver) -> tuple[Sequence[Ref | None], bytes]:
-        refs, (members, chosen) = self._samples.refs(indices, resolver), self._chosen(indices)
-        names = [
-            b"%s:%d:%s\0" % (path, ref.offset, ref.path[len(ref.location) + 1 :])
-            for ref, path in zip(refs, self._tars(refs, members["archive"]))
-        ]
-        places, padded = chosen.ravel().tolist(), [*refs, None]  # where _MISSING leads
-        names.append(b"\0")
-        return [padded[place] for place in places], b"".join([names[place] for place in places])
+        samples, (members, chosen) = self._samples, self._chosen(indices)
+        archives, places = samples.archives(resolver), chosen.ravel().tolist()
 
-    def _tars(self, refs: list[Ref], numbers: Indices) -> list[bytes]:
-        if self._paths:
-            return [self._paths[number] for number in numbers.tolist()]
-        return [public_name(ref.location) for ref in refs]
+        def refs() -> list[Any]:
+            padded = [*samples.stored_refs(indices, archives), None]  # where _MISSING leads
+            return [padded[place] for place in places]
+
+        own = members.take(places) if len(members) else np.zeros(len(places), members.dtype)
+        numbers, sizes, kinds = own["archive"].tolist(), own["size"], own["kind"]
+        starts = (own["offset"] + (own["length"] - sizes) * (kinds < MemberKind.DEFLATED)).tolist()
+        tars = {
+            n: self._paths[n] if self._paths else public_name(archives[n][0]) for n in {*numbers}
+        }
+        keys, extensions = (
+            samples.manifest.names(indices) * len(chosen),
+            samples.manifest.extensions,
+        )
+        fields = zip(places, numbers, starts, keys, own["extension"].tolist())
+        names = [
+            b"\0" if place == _MISSING else b"%s:%d:%s.%s\0" % (tars[n], at, key, extensions[kind])
+            for place, n, at, key, kind in fields
+        ]
+        if _MISSING in places or (kinds != MemberKind.TAR).any():
+            return refs(), b"".join(names)
+        return TarMembers([archives[n] for n in numbers], starts, sizes.tolist(), refs), b"".join(
+            names
+        )
 
     def _chosen(self, indices: Indices) -> tuple[NDArray[Any], Indices]:
         manifest = self._samples.manifest
