@@ -30,6 +30,7 @@ MOST_LINKED_FOLDERS = 100_000  #: a few links can lead to the same folders in co
 MISSING = -1
 _MOST_HOPS = 40  # as in Linux
 _CLUTTER = b"__MACOSX"
+_UNTIDY = (b"\0.", b"\0/", b"/.", b"//", b"/\0")
 _COMPRESSED = (MemberKind.DEFLATED, MemberKind.TOO_LARGE)
 
 Rows = NDArray[np.int64]
@@ -233,6 +234,8 @@ def _holds(folder: bytes, path: bytes) -> bool:
 
 def _cleaned(joined: bytes) -> bytes:
     """Clean every name. Most archives need no more than a `./` and a final slash taken off."""
+    if not (joined.startswith((b".", b"/")) or any(mark in joined for mark in _UNTIDY)):
+        return joined
     tidy = (b"\0" + joined).replace(b"\0./", b"\0").replace(b"/\0", b"\0")
     odd = (b"\0/", b"//", b"/\0", b"./", b"/.\0", b"..\0", b"\0.\0")
     if any(mark in tidy for mark in odd):

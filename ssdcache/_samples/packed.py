@@ -44,6 +44,7 @@ def folder_chunks(
 ) -> tuple[Iterator[Chunk], list[bytes]]:
     """Return the samples and the classes of a folder in an archive."""
     tree = {folder: listing.encode() for folder, listing in archive.tree.walk(top, rules)}
+    del archive.tree
     chunks = (
         Chunk(names, np.full(len(names), label), None, readable(archive, np.array(rows, int), 0))
         for names, rows, label in rules.samples(tree)

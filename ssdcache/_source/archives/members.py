@@ -63,6 +63,7 @@ class Member(NamedTuple):
 ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))))
 Rows = NDArray[np.void]
 _ROW = struct.Struct("<qqqIB?")
+_BATCH = 1 << 20  # bytes of names
 _SYMLINK = int(MemberKind.SYMLINK)
 _HEADER = struct.Struct("<QQQ?B6x")
 
@@ -152,7 +153,9 @@ class Builder:
             self._targets.append(target)
 
     def build(self) -> Members:
-        return Members(np.frombuffer(self._rows, ROW), bytes(self._names), self._targets, len(self))
+        """The builder is of no use afterwards."""
+        names, self._names = bytes(self._names), bytearray()
+        return Members(np.frombuffer(self._rows, ROW), names, self._targets, len(self))
 
 
 def too_many() -> ArchiveError:
@@ -181,14 +184,19 @@ def join(names: Sequence[bytes]) -> bytes:
 
 def starts_of(joined: bytes) -> NDArray[np.int64]:
     """Return where each name starts, and lastly where the next one would."""
-    return np.concatenate([[0], np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) + 1])
+    letters = np.frombuffer(joined, np.uint8)
+    starts, count = np.zeros(joined.count(0) + 1, np.int64), 1
+    for first in range(0, len(joined), _BATCH):
+        ends = np.flatnonzero(letters[first : first + _BATCH] == 0)
+        starts[count : (count := count + len(ends))] = ends + first + 1
+    return starts
 
 
 def in_batches(joined: bytes) -> Iterator[list[bytes]]:
     """Yield the names in order, without making objects of them all at once."""
     start = 0
     while start < len(joined):
-        end = joined.find(b"\0", min(start + (1 << 20), len(joined) - 1))
+        end = joined.find(b"\0", min(start + _BATCH, len(joined) - 1))
         yield joined[start:end].split(b"\0")
         start = end + 1
 

@@ -175,6 +175,8 @@ class _Directory(zipfile.ZipFile):
                 f"The zip is cut off, damaged or split into parts ({error}). Copy or download it "
                 "again, or join the parts with zip -s 0"
             ) from None
+        finally:
+            del self._sink.append  # a cycle, which would keep all this until a collection
         if stream.error:
             raise stream.error
         found = len(self.members)
