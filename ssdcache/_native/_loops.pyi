@@ -117,7 +117,7 @@ def hook_fresh_copy(path: bytes, /) -> int:
 class SampleFile(io.RawIOBase): ...
 
 def open_sample_file(path: str, name: object, /) -> SampleFile | None:
-    """Open a small file whose path names a root outright, if that needs no request to the source."""
+    """Open a small file whose path names a root outright, if that needs no request."""
 
 def give_descriptors() -> None:
     """Hand this thread's SampleFiles to the hook, which can replace them with the source's."""
