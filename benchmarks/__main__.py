@@ -11,9 +11,9 @@ from pathlib import Path
 import ssdcache
 from benchmarks.harness import Bench
 
-USUAL = ("cold", "ceiling", "sweep", "ranks", "neighbours", "consumer", "warm", "unchanged")
-USUAL += ("copying", "large", "open_files", "scale")
-ON_REQUEST = ("archives", "accuracy", "soak", "gpu", "dlio", "peers", "guesses")
+USUAL = ("unchanged", "open_files", "cold", "ceiling", "warm", "archives", "copying", "large")
+USUAL += ("neighbours", "memory", "scale")
+ON_REQUEST = ("guesses", "sweep", "peers", "accuracy", "soak", "gpu", "dlio")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -24,7 +24,9 @@ parser.add_argument(
 )
 parser.add_argument("--runs", type=int, default=3, help="how often each contender runs")
 parser.add_argument("--work", default="/var/tmp", help="a folder on the SSD")
-parser.add_argument("--photos", type=Path, help="for gpu: a folder of JPEGs for each class")
+parser.add_argument(
+    "--photos", type=Path, help="a folder of JPEGs for each class"
+)
 parser.add_argument("--minutes", type=float, default=10, help="for soak")
 parser.add_argument("--loaders", nargs="+", help="for guesses: only these")
 parser.add_argument("--accelerators", type=int, nargs="+", default=[1], help="for dlio")

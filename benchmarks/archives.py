@@ -1,6 +1,5 @@
 """Shards and zips, beside loose files and the libraries that stream shards."""
 
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -14,7 +13,7 @@ from nvidia.dali import fn
 import ssdcache
 from benchmarks import loaders
 from benchmarks.harness import private_mb, seconds
-from tests.support.archives import pack, shards, wds2idx
+from tests.support.archives import shards, wds2idx
 from tests.support.slowfs import slow_mount
 
 SHARDS, EACH, SIZE = 16, 500, 110_000
@@ -31,38 +30,6 @@ def _shards(bench):
         for path in shards(folder, SHARDS, EACH, SIZE):
             wds2idx(path)
     return folder
-
-
-def _tree(bench):
-    if not os.path.exists(tar := f"{bench.files(COUNT, SIZE)}.tar"):
-        _index(pack(bench.files(COUNT, SIZE), tar))
-    return bench.files(COUNT, SIZE)
-
-
-def _unpacked(bench):
-    if not (folder := bench.work / "unpacked").exists():
-        for path in _shards(bench).glob("*.tar"):
-            shutil.unpack_archive(path, folder / path.stem)
-    return folder
-
-
-class _Pairs:
-    """The samples that the shards give, from their members as loose files."""
-
-    def __init__(self, root):
-        self.files = ssdcache.Dataset(root)
-
-    def __len__(self):
-        return len(self.files) // 2
-
-    def prefetch(self, indices):
-        self.files.prefetch([2 * index + half for index in indices for half in (0, 1)])
-
-    def __getitems__(self, indices):
-        found = self.files.__getitems__([2 * index + half for index in indices for half in (0, 1)])
-        return [
-            {"cls": bytes(a), "jpg": bytes(b)} for (a, _), (b, _) in zip(found[::2], found[1::2])
-        ]
 
 
 def _epoch(make):
@@ -88,17 +55,6 @@ def _webdataset(paths, cache_dir):
     return DataLoader(data, 25, num_workers=WORKERS, collate_fn=len)
 
 
-def _wids(paths, scratch):
-    import wids
-    from torch.utils.data import DataLoader
-
-    listed = [{"url": path, "nsamples": EACH} for path in paths]
-    data = wids.ShardListDataset(
-        listed, cache_dir=str(scratch), transformations=[], lru_size=SHARDS
-    )
-    return DataLoader(data, 25, shuffle=True, num_workers=WORKERS, collate_fn=len)
-
-
 def _dali(reader, folder, **arguments):
     paths = sorted(map(str, folder.glob("*.tar")))
     indexes = [path.removesuffix("tar") + "idx" for path in paths]
@@ -115,23 +71,13 @@ def _rates(bench, title, contenders):
 def cold(bench):
     import ssdcache.torch  # once, rather than inside each timing
 
-    def ours(make):
-        return lambda _: _epoch(lambda: _loader(make()))
-
-    shard_folder, tree, unpacked = _shards(bench), _tree(bench), _unpacked(bench)
-    with slow_mount(bench.work, 2) as mount:
-        packed, loose, both = (mount.path / one.name for one in (shard_folder, tree, unpacked))
-        paths, native = sorted(map(str, packed.glob("*.tar"))), fn.readers.webdataset
+    with slow_mount(_shards(bench), 2) as mount:
+        paths, native = sorted(map(str, mount.path.glob("*.tar"))), fn.readers.webdataset
         contenders = {
-            "ssdcache, shards": ours(lambda: ssdcache.WebDataset(paths)),
-            "ssdcache, the shards unpacked": ours(lambda: _Pairs(both)),
-            "ssdcache, loose images alone": ours(lambda: ssdcache.Dataset(loose)),
-            "ssdcache, those images in one tar": ours(lambda: ssdcache.Dataset(f"{loose}.tar")),
+            "ssdcache": lambda _: _epoch(lambda: _loader(ssdcache.WebDataset(paths))),
             "webdataset, its cache": lambda s: _epoch(lambda: _webdataset(paths, str(s))),
-            "fn.readers.webdataset": lambda _: loaders.cold(_dali(native, packed), COUNT // 2),
+            "fn.readers.webdataset": lambda _: loaders.cold(_dali(native, mount.path), COUNT // 2),
         }
-        if importlib.util.find_spec("wids"):
-            contenders["wids"] = lambda s: _epoch(lambda: _wids(paths, s))
         _rates(bench, "Epoch 1, 8,000 x 110 kB, 2 ms", contenders)
 
 
@@ -139,7 +85,7 @@ def warm(bench):
     import ssdcache.torch
 
     def second_epoch(reader):
-        loaders.rate(pipe := loaders.pipeline(reader), COUNT)
+        loaders.rate(pipe := loaders.pipeline(reader, then=fn.copy), COUNT)  # reads each byte
         return loaders.rate(pipe, 2 * COUNT)
 
     local, native = _shards(bench), fn.readers.webdataset
@@ -193,10 +139,9 @@ def thousand_shards(bench):
         pattern = f"{mount.path}/{kind}/{{0000..0999}}.tar"
         return lambda _: _first_batch(lambda: ssdcache.WebDataset(pattern))
 
-    for each in (100, 1280):
-        with slow_mount(_many_shards(bench, each), 2) as mount:
-            contenders = {"ssdcache index": opening("ssdindex"), "wds2idx": opening("idx")}
-            bench.compare(f"1,000 shards of {each:,} samples, 2 ms", contenders)
+    with slow_mount(_many_shards(bench, 1280), 2) as mount:
+        contenders = {"ssdcache index": opening("ssdindex"), "wds2idx": opening("idx")}
+        bench.compare("1,000 shards of 1,280 samples, 2 ms", contenders)
 
 
 def _million(bench):
@@ -221,24 +166,4 @@ def million_members(bench):
         bench.compare("1,000,000 samples, 2 ms", contenders)
 
 
-def scanning(bench):
-    import tarfile
-
-    def serial(_):
-        with tarfile.open(mount.path / "all.tar") as tar:
-            return {"members/s": 500 / seconds(lambda: [tar.next() for _ in range(500)])}
-
-    if not (folder := bench.work / "single").exists():
-        folder.mkdir()
-        os.link(f"{_tree(bench)}.tar", folder / "all.tar")  # without its index
-    with slow_mount(folder, 2) as mount:
-        contenders = {
-            "ssdcache": lambda _: {
-                "members/s": COUNT / seconds(ssdcache.Dataset, mount.path / "all.tar")
-            },
-            "tarfile": serial,
-        }
-        bench.compare("Scanning one tar of 8,000 x 110 kB, 2 ms", contenders)
-
-
-TABLES = [cold, warm, thousand_shards, million_members, scanning]
+TABLES = [cold, warm, thousand_shards, million_members]

@@ -4,8 +4,7 @@ import shlex
 import subprocess
 import sys
 
-from benchmarks.ceiling import c_loop
-from benchmarks.harness import names_in, seconds
+from benchmarks.harness import seconds
 from tests.support.slowfs import slow_mount
 
 XARGS = "cd {0} && ls | (cd {1} && xargs mkdir) && "  # or the copies race to make the folders
@@ -19,7 +18,9 @@ TOOLS = {  # The serial ones copy one class of the twenty.
 }
 
 
-def _compare(bench, count, names):
+def tools(bench):
+    count = 12_000
+
     def timed(command, part):
         def run(scratch):
             line = command.format(*(shlex.quote(str(path)) for path in (mount.path, scratch)))
@@ -30,20 +31,9 @@ def _compare(bench, count, names):
 
         return run
 
-    with slow_mount(local := bench.files(count, 16_000), 2) as mount:
-        contenders = {name: timed(*TOOLS[name]) for name in names}
-        ceiling = c_loop(bench, mount.path, names_in(local))
-        contenders["ceiling: C loop"] = lambda scratch: {"files/s": ceiling(scratch)["files/s"]}
+    with slow_mount(bench.files(count, 16_000), 2) as mount:
+        contenders = {name: timed(*tool) for name, tool in TOOLS.items()}
         bench.compare(f"{count:,} x 16 kB, 2 ms", contenders)
 
 
-def tools(bench):
-    _compare(bench, 12_000, TOOLS)
-
-
-def more_files(bench):
-    """Here Python's start counts for less."""
-    _compare(bench, 48_000, ("ssdcache warm", "xargs -P100 cp"))
-
-
-TABLES = [tools, more_files]
+TABLES = [tools]

@@ -5,7 +5,7 @@ import time
 
 from nvidia.dali import fn, types
 
-from benchmarks import loaders, ranks
+from benchmarks import loaders
 from benchmarks.harness import names_in
 from tests.support.slowfs import slow_mount
 
@@ -94,7 +94,6 @@ def no_model(bench):
         root, names = mount.path, names_in(local)
         contenders = {
             "ssdcache": lambda _: epochs(loaders.ours(root)),
-            "ssdcache, parallel=True": lambda _: epochs(loaders.ours(root, parallel=True)),
             "fn.readers.file": lambda _: on_the_mount(loaders.native(root), 2),
             "write-through callback, 8 workers": lambda scratch: on_the_mount(
                 loaders.write_through(root, names, scratch), 12, py_num_workers=8
@@ -105,8 +104,4 @@ def no_model(bench):
         bench.compare("No model", contenders)
 
 
-def eight_ranks(bench):
-    ranks.compare(bench, _photos(bench), "100,000 photographs")
-
-
-TABLES = [training, no_model, eight_ranks]
+TABLES = [training, no_model]

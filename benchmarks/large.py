@@ -1,7 +1,6 @@
 """Staging large files."""
 
 import os
-import resource
 import subprocess
 
 import ssdcache
@@ -28,14 +27,4 @@ def speed(bench):
         bench.compare("A 150 MB file, 10 ms", contenders)
 
 
-def memory(bench):
-    def stage(_):
-        taken = seconds(ssdcache.Cache().local_path, mount.path / "data.tar")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-        return {"peak resident MB": peak, "MB/s": 4000 / taken}
-
-    with _mounted(bench, 4000, 2) as mount:
-        bench.compare("A 4 GB file, 2 ms", {"cache.local_path": stage})
-
-
-TABLES = [speed, memory]
+TABLES = [speed]

@@ -31,14 +31,10 @@ def test_the_one_line_change(root):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
-def test_the_readmes_python(root):
-    folder, own = blocks("README.md", "python")
-    names = {"root": images(root, 8), "transform": np.array}
-    exec(folder, names)
+def test_the_classes_for_pytorch(root):
+    names = {"root": images(root, 8), "transform": np.array, "ssdcache": ssdcache}
+    exec(*blocks("docs/migrating.md#PyTorch", "python"), names)
     assert [tuple(batch.shape) for batch, _ in names["loader"]] == [(8, 24, 24, 3)]
-    paths = sorted(root.rglob("*.jpg"))
-    exec(own, names := names | {"paths": paths, "Image": PIL.Image})
-    assert names["images"] == [PIL.Image.open(path) for path in paths]
 
 
 def test_the_recipe_for_a_corrupt_file(root, capsys):
@@ -50,18 +46,18 @@ def test_the_recipe_for_a_corrupt_file(root, capsys):
     write(images(root, 40), {"c1/0021.jpg": b"junk"})
     loader = DALIClassificationIterator(pipe := graph(), reader_name="Reader")
     names = {"loader": loader, "pipe": pipe, "root": root, "ssdcache": ssdcache, "PIL": PIL}
-    exec(*blocks("docs/diagnosing.md", "python"), names)
+    exec(*blocks("docs/diagnosing.md#Which file is corrupt.", "python"), names)
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["c1/0021.jpg"]
 
 
 def test_the_coco_and_webdataset_drop_ins(root):
-    coco, webdataset, _ = blocks("docs/migrating.md", "python")
+    (both,) = blocks("docs/migrating.md#DALI", "python")
     image = {"id": 1, "file_name": "1.jpg", "width": 2, "height": 2}
     write(root, {"instances_train2017.json": json.dumps({"images": [image]}).encode()})
     write(root, {"train2017.zip": zip_bytes({"train2017/1.jpg": b"image"})})
     shards(root, 4, 1)
     with (pipe := Pipeline(4, 1, None)):
-        exec(coco + webdataset, names := {"root": root, "ssdcache": ssdcache})
+        exec(both, names := {"root": root, "ssdcache": ssdcache})
         pipe.set_outputs(names["images"], names["classes"])
     found, classes = (sorted(one.as_array().tobytes()) for one in pipe.run())
     assert found == sorted(b"image" * 4) and classes == sorted(b"0123")
@@ -84,7 +80,7 @@ def test_the_examples_for_archives(root):
     write(root, {"train.tar": tar_bytes({"a/1": b"1"})})
     write(root, {"coco.zip": zip_bytes({"val2017/9.jpg": b"9"})})
     names = {"root": root, "ssdcache": ssdcache}
-    for block in blocks("docs/archives.md", "python"):
+    for block in blocks("docs/sources.md#Archives", "python"):
         exec(block, names)
     assert (names["train"].classes, names["val"].name(0), names["jpeg"]) == (["a"], "9.jpg", b"9")
     assert list(names["sample"]) == ["__key__", "cls", "jpg"]

@@ -74,7 +74,7 @@ def test_each_setting_and_counter_is_explained():
         assert f"`{name}`" in text("diagnosing")
     code = "".join(path.read_text() for path in REPOSITORY.glob("ssdcache/**/*.py"))
     for variable in set(re.findall(r"SSDCACHE_[A-Z_]*[A-Z]\b", code)):
-        assert variable in text("reference", "run", "slurm")
+        assert variable in text("reference", "run", "cluster")
 
 
 def test_each_command_and_option_is_explained():
@@ -87,7 +87,7 @@ def test_each_command_and_option_is_explained():
             if isinstance(command, click.Group):
                 check(command)
 
-    pages = text("cli", "run", "slurm")
+    pages = text("reference", "run", "cluster")
     check(main)
 
 
