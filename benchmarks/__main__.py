@@ -24,9 +24,7 @@ parser.add_argument(
 )
 parser.add_argument("--runs", type=int, default=3, help="how often each contender runs")
 parser.add_argument("--work", default="/var/tmp", help="a folder on the SSD")
-parser.add_argument(
-    "--photos", type=Path, help="a folder of JPEGs for each class"
-)
+parser.add_argument("--photos", type=Path, help="a folder of JPEGs for each class")
 parser.add_argument("--minutes", type=float, default=10, help="for soak")
 parser.add_argument("--loaders", nargs="+", help="for guesses: only these")
 parser.add_argument("--accelerators", type=int, nargs="+", default=[1], help="for dlio")

@@ -39,6 +39,9 @@ class Staged:
             member.kind <= MemberKind.DEFLATED and self._unit(ref.location, whole, last).is_stored
         )
 
+    def has_a_copy(self, archive: bytes, version: int) -> bool:
+        return self._copy(archive, version) is not NOTHING
+
     def member(self, ref: Ref) -> Bytes | None:
         """Return a member's contents, or None if the source is to be asked."""
         if not (ref.member and self.holds(ref)):

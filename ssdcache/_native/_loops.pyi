@@ -57,6 +57,11 @@ class Port:
     ) -> None:
         """Queue each ticket with its path, and the size up to which the file is to be read."""
 
+    def submit_range(
+        self, ticket: int, descriptor: int, start: int, length: int, total: int, /
+    ) -> None:
+        """Queue a range. Unless `total` is -1, also get the version of a file of that size."""
+
     def gather(self, count: int, timeout: float) -> None:
         """Wait until this many files are done."""
 

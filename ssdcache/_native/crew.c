@@ -20,7 +20,7 @@ void jobs_remove(Jobs *jobs, Job *job) {
 }
 
 void mounts_release(Mounts *mounts) {
-    if (!--mounts->users) free(mounts);
+    if (mounts && !--mounts->users) free(mounts);
 }
 
 static void drop(Jobs *jobs, Job *job) {

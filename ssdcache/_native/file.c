@@ -71,7 +71,7 @@ static Mount mount_of(const File *file, dev_t device) {
 
 static int read_all(File *file, int descriptor) {
     for (int64_t done = 0, more; done < file->size; done += more)
-        if ((more = pread(descriptor, file->data + done, file->size - done, done)) <= 0)
+        if ((more = pread(descriptor, file->data + done, file->size - done, file->range.start + done)) <= 0)
             return more ? errno : CHANGED;
     return 0;
 }
@@ -126,7 +126,23 @@ static void look_again(File *file) {
     file->version = mounted_version(stamp), file->checksum = version_without_ctime(stamp);
 }
 
+/* As `Backends.read_and_confirm`, but the caller compares the version. The descriptor may be direct. */
+static void read_range(File *file) {
+    const Range *range = &file->range;
+    struct statx now = {0};
+    unsigned forks_before = fork_edges;
+    file->size = file->largest;
+    int is_whole = forks_before % 2 == 0 && (file->data = malloc(file->size + 1)) &&
+                   !read_all(file, range->descriptor) && fork_edges == forks_before;
+    if (is_whole && range->total >= 0)
+        is_whole = !syscall(SYS_statx, range->descriptor, "", AT_EMPTY_PATH | AT_STATX_FORCE_SYNC,
+                            STATX_BASIC_STATS, &now) && (int64_t)now.stx_size == range->total;
+    file->outcome = is_whole ? 0 : UNUSUAL, file->version = mounted_version(stamp_in(&now));
+    if (!is_whole) free(file->data), file->data = NULL;
+}
+
 void read_file(File *file) {
+    if (!file->path) return read_range(file);
     if (file->largest == VERSION_ONLY) return look_again(file);
     Recheck recheck = BY_SIZE;
     int64_t opened = wall_clock();

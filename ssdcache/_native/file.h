@@ -1,4 +1,4 @@
-/* Reading one whole file of a mount, as `Posix.read` does. Nothing here touches Python. */
+/* Reading one file of a mount, as `Posix.read` does, or a range of an open one. Nothing here touches Python. */
 #include <stdint.h>
 #include <sys/types.h>
 
@@ -19,7 +19,13 @@ typedef struct {
 } Mount;
 
 typedef struct {
-    const char *path;
+    int descriptor;
+    int64_t start, total; /* `total` is the size that the file must have afterwards, or -1 */
+} Range;
+
+typedef struct {
+    const char *path; /* or null, to read `largest` bytes of the `range` */
+    Range range;
     int follows_links;
     int64_t largest; /* a larger file is only looked at */
     const Mount *mounts;

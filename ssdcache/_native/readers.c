@@ -97,6 +97,21 @@ static PyObject *submit(Object *self, PyObject *arguments) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
+static PyObject *submit_range(Object *self, PyObject *arguments) {
+    long long ticket, start, length, total;
+    int descriptor;
+    if (!PyArg_ParseTuple(arguments, "LiLLL", &ticket, &descriptor, &start, &length, &total)) return NULL;
+    Job *job = calloc(1, sizeof *job);
+    if (!job) return PyErr_NoMemory();
+    job->port = self->port, job->ticket = ticket;
+    job->file = (File){.range = {descriptor, start, total}, .largest = length};
+    Jobs jobs = {0};
+    jobs_add(&jobs, job);
+    if (is_ours(self)) crew_submit(self->crew, &jobs);
+    jobs_free(&jobs);
+    Py_RETURN_NONE;
+}
+
 static PyObject *take(Object *self, PyObject *argument) {
     double timeout = PyFloat_AsDouble(argument);
     Jobs done = {0};
@@ -176,6 +191,7 @@ static PyTypeObject port_type = {
     .tp_basicsize = sizeof(Object),
     .tp_dealloc = (destructor)free_object,
     .tp_methods = (PyMethodDef[]){{"submit", (PyCFunction)submit, METH_VARARGS, NULL},
+                                  {"submit_range", (PyCFunction)submit_range, METH_VARARGS, NULL},
                                   {"gather", (PyCFunction)gather, METH_VARARGS, NULL},
                                   {"take", (PyCFunction)take, METH_O, NULL},
                                   {"wake", (PyCFunction)wake, METH_NOARGS, NULL},

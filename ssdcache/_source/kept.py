@@ -50,6 +50,9 @@ class OpenArchives:
             self._open[key] = found
             return found
 
+    def if_open(self, location: bytes, stat: Stat) -> OpenArchive | None:
+        return self._open.get((location, stat))
+
     def drop(self, location: bytes, stat: Stat) -> None:
         self._open.pop((location, stat), None)
 

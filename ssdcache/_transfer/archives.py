@@ -3,8 +3,10 @@
 import contextlib
 import errno
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from xxhash import xxh3_64_intdigest
 
 from ssdcache._base.location import show
 from ssdcache._source.archives import tar, upgrade
@@ -26,8 +28,9 @@ from ssdcache._source.archives.table import (
     find_members,
 )
 from ssdcache._source.base import ChangedError, Stat, Wanted, same_but_for_ctime
+from ssdcache._source.kept import OpenArchive
 from ssdcache._source.source import Backends, retrying
-from ssdcache._transfer.asks import Ask, Attempt, Copy, MemberAsk, TableAsk
+from ssdcache._transfer.asks import Ask, Copy, MemberAsk, Reply, TableAsk
 
 T = TypeVar("T")
 
@@ -50,34 +53,59 @@ class CachedArchives(Protocol):
     def read(self, archive: bytes, version: int, start: int, length: int) -> bytes | None:
         """Return a range of an archive, if there is a sound copy of it in that version."""
 
+    def has_a_copy(self, archive: bytes, version: int) -> bool:
+        """Tell whether there is a copy of any of it."""
+
     def cached_rows(self, archive: bytes, stat: Stat, members: Members) -> Iterator[int]:
         """Yield the numbers of the members that have copies."""
 
     def forget_tables(self, archive: bytes) -> None: ...
 
 
-def neighbours(
-    asks: Sequence[tuple[Ask, Attempt]],
-) -> tuple[list[list[tuple[MemberAsk, Attempt]]], list[tuple[Ask, Attempt]]]:
-    """Group the small members that follow each other in an archive, as a sample's do.
+class Neighbours:
+    """Small members that follow each other in an archive, as a sample's do. One read brings all."""
 
-    Return the groups, and the other asks.
-    """
-    runs: list[list[tuple[MemberAsk, Attempt]]] = []
-    others, archive, first, end = [], None, 0, 0
-    for ask, attempt in asks:
+    __slots__ = ("asks", "end", "first", "start")
+
+    def __init__(self, ticket: int, first: MemberAsk) -> None:
+        self.first, self.asks = first, {ticket: first}  # by ticket
+        self.start, self.end = first.member.offset, first.member.offset + first.member.length
+
+    def add(self, ticket: int, ask: MemberAsk) -> bool:
+        """Take in a member if it comes next."""
+        offset, end = ask.member.offset, ask.member.offset + ask.member.length
+        is_alike = ask.location == self.first.location and ask.archive == self.first.archive
+        if is_alike and 0 <= offset - self.end <= _WIDEST_GAP and end - self.start <= _LONGEST_RUN:
+            self.asks[ticket], self.end = ask, end
+            return True
+        return False
+
+    @property
+    def needs_confirming(self) -> bool:
+        """In a zip, each member's CRC already proves that it is of this version."""
+        return any(ask.member.kind == _TAR for ask in self.asks.values())
+
+    def replies(self, data: Data, asked: int, seconds: float) -> list[Reply]:
+        """Cut the members out of what the read has brought."""
+        view, version, replies = memoryview(data), self.first.archive.version, []
+        for ticket, ask in self.asks.items():
+            at = ask.member.offset - self.start
+            own: Any = extract(ask.member, b"", view[at : at + ask.member.length])
+            checksum = xxh3_64_intdigest(own)
+            replies.append(Reply(ticket, None, asked, seconds, len(own), version, checksum, own))
+        return replies
+
+
+def neighbours(asks: Iterable[tuple[int, Ask]]) -> tuple[list[Neighbours], list[tuple[int, Ask]]]:
+    """Return the groups among some asks, which come with their tickets, and the other asks."""
+    groups: list[Neighbours] = []
+    others: list[tuple[int, Ask]] = []
+    for ticket, ask in asks:
         if not (isinstance(ask, MemberAsk) and _may_share_a_read(ask)):
-            others.append((ask, attempt))
-            continue
-        offset, length = ask.member.offset, ask.member.length
-        is_next = (ask.location, ask.archive) == archive and 0 <= offset - end <= _WIDEST_GAP
-        if is_next and offset + length - first <= _LONGEST_RUN:
-            runs[-1].append((ask, attempt))
-        else:
-            runs.append([(ask, attempt)])
-            archive, first = (ask.location, ask.archive), offset
-        end = offset + length
-    return runs, others
+            others.append((ticket, ask))
+        elif not (groups and groups[-1].add(ticket, ask)):
+            groups.append(Neighbours(ticket, ask))
+    return groups, others
 
 
 def _may_share_a_read(ask: MemberAsk) -> bool:
@@ -117,14 +145,17 @@ class SourceArchives:
             self._cached.forget_tables(location)
             raise
 
-    def together(self, asks: Sequence[MemberAsk]) -> list[Data]:
-        """Return the contents of neighbouring members, from one read."""
-        members, location, file = [ask.member for ask in asks], asks[0].location, asks[0].archive
-        start, end = members[0].offset, members[-1].offset + members[-1].length
-        # In a zip, each member's CRC already proves that it is of this version.
-        confirm = any(member.kind == _TAR for member in members)
-        data = memoryview(self.read(location, file, start, end - start, confirm))
-        return [extract(one, b"", data[one.offset - start :][: one.length]) for one in members]
+    def together(self, group: Neighbours) -> bytes:
+        first, length = group.first, group.end - group.start
+        return self.read(first.location, first.archive, group.start, length, group.needs_confirming)
+
+    def for_direct_reads(self, ask: MemberAsk) -> OpenArchive | None:
+        """Return a member's archive if it is open, and reading it is all that `read` would do."""
+        posix = self._backends.posix
+        archive = posix.may_read_directly and posix.archives.if_open(ask.location, ask.archive)
+        if archive and not self._cached.has_a_copy(ask.location, ask.archive.version):
+            return archive
+        return None
 
     def table(
         self, ask: TableAsk, copy_of: Callable[[Stat], Copy | None]

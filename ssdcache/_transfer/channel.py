@@ -158,11 +158,15 @@ class Channel:
 
     def _send_to_source(self, asks: list[tuple[int, Ask]]) -> None:
         left = self._crew.send(asks) if self._crew else asks
-        runs, others = neighbours([(ask, self._attempt(ticket)) for ticket, ask in left])
-        for ask, attempt in others:
-            self._submit(ask, attempt)
-        for run in runs:
-            self._pool.submit(self._source.answer_together, (run,), self._deliver)
+        groups, others = neighbours(left)
+        for ticket, ask in others:
+            self._submit(ask, self._attempt(ticket))
+        for group in groups:
+            if self._crew and (archive := self._source.archives.for_direct_reads(group.first)):
+                self._crew.send_together(group, archive)
+            else:
+                attempts = list(map(self._attempt, group.asks))
+                self._pool.submit(self._source.answer_together, (group, attempts), self._deliver)
 
     def _submit(self, ask: Ask, attempt: Attempt, failure: OSError | None = None) -> None:
         self._pool.submit(self._source.answer, (ask, attempt, failure), self._deliver)

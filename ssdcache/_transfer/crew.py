@@ -1,11 +1,14 @@
-"""One channel's way to the threads in C, which read or check whole files on a mount."""
+"""One channel's way to the threads in C, which read and check files and members on a mount."""
 
+import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from ssdcache._source.base import ChangedError, same_but_for_ctime
+from ssdcache._source.kept import OpenArchive
 from ssdcache._source.posix import Posix
+from ssdcache._transfer.archives import Neighbours
 from ssdcache._transfer.asks import NO_BYTES, Ask, FileAsk, Reply, VersionAsk
 
 if TYPE_CHECKING:
@@ -24,11 +27,18 @@ class Unfinished(NamedTuple):
     is_outdated: bool = False
 
 
+class _Range(NamedTuple):
+    ticket: int  #: by which the C knows it: that of its first member
+    group: Neighbours
+    archive: OpenArchive  #: which must stay open meanwhile
+
+
 class CrewLine:
     def __init__(self, crew: "Crew", posix: Posix) -> None:
         port, self._posix = crew.port(), posix
-        self.gather, self.wake, self.running = port.gather, port.wake, port.running
-        self._port, self.cancel = port, port.cancel
+        self._port, self.gather, self.wake = port, port.gather, port.wake
+        self._ranges: dict[int, _Range] = {}  # by each ticket that is still wanted
+        self._jobs: dict[int, _Range] = {}  # by the ticket that the C knows
 
     def send(self, asks: Iterable[tuple[int, Ask]]) -> list[tuple[int, Ask]]:
         """Queue those that C can answer, by their tickets. Return the others."""
@@ -47,15 +57,46 @@ class CrewLine:
         self._port.submit(files, plan.ways, plan.follows_links)
         return others
 
+    def send_together(self, group: Neighbours, archive: OpenArchive) -> None:
+        one = _Range(next(iter(group.asks)), group, archive)
+        self._ranges.update(dict.fromkeys(group.asks, one))
+        self._jobs[one.ticket] = one
+        total = group.first.archive.size if group.needs_confirming else -1
+        length = group.end - group.start
+        self._port.submit_range(one.ticket, archive.descriptor, group.start, length, total)
+
+    def running(self) -> Iterator[tuple[int, float, int]]:
+        """Yield the ticket of each ask that is being read, its `time.monotonic` and its size."""
+        for ticket, began, size in self._port.running():
+            if one := self._jobs.get(ticket):
+                yield from ((own, began, ask.member.size) for own, ask in one.group.asks.items())
+            else:
+                yield ticket, began, size
+
+    def cancel(self, ticket: int) -> None:
+        if not (one := self._ranges.pop(ticket, None)):
+            if ticket not in self._jobs:
+                self._port.cancel(ticket)
+        elif self._ranges.keys().isdisjoint(one.group.asks):
+            self._port.cancel(self._jobs.pop(one.ticket).ticket)
+
     def take(self, timeout: float, asks: Mapping[int, Ask]) -> tuple[list[Reply], list[Unfinished]]:
         """Wait for the first outcome of some open asks, and return all that have come."""
-        replies, unfinished = [], []
+        replies: list[Reply] = []
+        unfinished: list[Unfinished] = []
         for ticket, outcome, asked, seconds, size, version, checksum, data in self._port.take(
             timeout
         ):
-            if (ask := asks.get(ticket)) is None:
+            if one := self._jobs.pop(ticket, None):
+                wanted = [
+                    own for own in one.group.asks if self._ranges.pop(own, None) and own in asks
+                ]
+                found = _members(one.group, data, version, asked, seconds)
+                replies += [reply for reply in found if reply.ticket in wanted]
+                unfinished += [] if found else [Unfinished(own, None) for own in wanted]
+            elif (ask := asks.get(ticket)) is None:
                 continue
-            if outcome:
+            elif outcome:
                 unfinished.append(Unfinished(ticket, _error(outcome)))
             elif type(ask) is FileAsk and ask.copy and version != ask.copy.version:
                 may_be_an_upgrade = same_but_for_ctime(version, ask.copy.version)
@@ -67,6 +108,18 @@ class CrewLine:
 
     def close(self) -> None:
         self._port.cancel(_EVERY_TICKET)
+        self._ranges, self._jobs = {}, {}
+
+
+def _members(
+    group: Neighbours, data: memoryview | None, version: int, asked: int, seconds: float
+) -> list[Reply]:
+    """Return no reply if anything is amiss."""
+    is_same = not group.needs_confirming or same_but_for_ctime(version, group.first.archive.version)
+    with contextlib.suppress(Exception):
+        if is_same and data is not None:
+            return group.replies(data, asked, seconds)
+    return []
 
 
 def _error(outcome: int) -> OSError | None:

@@ -1,6 +1,6 @@
 """The threads that wait on the source. They come with the work and go when idle.
 
-Python's threads run any call. The C extension has its own, the crew, for whole files on a mount.
+Python's threads run any call. The C extension has its own, the crew, for files on a mount.
 The two share one width.
 """
 

@@ -12,7 +12,7 @@ from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat, Wanted
 from ssdcache._source.posix import is_upgrade, real_folder, version_of_folder
 from ssdcache._source.source import Backends, is_silence, retrying
-from ssdcache._transfer.archives import SourceArchives
+from ssdcache._transfer.archives import Neighbours, SourceArchives
 from ssdcache._transfer.asks import (
     NO_BYTES,
     Ask,
@@ -59,7 +59,7 @@ class SourceAsker:
         archives: SourceArchives,
     ) -> None:
         self._backends, self._health, self._counters = backends, health, counters
-        self._posix, self._archives = backends.posix, archives
+        self._posix, self.archives = backends.posix, archives
         self._ways: dict[type, Callable[[Any, _Exchange], _Found]] = {
             FileAsk: self._file,
             MemberAsk: self._member,
@@ -105,24 +105,21 @@ class SourceAsker:
         health.answered(location)
         return [exchange.reply(*found)]
 
-    def answer_together(self, run: Sequence[tuple[MemberAsk, Attempt]]) -> list[Reply]:
-        """Fetch members that `neighbours` has grouped with one read, or failing that one by one."""
-        if all(attempt.is_over for _, attempt in run):
+    def answer_together(self, group: Neighbours, attempts: Sequence[Attempt]) -> list[Reply]:
+        """Fetch members with one read, or failing that one by one."""
+        if all(attempt.is_over for attempt in attempts):
             return []
         asked, began = time.time_ns(), time.monotonic()
-        for ask, attempt in run:
+        pairs = list(zip(group.asks.values(), attempts))
+        for ask, attempt in pairs:
             attempt.began, attempt.size = began, ask.member.size
-        first = run[0][0]
         try:
-            found: list[Any] = self._archives.together([ask for ask, _ in run])
+            data = self.archives.together(group)
+            replies = group.replies(data, asked, time.monotonic() - began)
         except Exception:
-            return [reply for ask, attempt in run for reply in self.answer(ask, attempt)]
-        self._health.answered(first.location)
-        seconds, version = time.monotonic() - began, first.archive.version
-        return [
-            Reply(one.ticket, None, asked, seconds, len(data), version, checksum, data)
-            for (_, one), data, checksum in zip(run, found, map(xxh3_64_intdigest, found))
-        ]
+            return [reply for ask, attempt in pairs for reply in self.answer(ask, attempt)]
+        self._health.answered(group.first.location)
+        return replies
 
     def _wanted(self, exchange: _Exchange, location: bytes, largest: int, is_file: bool) -> Wanted:
         """Return the test of whether bytes are to be sent, which also finds an outdated copy."""
@@ -149,21 +146,21 @@ class SourceAsker:
         return self._backends.backend(ask.location).read(ask.location, wanted, is_unlikely)
 
     def _member(self, ask: MemberAsk, exchange: _Exchange) -> _Found:
-        return self._archives.member(ask, self._wanted(exchange, ask.location, ask.largest, False))
+        return self.archives.member(ask, self._wanted(exchange, ask.location, ask.largest, False))
 
     def _table(self, ask: TableAsk, exchange: _Exchange) -> _Found:
         def copy_of(stat: Stat) -> Copy | None:
             self._wanted(exchange, ask.location[:-1], NO_BYTES, True)(stat)
             return exchange.copy
 
-        return self._archives.table(ask, copy_of)
+        return self.archives.table(ask, copy_of)
 
     def _range(self, ask: RangeAsk, exchange: _Exchange) -> _Found:
         location, file, purpose = ask.location, ask.file, ask.purpose
         backend, exchange.attempt.size = self._backends.backend(location), ask.length
         read: Callable[[bytes, Stat, int, int], bytes] = backend.read_range
         if purpose is Purpose.MEMBER:
-            read = self._archives.read
+            read = self.archives.read
         elif backend is self._posix and purpose is Purpose.WHOLE_FILE:
             read = self._posix.read_part
         elif backend is self._posix and purpose is Purpose.MANY_READS:

@@ -1,0 +1,78 @@
+"""Members that the threads in C fetch, as they do in the helper."""
+
+import os
+import random
+
+import pytest
+
+from ssdcache import Cache, WebDataset
+from ssdcache._cache import runtime_of
+from ssdcache._transfer.crew import CrewLine
+from tests.support.archives import tar_bytes, zip_bytes
+from tests.support.files import write
+
+COUNT = 60
+
+
+def members(seed):
+    pick = random.Random(seed)
+    return {f"{n:02}.{x}": pick.randbytes(50 * n + 1) for n in range(COUNT) for x in ("cls", "jpg")}
+
+
+def read(data, indices):
+    samples = data.__getitems__(indices)
+    return {f"{one['__key__']}.{x}": one[x] for one in samples for x in ("cls", "jpg")}
+
+
+@pytest.fixture(params=["tar", "zip"])
+def shard(request, root, mount, monkeypatch):
+    """Yield the mount, the dataset, and a way to rewrite its shard in place."""
+
+    def pack(seed):
+        path = root / f"0.{request.param}"
+        with open(path if path.exists() else write(root, {path.name: b""}) / path.name, "r+b") as f:
+            f.write({"tar": tar_bytes, "zip": zip_bytes}[request.param](members(seed)))
+        os.utime(path, (seed, seed))
+
+    sent, send = [], CrewLine.send_together
+    monkeypatch.setattr(CrewLine, "send_together", lambda *x: sent.append(send(*x)))
+    pack(1)
+    source = mount(root)
+    with Cache() as cache:
+        runtime_of(cache).context.transfers.promise_not_to_fork()
+        yield source, WebDataset(source.path / f"0.{request.param}", cache=cache), pack
+    assert sent
+
+
+@pytest.mark.quick
+def test_a_sample_takes_one_read(shard):
+    source, data, _ = shard
+    source.counters()
+    assert read(data, range(0, COUNT, 3)).items() <= members(1).items()
+    assert source.counters()["reads"] <= COUNT // 3
+    assert read(data, range(COUNT)) == members(1)
+
+
+def test_a_rewritten_archive_gives_none_of_its_new_bytes(shard):
+    _, data, pack = shard
+    pack(2)
+    with pytest.raises(OSError, match=r"has changed|fails its CRC"):
+        read(data, [7, 30])
+
+
+def test_failed_reads_are_retried(shard):
+    source, data, _ = shard
+    source.set(fail_every=4, fail_errno=5)
+    for start in range(3):
+        assert read(data, range(start, COUNT, 3)).items() <= members(1).items()
+
+
+def test_every_member_of_a_hung_read_is_asked_for_again(shard):
+    source, data, _ = shard
+    read(data, [59])
+    source.set(stall_every=4, stall_us=100_000_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ssdcache._transfer.patience._USUAL", 0.3)
+        found = read(data, [5, 20, 35, 50])
+    assert len(found) == 8 and found.items() <= members(1).items()
+    source.server.kill()
