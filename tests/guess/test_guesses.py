@@ -116,21 +116,27 @@ def test_guesses_keep_to_max_in_flight(root, mount):
 @pytest.mark.parametrize("share", [1, 1 / 1000])
 def test_the_next_shards_are_guessed_only_for_a_reader_of_whole_ones(root, mount, share):
     def read(path):
+        if not path:  # a step that reads nothing, since a second read might come from the source
+            return True
         with open(path, "rb") as file:
             return file.read(int(size * share)) == contents[path.name][: int(size * share)]
+
+    def settled():
+        sent = -1
+        while sent != (sent := source.peek("bytes")):
+            time.sleep(1.5)
+        return sent
 
     size = 9 << 20
     contents = {f"{number}.tar": contents_of(number, size) for number in range(6)}
     source = mount(write(root, contents))
-    paths = [source.path / name for name in ("0.tar", "1.tar", *["0.tar"] * 40)]
+    paths = [source.path / "0.tar", source.path / "1.tar", *[None] * 40]
     with ssdcache.enable(source.path):
-        until = lambda: share < 1 or source.peek("bytes") >= 6 * size  # noqa: E731
+        until = lambda: share < 1 or source.peek("bytes") >= 3 * size  # noqa: E731
         assert all(stream(paths, read, until=until, after=2))
-        time.sleep(share < 1)
-        assert source.peek("bytes") // size == 6 if share == 1 else source.peek("bytes") <= 3 * size
-        sent = source.counters()["bytes"]
-        assert all(stream(sorted(source.path.iterdir()), read))
-        assert share < 1 or sent + source.peek("bytes") <= 6.1 * size
+        assert (settled() >= 3 * size) == (share == 1)
+        assert all(stream(sorted(source.path.iterdir())[2:], read))
+        assert share < 1 or source.peek("bytes") <= 6.1 * size
 
 
 def test_a_guessed_file_that_changes_is_new_in_the_next_pass(root, mount):

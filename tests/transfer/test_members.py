@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from ssdcache import Cache, WebDataset
+from ssdcache import Cache, WebDataset, _native
 from ssdcache._cache import runtime_of
 from ssdcache._transfer.crew import CrewLine
 from tests.support.archives import tar_bytes, zip_bytes
@@ -41,7 +41,7 @@ def shard(request, root, mount, monkeypatch):
     with Cache() as cache:
         runtime_of(cache).context.transfers.promise_not_to_fork()
         yield source, WebDataset(source.path / f"0.{request.param}", cache=cache), pack
-    assert sent
+    assert bool(sent) == _native.IS_USED
 
 
 @pytest.mark.quick
