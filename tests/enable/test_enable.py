@@ -227,13 +227,3 @@ def test_bad_arguments_are_refused_before_anything_changes(root):
         with pytest.raises(ValueError, match=reason):
             ssdcache.enable(*roots, **options)
     assert builtins.open is before
-
-
-def test_a_root_beside_the_caches_own_folder_is_served(root, mount, monkeypatch):
-    source = mount(write(root, {"a": b"bytes"}))
-    monkeypatch.setenv("SSDCACHE_DIR", str(source.path.parent))  # as /tmp or /mnt often is
-    for _ in range(2):
-        source.counters()
-        with ssdcache.enable(source.path):
-            assert (source.path / "a").read_bytes() == b"bytes"
-    assert not source.peek("reads")

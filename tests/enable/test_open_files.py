@@ -474,3 +474,13 @@ def test_what_a_killed_job_leaves_in_memory_goes_when_the_next_starts(root):
     wait_until(lambda: not started_here())
     finish(job(root, ""))
     wait_until(lambda: not os.path.exists(folder))  # another job's sweep may have come first
+
+
+def test_a_root_beside_the_caches_own_folder_is_served(root, mount, monkeypatch):
+    source = mount(write(root, {"a": b"bytes"}))
+    monkeypatch.setenv("SSDCACHE_DIR", str(source.path.parent))  # as /tmp or /mnt often is
+    for _ in range(2):
+        source.counters()
+        with ssdcache.enable(source.path):
+            assert (source.path / "a").read_bytes() == b"bytes"
+    assert not source.peek("reads")
