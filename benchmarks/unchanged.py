@@ -54,12 +54,12 @@ def _photographs(bench, count):
 
 
 def small_files(bench):
-    def epochs(root, workers, *before, count=2):
+    def epochs(root, workers, *before, count=3):
         return _rates(*before, sys.executable, SCRIPTS / "epochs.py", root, count, workers)
 
     def through_rclone(scratch):
         with rclone_mount(mount.path, scratch) as point:
-            return epochs(point, 8)
+            return epochs(point, 8, count=2)
 
     for count, workers in ((12_000, 8), (12_000, 0), (96_000, 8), (96_000, 0)):
         with slow_mount(local := bench.files(count, 16_000), 2) as mount:

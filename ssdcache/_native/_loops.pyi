@@ -13,6 +13,9 @@ def claim_rows(
 ) -> list[int]:
     """As `Index.claim`, for each key for which that takes no waiting."""
 
+def sort_names(names: bytes, folders: dict[bytes, int]) -> tuple[bytes, list[tuple[int, bytes]]]:
+    """Return each mounted file's key, place and folder's number, and the other records by place."""
+
 def put_rows(table: _Table, keys: list[bytes], rows: list[_Entry], slots: list[int]) -> list[int]:
     """Write each row at its slot. Return the slots, with -1 where that failed."""
 

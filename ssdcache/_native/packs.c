@@ -1,4 +1,4 @@
-/* A batch of hits, from the rows that `find_items` gave. `read_hits` does the same one by one. */
+/* A batch of hits, from the rows that `find_items` gave, and the names that a pack lists. */
 #include "module.h"
 
 #include <unistd.h>
@@ -95,7 +95,53 @@ static PyObject *copy_hits(PyObject *module, PyObject *arguments) {
     return PyErr_Occurred() ? NULL : PyBool_FromLong(!work.has_failed);
 }
 
+typedef struct {
+    uint8_t key[KEY];
+    uint32_t at, folder;
+} Named;
+
+/* Return the name in a record, if the key there is that of the mounted file of that name. */
+static const char *mounted_name(const char *record, const char *end, uint8_t key[KEY]) {
+    const char *blank = end - record > 2 * KEY + 1 ? memchr(record + 2 * KEY + 1, ' ', end - record - 2 * KEY - 1) : NULL;
+    if (!blank) return NULL;
+    key_of(blank + 1, end - blank - 1, key);
+    for (int at = 0; at < 2 * KEY; at++)
+        if (record[at] != "0123456789abcdef"[key[at / 2] >> (at % 2 ? 0 : 4) & 15]) return NULL;
+    return blank + 1;
+}
+
+static long number_of(PyObject *folders, const char *name, const char *end) {
+    const char *slash = memrchr(name, '/', end - name);
+    PyObject *folder = PyBytes_FromStringAndSize(name, slash ? slash + 1 - name : 0);
+    PyObject *next = folder ? PyLong_FromSsize_t(PyDict_GET_SIZE(folders)) : NULL;
+    PyObject *found = next ? PyDict_SetDefault(folders, folder, next) : NULL;
+    long number = found ? PyLong_AsLong(found) : -1;
+    Py_XDECREF(folder), Py_XDECREF(next);
+    return number;
+}
+
+static PyObject *sort_names(PyObject *module, PyObject *arguments) {
+    const char *names;
+    Py_ssize_t size, count = 0;
+    PyObject *folders;
+    if (!PyArg_ParseTuple(arguments, "y#O!", &names, &size, &PyDict_Type, &folders)) return NULL;
+    Named *files = PyMem_Malloc((size / (2 * KEY) + 1) * sizeof *files);
+    PyObject *others = files ? PyList_New(0) : PyErr_NoMemory();
+    for (const char *record = names, *end; others && record <= names + size; record = end + 1) {
+        end = record + strnlen(record, names + size - record);
+        const char *name = mounted_name(record, end, files[count].key);
+        PyObject *other = name ? NULL : Py_BuildValue("ny#", record - names, record, end - record);
+        if (name) files[count].at = record - names, files[count++].folder = number_of(folders, name, end);
+        if ((other && PyList_Append(others, other)) || PyErr_Occurred()) Py_CLEAR(others);
+        Py_XDECREF(other);
+    }
+    PyObject *found = others ? Py_BuildValue("y#N", files, (Py_ssize_t)(count * sizeof *files), others) : NULL;
+    PyMem_Free(files);
+    return found;
+}
+
 PyMethodDef pack_functions[] = {
+    {"sort_names", sort_names, METH_VARARGS, NULL},
     {"survey", survey, METH_VARARGS, NULL},
     {"copy_hits", copy_hits, METH_VARARGS, NULL},
     {NULL},

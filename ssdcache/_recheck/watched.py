@@ -8,10 +8,12 @@ import contextlib
 from binascii import hexlify
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache import _native
 from ssdcache._base.location import is_url
 from ssdcache._fetch.ref import Ref
 from ssdcache._fetch.request import Kind
@@ -50,6 +52,12 @@ _COPY = np.dtype(
         *(("trust", "u1"), ("is_large", "?"), ("version", "u8"), ("as_of", "i8")),
     ]
 )
+_NAMED = np.dtype([("key", "V16"), ("at", "u4"), ("folder", "u4")])  # as in _native/packs.c
+
+
+def _unsorted(names: bytes, folders: dict[bytes, int]) -> tuple[bytes, list[tuple[int, bytes]]]:
+    records = names.split(b"\0")
+    return b"", list(zip(accumulate((len(one) + 1 for one in records), initial=0), records))
 
 
 class Watched:
@@ -127,21 +135,26 @@ class Watched:
                 self._sealed.add(pack)
 
     def _parse(self, pack: int, names: bytes, at: int) -> NDArray[np.void]:
-        found, folders, sort = [], self.folders, None
-        start = at
-        for record in names.split(b"\0"):
-            start, name = at, record[record.find(b" ", 33) + 1 :]
-            at += len(record) + 1
-            if hexlify(key := mounted_key(name)) == record[:32]:
-                sort = Sort.FILE
+        packed, others = (_native.loops.sort_names if _native.IS_USED else _unsorted)(
+            names, folders := self.folders
+        )
+        named, found = np.frombuffer(packed, _NAMED), []
+        files = np.zeros(len(named), _COPY)
+        files["key"], files["pack"], files["folder"] = named["key"], pack, named["folder"]
+        files["at"] = named["at"] + at
+        self._parsed[pack] = at + len(names) + 1
+        for start, record in others:
+            if hexlify(key := mounted_key(name := name_in(record))) == record[:32]:
+                sort: Sort | None = Sort.FILE
             else:
                 key, sort = self._identify(record[:32], name)
             if sort is not None:
                 end = name.rfind(b"/", 0, len(name) - (sort is Sort.ARCHIVE)) + 1
                 folder = folders.setdefault(name[:end], len(folders))
-                found.append((key, pack, start, folder, sort, 0, False, 0, 0))
-        self._parsed[pack] = start if sort is None else at  # the last may be half written
-        return np.array(found, _COPY)
+                found.append((key, pack, at + start, folder, sort, 0, False, 0, 0))
+            elif start + len(record) == len(names):  # the last may be half written
+                self._parsed[pack] = at + start
+        return np.concatenate([files, np.array(found, _COPY)])
 
     def _identify(self, digits: bytes, name: bytes) -> tuple[bytes, Sort | None]:
         """Sort a record that is not of a mounted file. Members and blocks go by their file."""

@@ -13,8 +13,11 @@ from xxhash import xxh3_64_intdigest
 
 from ssdcache import Cache, Dataset, _native
 from ssdcache._cache import runtime_of
+from ssdcache._recheck.watched import Watched
 from ssdcache._source.posix import Posix
+from ssdcache._source.source import mounted_key
 from ssdcache._store.entry import NOTHING, Entry
+from ssdcache._store.writer import name_record
 from tests.support.files import contents_of, numbered, write
 from tests.support.processes import finish, start
 
@@ -214,3 +217,23 @@ def test_a_glibc_without_the_newer_functions_will_do(root):
         assert [len(sample) for sample, _ in ssdcache.Dataset(sys.argv[1])] == [1000] * 5
     """
     finish(start(script, numbered(root, 5)))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_packs_names_are_parsed_alike_even_when_damaged(monkeypatch, seed):
+    def parsed(is_native):
+        monkeypatch.setattr(_native, "IS_USED", is_native)
+        watched = Watched(runtime.reader, runtime.store, runtime.state, 0)
+        found, folders = watched._parse(5, bytes(names), 100), list(watched.folders)
+        rows = found[["at", "key", "pack", "sort"]].tolist()
+        return sorted(zip(rows, (folders[number] for number in found["folder"]))), watched._parsed
+
+    pick, runtime = random.Random(seed), runtime_of(cache := Cache())
+    paths = [b"/%d/a b%d%s" % (n % 7, n, pick.choice([b"", b"/", b"/.."])) for n in range(50)]
+    keys = [mounted_key(path) if pick.random() < 0.8 else bytes(16) for path in paths]
+    names = bytearray(b"".join(map(name_record, keys, range(50), paths)))
+    for _ in range(seed % 8):
+        names[pick.randrange(len(names))] = pick.choice(b"\0 /x")
+    del names[len(names) - pick.choice([0, 1, 5, 30]) :]
+    assert parsed(True) == parsed(False) and len(parsed(True)[0]) > 20
+    cache.close()
