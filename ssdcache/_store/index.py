@@ -173,7 +173,11 @@ class Index:
 
     def mark_read(self, slots: dict[bytes, int]) -> None:
         """Clear `unread` for some keys, given with the slots at which they were found."""
-        with self.writing(), contextlib.suppress(OSError):
+        with self.writing():
+            self._mark_read(slots)
+
+    def _mark_read(self, slots: dict[bytes, int]) -> None:
+        with contextlib.suppress(OSError):
             table = self._table
             if _native.IS_USED:
                 return _native.loops.mark_rows(table.for_c, list(slots), list(slots.values()))
@@ -283,7 +287,7 @@ class Index:
         suiting = 1 << (count // _ROWS_AFTER_REBUILD).bit_length()
         buckets = max(least, old.pieces, min(suiting, 2 * old.buckets))  # the cap has room for two
         number = layout.new_id()
-        name = layout.draft(number)
+        name, unread = layout.draft(number), list[bytes]()
         self._locks.hold(number)
         try:
             if not self._space.create(Use.SPARE, {name: buckets * _PAGE}):
@@ -293,6 +297,8 @@ class Index:
                 share = buckets // old.pieces
                 for piece, rows in enumerate(self._scan(old)):
                     kept = (_live(rows, packs), _latest_traces(rows, share * _TRACES_KEPT))
+                    fields = kept[0].view(_FIELDS)
+                    unread += fields["key"][fields["unread"] != 0].tolist()
                     for bucket, data in _by_bucket(np.concatenate(kept), buckets):
                         if bucket // share == piece:  # else it is junk, out of its place
                             libc.pwrite(file.fileno(), data, bucket * _PAGE)
@@ -304,7 +310,10 @@ class Index:
         finally:
             self._folder.remove(name)
             self._locks.release(number)
+        # The hook takes no lock, so it may have marked old rows since they were copied.
+        read = list(itertools.compress(unread, (self.rows(unread)["unread"] == 0).tolist()))
         self.refresh()
+        self._mark_read(dict.fromkeys(read, -1))
 
     def _scan(self, table: _IndexFile) -> Iterator[NDArray[Any]]:
         size = table.size // table.pieces

@@ -19,6 +19,7 @@ import pytest
 
 from ssdcache import Cache, Dataset
 from ssdcache._store import locks
+from ssdcache._store.entry import UNREAD_AT
 from tests.support.files import (
     contents_of,
     disk_use,
@@ -273,6 +274,24 @@ def test_an_index_that_appears_as_it_is_opened_can_be_written(root, monkeypatch,
     second.__ssdcache__.runtime.store.index.refresh()
     assert second.read(root / "b") == second.read(root / "b") == b"2"
     assert second.stats()["hits"] == 1 and not warned()
+
+
+def test_a_row_that_the_hook_marks_during_a_rebuild_stays_read(root, cache_dir, monkeypatch):
+    def after_a_mark(*paths):
+        with open(paths[1], "r+b", 0) as old:
+            old.seek(old.read().index(keys[0]) + UNREAD_AT)
+            old.write(b"\0")
+        rename(*paths)
+
+    (cache := Cache()).read(write(root, {"a": b"1"}) / "a")
+    index, rename = cache.__ssdcache__.runtime.store.index, os.rename
+    ((_, entry, _),) = [row for row in index.entries() if row[1].length == 1]
+    with index.writing(), monkeypatch.context() as patch:
+        for key in (keys := [b"a" * 16, b"b" * 16]):
+            index.put(key, entry._replace(unread=1))
+        patch.setattr(os, "rename", after_a_mark)
+        index.rebuild()
+    assert [index.get(key).unread for key in keys] == [0, 1]
 
 
 def test_32_processes_open_an_empty_cache_at_once(root, tmp_path):

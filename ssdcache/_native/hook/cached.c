@@ -245,10 +245,14 @@ static void mark_read(const Setup *in, const File *file, const Unit *unit) {
     memcpy(key, file->key, KEY);
     if (unit->length < file->size || unit->kind == PART)
         part_key(file, unit->kind == PART ? unit->pack : 0, unit->start / PART_SIZE, key);
-    Table index = open_index(in, O_RDWR);
-    off_t at = find(index, key, &row);
-    if (at >= 0 && pwrite(index.descriptor, "", 1, at + offsetof(Row, unread))) {}
-    close_index(index);
+    for (int tries = 2, is_replaced = 1; is_replaced && tries--;) { /* by a rebuild, meanwhile */
+        struct stat status;
+        Table index = open_index(in, O_RDWR);
+        off_t at = find(index, key, &row);
+        is_replaced = at >= 0 && pwrite(index.descriptor, "", 1, at + offsetof(Row, unread)) == 1 &&
+                      !fstat(index.descriptor, &status) && !status.st_nlink;
+        close_index(index);
+    }
 }
 
 /* Read a range, given as in the source's file. If that fails, `into` may hold anything. */
