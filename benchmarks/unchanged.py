@@ -61,7 +61,7 @@ def small_files(bench):
         with rclone_mount(mount.path, scratch) as point:
             return epochs(point, 8, count=2)
 
-    for count, workers in ((12_000, 8), (12_000, 0), (96_000, 8), (96_000, 0)):
+    for count, workers in ((12_000, 8), (12_000, 0), (48_000, 8), (48_000, 0)):
         with slow_mount(local := bench.files(count, 16_000), 2) as mount:
             root = mount.path
             contenders = {
