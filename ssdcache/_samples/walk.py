@@ -33,7 +33,8 @@ def launch_time(root: bytes, since: int) -> int:
     is_first = root not in _listed
     _listed.add(root)
     if is_first and not is_url(root) and ranks_or_alone().local_size > 1:
-        return max(started_at(), since - _OLDEST_SHARED)
+        tick = 10**9 // os.sysconf("SC_CLK_TCK")  # to which the start is rounded down
+        return max(started_at() + tick, since - _OLDEST_SHARED)
     return 0
 
 
