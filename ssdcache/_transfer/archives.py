@@ -62,7 +62,7 @@ class CachedArchives(Protocol):
     def forget_tables(self, archive: bytes) -> None: ...
 
 
-class Neighbours:
+class MemberGroup:
     """Small members that follow each other in an archive, as a sample's do. One read brings all."""
 
     __slots__ = ("asks", "end", "first", "start")
@@ -96,15 +96,15 @@ class Neighbours:
         return replies
 
 
-def neighbours(asks: Iterable[tuple[int, Ask]]) -> tuple[list[Neighbours], list[tuple[int, Ask]]]:
+def neighbours(asks: Iterable[tuple[int, Ask]]) -> tuple[list[MemberGroup], list[tuple[int, Ask]]]:
     """Return the groups among some asks, which come with their tickets, and the other asks."""
-    groups: list[Neighbours] = []
+    groups: list[MemberGroup] = []
     others: list[tuple[int, Ask]] = []
     for ticket, ask in asks:
         if not (isinstance(ask, MemberAsk) and _may_share_a_read(ask)):
             others.append((ticket, ask))
         elif not (groups and groups[-1].add(ticket, ask)):
-            groups.append(Neighbours(ticket, ask))
+            groups.append(MemberGroup(ticket, ask))
     return groups, others
 
 
@@ -145,7 +145,7 @@ class SourceArchives:
             self._cached.forget_tables(location)
             raise
 
-    def together(self, group: Neighbours) -> bytes:
+    def together(self, group: MemberGroup) -> bytes:
         first, length = group.first, group.end - group.start
         return self.read(first.location, first.archive, group.start, length, group.needs_confirming)
 

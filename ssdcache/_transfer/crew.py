@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ssdcache._source.base import ChangedError, same_but_for_ctime
 from ssdcache._source.kept import OpenArchive
 from ssdcache._source.posix import Posix
-from ssdcache._transfer.archives import Neighbours
+from ssdcache._transfer.archives import MemberGroup
 from ssdcache._transfer.asks import NO_BYTES, Ask, FileAsk, Reply, VersionAsk
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class Unfinished(NamedTuple):
 
 class _Range(NamedTuple):
     ticket: int  #: by which the C knows it: that of its first member
-    group: Neighbours
+    group: MemberGroup
     archive: OpenArchive  #: which must stay open meanwhile
 
 
@@ -57,7 +57,7 @@ class CrewLine:
         self._port.submit(files, plan.ways, plan.follows_links)
         return others
 
-    def send_together(self, group: Neighbours, archive: OpenArchive) -> None:
+    def send_together(self, group: MemberGroup, archive: OpenArchive) -> None:
         one = _Range(next(iter(group.asks)), group, archive)
         self._ranges.update(dict.fromkeys(group.asks, one))
         self._jobs[one.ticket] = one
@@ -112,7 +112,7 @@ class CrewLine:
 
 
 def _members(
-    group: Neighbours, data: memoryview | None, version: int, asked: int, seconds: float
+    group: MemberGroup, data: memoryview | None, version: int, asked: int, seconds: float
 ) -> list[Reply]:
     """Return no reply if anything is amiss."""
     is_same = not group.needs_confirming or same_but_for_ctime(version, group.first.archive.version)

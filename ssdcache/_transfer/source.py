@@ -12,7 +12,7 @@ from ssdcache._run.counters import RETRIES, Counters
 from ssdcache._source.base import ChangedError, Stat, Wanted
 from ssdcache._source.posix import is_upgrade, real_folder, version_of_folder
 from ssdcache._source.source import Backends, is_silence, retrying
-from ssdcache._transfer.archives import Neighbours, SourceArchives
+from ssdcache._transfer.archives import MemberGroup, SourceArchives
 from ssdcache._transfer.asks import (
     NO_BYTES,
     Ask,
@@ -105,7 +105,7 @@ class SourceAsker:
         health.answered(location)
         return [exchange.reply(*found)]
 
-    def answer_together(self, group: Neighbours, attempts: Sequence[Attempt]) -> list[Reply]:
+    def answer_together(self, group: MemberGroup, attempts: Sequence[Attempt]) -> list[Reply]:
         """Fetch members with one read, or failing that one by one."""
         if all(attempt.is_over for attempt in attempts):
             return []
