@@ -12,11 +12,6 @@ from tests.support.slowfs import slow_mount
 COUNT, BATCH = 100_000, 256
 
 
-def _photos(bench):
-    photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
-    return bench.files(COUNT, 0, lambda number: photos[number % len(photos)])
-
-
 def _decode(jpegs):
     images = fn.decoders.image_random_crop(jpegs, device="mixed")
     images = fn.resize(images, size=(224, 224))
@@ -63,7 +58,7 @@ def training(bench):
             "with that set-up": (set_up + first) / second,
         }
 
-    with slow_mount(local := _photos(bench), 2) as mount:
+    with slow_mount(local := bench.photographs(COUNT), 2) as mount:
         options = {"name": "Reader", "pad_last_batch": True}
         contenders = {
             "ssdcache": lambda _: train(loaders.ours(mount.path, **options)),
@@ -90,7 +85,7 @@ def no_model(bench):
         loaders.rate(pipe, 20 * BATCH)
         return {"warm, images/s": loaders.rate(pipe, COUNT // 2)}
 
-    with slow_mount(local := _photos(bench), 2) as mount:
+    with slow_mount(local := bench.photographs(COUNT), 2) as mount:
         root, names = mount.path, names_in(local)
         contenders = {
             "ssdcache": lambda _: epochs(loaders.ours(root)),

@@ -40,6 +40,11 @@ class Bench:
             )
         return root
 
+    def photographs(self, count):
+        """Return a tree in which those of --photos are repeated."""
+        photos = [path.read_bytes() for path in sorted(self.options.photos.glob("*/*.jpg"))]
+        return self.files(count, 0, lambda number: photos[number % len(photos)])
+
     def once(self, function):
         global _running
         _running, scratch = function, self.work / "scratch"  # inherited, so it need not pickle

@@ -48,11 +48,6 @@ def _rates(*command):
     return {f"epoch {number}, files/s": rate for number, rate in enumerate(rates, 1)}
 
 
-def _photographs(bench, count):
-    photos = [path.read_bytes() for path in sorted(bench.options.photos.glob("*/*.jpg"))]
-    return bench.files(count, 0, lambda number: photos[number % len(photos)])
-
-
 def small_files(bench):
     def epochs(root, workers, *before, count=3):
         return _rates(*before, sys.executable, SCRIPTS / "epochs.py", root, count, workers)
@@ -81,7 +76,7 @@ def photographs(bench):
         return _rates(*before, sys.executable, SCRIPTS / "photographs.py", root, count)
 
     if bench.options.photos:
-        with slow_mount(local := _photographs(bench, 6000), 2) as mount:
+        with slow_mount(local := bench.photographs(6000), 2) as mount:
             contenders = {
                 "`ssdcache run`": lambda _: epochs(mount.path, *under_run(mount.path)),
                 "A local copy": lambda _: epochs(local),
@@ -105,7 +100,7 @@ def resnet(bench):
 
     if not bench.options.photos:
         return
-    local = _photographs(bench, 30_720 if os.path.exists("/dev/nvidiactl") else 100)
+    local = bench.photographs(30_720 if os.path.exists("/dev/nvidiactl") else 100)
     with slow_mount(local, 2) as mount:
         contenders = {
             "`ssdcache run`": lambda _: train(mount.path, *under_run(mount.path)),
