@@ -209,6 +209,11 @@ def test_files_of_which_little_is_read_stop_being_fetched_ahead(root, mount, siz
     loader = DataLoader(Headers(), 1 if size > MB else 8, shuffle=True, collate_fn=list)
     for _ in range(2):
         source.counters()
-        seen = [index for batch in loader if not time.sleep(0.01) for index in batch]
+        seen = []
+        for step, batch in enumerate(loader):
+            seen += batch
+            if step % 10 == 0:  # or a helper without a core would still be filling the cache later
+                wait_for_the_helper(cache)
         assert sorted(seen) == list(range(count))
-    assert source.counters()["bytes"] <= 1.1 * count * 16384  # what a mount sends for a header
+        sent = sent_in_the_end(source, cache)
+    assert sent <= 1.1 * count * 16384  # what a mount sends for a header
