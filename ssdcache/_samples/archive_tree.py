@@ -21,6 +21,7 @@ from ssdcache._source.archives.members import (
     clean,
     in_batches,
     join,
+    name_hashes,
     starts_of,
 )
 from ssdcache._source.archives.tar import inner_tars
@@ -160,10 +161,9 @@ class Tree:
         paths = itertools.chain.from_iterable(in_batches(self._joined))
         parents = map(operator.itemgetter(0), map(bytes.rpartition, paths, itertools.repeat(b"/")))
         parent_of = np.fromiter(map(numbers.__getitem__, parents), np.int32, len(kinds))
-        rows = np.flatnonzero(~is_folder & (np.diff(self._starts) > 1))
-        rows = rows[np.argsort(parent_of[rows], kind="stable")]
-        ends = np.bincount(parent_of[rows], minlength=len(numbers)).cumsum()
-        files = dict(zip(numbers, np.split(rows, ends[:-1])))
+        parent_of[is_folder | (np.diff(self._starts) <= 1)] = len(numbers)  # which sorts last
+        ends = np.bincount(parent_of, minlength=len(numbers))[: len(numbers)].cumsum()
+        files = dict(zip(numbers, np.split(np.argsort(parent_of, kind="stable"), ends)))
         for row in (*np.flatnonzero(kinds == MemberKind.FOLDER).tolist(), *self._refused):
             files.setdefault(self._path(row), _NO_ROWS)
         folders: dict[bytes, set[bytes]] = {b"": set()}
@@ -181,8 +181,7 @@ class Tree:
 
     def _exact(self, paths: Sequence[bytes]) -> list[int]:
         if self._hashes is None:  # a dictionary would take ten times the memory, in each process
-            names = itertools.chain.from_iterable(in_batches(self._joined))
-            hashes = np.fromiter(map(xxh3_64_intdigest, names), np.uint64, len(self.members))
+            hashes = name_hashes(self._joined)
             self._by_hash = np.argsort(hashes, kind="stable").astype(np.uint32)
             self._hashes = hashes[self._by_hash]
         wanted = np.fromiter(map(xxh3_64_intdigest, paths), np.uint64, len(paths))
@@ -235,7 +234,7 @@ def _holds(folder: bytes, path: bytes) -> bool:
 def _cleaned(joined: bytes) -> bytes:
     """Clean every name. Most archives need no more than a `./` and a final slash taken off."""
     if not (joined.startswith((b".", b"/")) or any(mark in joined for mark in _UNTIDY)):
-        return joined
+        return joined  # with no copy of the names
     tidy = (b"\0" + joined).replace(b"\0./", b"\0").replace(b"/\0", b"\0")
     odd = (b"\0/", b"//", b"/\0", b"./", b"/.\0", b"..\0", b"\0.\0")
     if any(mark in tidy for mark in odd):

@@ -16,13 +16,15 @@ from ssdcache._read.reader import Reader
 from ssdcache._samples.archive_tree import MISSING, Tree
 from ssdcache._samples.manifest import Manifest, Version
 from ssdcache._source.archives import members
-from ssdcache._source.archives.members import ArchiveError, Member
+from ssdcache._source.archives.members import ArchiveError, Member, Rows
 from ssdcache._source.archives.paths import index_candidates, splits
 from ssdcache._source.archives.table import Indexes, Table
 from ssdcache._source.archives.upgrade import looks_sound
 from ssdcache._source.base import BusyError, ChangedError, Listing, same_but_for_ctime
 from ssdcache._source.source import Backends
 from ssdcache._store import upkeep
+from ssdcache._store.entry import PACKED, Entry
+from ssdcache._store.packs import Packs
 from ssdcache._store.store import Store
 from ssdcache._transfer.archives import A_FOLDER, NOT_THERE, ArchiveChangedError
 from ssdcache._transfer.asks import Ask, TableAsk
@@ -56,24 +58,47 @@ class TableRequest(Inquiry):
 
 
 class Archive:
-    def __init__(self, location: bytes, data: memoryview) -> None:
-        self.version, self._data = Version(location, Table.stat_in(data)), data
+    def __init__(self, location: bytes, data: memoryview, entry: Entry) -> None:
+        """`data` is the encoded table, and `entry` says where the cache has it."""
+        self.version, self._data, self._entry = Version(location, Table.stat_in(data)), data, entry
 
     @functools.cached_property
     def table(self) -> Table:
         return Table.decode(self._data)
 
+    @property
+    def rows(self) -> Rows:
+        """Those of its table, without the copy of the names that decoding takes."""
+        return Table.rows_in(self._data)
+
     @functools.cached_property
     def tree(self) -> Tree:
         return Tree(self.table.members)
+
+    def move_to_the_page_cache(self, packs: Packs) -> None:
+        """Map the cache's copy of the table in place of ours, for the short time of a listing."""
+        if self._entry.kind == PACKED:
+            self.shrink()
+            if (view := packs.view(self._entry)) is not None:
+                self._data = view.data
+
+    def shrink(self) -> None:
+        """Forget what can be worked out again."""
+        for name in ("table", "tree"):
+            vars(self).pop(name, None)
 
     @property
     def checksum(self) -> int:
         return xxh3_64_intdigest(self._data)
 
     @property
+    def is_complete(self) -> bool:
+        return Table.header_in(self._data).is_complete
+
+    @property
     def is_outdated(self) -> bool:
-        return Table.is_outdated(self._data)
+        """It was made by a scan that checked less than today's."""
+        return Table.header_in(self._data).revision < members.REVISION
 
     def member(self, path: bytes, row: int) -> Member:
         """Return what is at a row that `tree.find` gave. Reading it tells if that is no file."""
@@ -154,7 +179,7 @@ class Archives:
             if not (archive := self._archive(request)):
                 raise IsADirectoryError(errno.EISDIR, "A shard must be a file", show(location))
             found.append(archive)
-        if whole and (partial := [one for one in found if not one.table.members.is_complete]):
+        if whole and (partial := [one for one in found if not one.is_complete]):
             completed = dict(zip(partial, self._completed(partial)))
             found = [completed.get(one) or one for one in found]
         return found
@@ -200,9 +225,9 @@ class Archives:
                 raise error
             if not error or isinstance(error, FileNotFoundError | PermissionError):
                 found[name] = self._archive(request)
-        partial = [n for n, one in found.items() if one and not one.table.members.is_complete]
+        partial = [n for n, one in found.items() if one and not one.is_complete]
         found.update(zip(partial, self._completed([one for n in partial if (one := found[n])])))
-        self._members_held += sum(len(one.table.members) for one in found.values() if one)
+        self._members_held += sum(len(one.rows) for one in found.values() if one)
         self._by_spelling.update(found)
         return found
 
@@ -266,7 +291,7 @@ class Archives:
             if isinstance(again.error, ArchiveError | BusyError | ChangedError):
                 request.error = again.error
             elif (new := _archive_in(again)) and not new.is_outdated:
-                request.data = again.data
+                request.data, request.entry = again.data, again.entry
             elif not looks_sound(again.listed.members, again.listed.stat.size):
                 request.error = ArchiveError(
                     errno.EINVAL,
@@ -289,4 +314,4 @@ class Archives:
 def _archive_in(request: TableRequest) -> Archive | None:
     if request.error or request.data is None or not len(request.data):
         return None
-    return Archive(request.ref.location[:-1], memoryview(request.data))  # type: ignore[arg-type,unused-ignore]
+    return Archive(request.ref.location[:-1], memoryview(request.data), request.entry)  # type: ignore[arg-type,unused-ignore]

@@ -164,6 +164,7 @@ class Lister:
         archive, top = place
 
         def build() -> Manifest:
+            archive.move_to_the_page_cache(self._store.packs)
             libc.trim_memory()  # of the scan, which this thread could not use again
             try:
                 chunks, classes = packed.folder_chunks(archive, top, self._recipe.rules)

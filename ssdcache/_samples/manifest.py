@@ -6,12 +6,12 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ssdcache._base import libc
 from ssdcache._base.location import holds_secret
@@ -196,8 +196,8 @@ def build(
     is_listed: bool = False,
 ) -> Manifest:
     """Write a manifest to anonymous memory. Names that were listed lie under the root."""
-    columns = {name: bytearray() for name in ("starts", "labels", "homes", "versions")}
-    columns["starts"] += bytes(8)
+    starts, numbers, homes, listed = (_Column(kind) for kind in ("<i8", "<i8", "<u8", "<u8"))
+    starts.add([0])
     texts: dict[Any, int] = {}
     fingerprint = xxhash.xxh3_128()
     plain, secret = True, False
@@ -210,36 +210,41 @@ def build(
             ends = np.flatnonzero(np.frombuffer(joined, np.uint8) == 0) + 1 + file.tell()
             if len(ends) != len(names):
                 raise ValueError("A file name holds a NUL character.")
-            if len(columns["labels"]) // 8 + len(names) > MOST_SAMPLES:
+            if len(numbers) + len(names) > MOST_SAMPLES:
                 raise ValueError(f"A dataset holds at most {MOST_SAMPLES:,} samples.")
             if isinstance(labels[0], str):
                 labels = [texts.setdefault(text, len(texts)) for text in labels]
             packed.add(len(names), members, counts)
-            columns["starts"] += ends.astype("<i8").tobytes()
-            columns["labels"] += np.asarray(labels, "<i8").tobytes()
-            columns["homes"] += name_hashes(names).tobytes()
-            columns["versions"] += b"" if versions is None else versions.tobytes()
+            starts.add(ends)
+            numbers.add(labels)
+            homes.add(name_hashes(names))
+            listed.add(() if versions is None else versions)
             plain &= is_listed or not (
                 b"://" in joined or b"../" in joined or b"\0/" in b"\0" + joined
             )
             secret |= holds_secret(joined)
             fingerprint.update(joined)
             file.write(joined)
-        arrays: dict[str, NDArray[Any]] = {
-            name: np.frombuffer(column, "<u8" if name in ("homes", "versions") else "<i8")
-            for name, column in columns.items()
-        }
-        if texts:
-            classes, numbers = numbered(list(texts))
-            arrays["labels"][:] = np.array(numbers)[arrays["labels"]]
-        fingerprint.update(columns["labels"])
-        arrays["by_home"] = settle(arrays["homes"])
-        arrays |= packed.arrays()
-        places = {}
-        for name, array in arrays.items():
+        places: dict[str, tuple[str, int, int]] = {}
+
+        def write(name: str, array: NDArray[Any]) -> None:
             file.write(bytes(-file.tell() % 8))
             places[name] = (array.dtype.str, len(array), file.tell())
             file.write(array.data)
+
+        # The order is fixed, since a pickle knows its manifest by the checksum.
+        write("starts", starts.take())
+        array = numbers.take()
+        if texts:
+            classes, renumbered = numbered(list(texts))
+            array[:] = np.array(renumbered)[array]
+        fingerprint.update(array.data)
+        write("labels", array)
+        by_home = settle(array := homes.take())
+        write("homes", array)
+        write("versions", listed.take())
+        write("by_home", by_home)
+        packed.write(write)
         facts: dict[str, Any] = {"classes": list(classes), "fingerprint": fingerprint.hexdigest()}
         if packing and packing.archives:
             archives, extensions = packing
@@ -254,25 +259,47 @@ def build(
         return Manifest(os.dup(file.fileno()))
 
 
+class _Column:
+    """It grows where it is, and gives all its memory back. In the heap it would do neither."""
+
+    def __init__(self, kind: DTypeLike) -> None:
+        self._kind, self._memory = np.dtype(kind), mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+
+    def __len__(self) -> int:
+        return self._memory.tell() // self._kind.itemsize
+
+    def add(self, values: ArrayLike) -> None:
+        data = np.ascontiguousarray(values, self._kind).data
+        if (end := self._memory.tell() + data.nbytes) > len(self._memory):
+            self._memory.resize(end + end // 8)
+        self._memory.write(data)
+
+    def take(self) -> NDArray[Any]:
+        """The column is of no use afterwards."""
+        array = np.frombuffer(self._memory, self._kind, len(self))
+        del self._memory
+        return array
+
+
 class _PackedColumns:
     """They stay empty for as long as no sample lies in an archive."""
 
     def __init__(self) -> None:
-        self._members, self._counts, self._outside = bytearray(), bytearray(8), 0
+        self._members, self._counts, self._outside = _Column(np.uint8), _Column("<i8"), 0
+        self._counts.add([0])
 
     def add(self, samples: int, members: Rows | None, counts: Indices | None) -> None:
         self._outside += samples if members is None else 0
         if members is not None or self._members:
-            self._members += outside_any_archive(self._outside).tobytes() if self._outside else b""
-            self._members += b"" if members is None else members.view(np.uint8).data
+            if self._outside:
+                self._members.add(outside_any_archive(self._outside).view(np.uint8))
+            self._members.add(() if members is None else members.view(np.uint8))
             self._outside = 0
         if counts is not None:
-            self._counts += counts.astype("<i8").tobytes()
+            self._counts.add(counts)
 
-    def arrays(self) -> dict[str, NDArray[Any]]:
-        found: dict[str, NDArray[Any]] = {}
+    def write(self, write: Callable[[str, NDArray[Any]], None]) -> None:
         if self._members:
-            found["members"] = np.frombuffer(self._members, np.uint8)
-        if len(self._counts) > 8:
-            found["firsts"] = np.frombuffer(self._counts, "<i8").cumsum()
-        return found
+            write("members", self._members.take())
+        if len(self._counts) > 1:
+            write("firsts", self._counts.take().cumsum())

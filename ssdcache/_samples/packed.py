@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache._base import libc
 from ssdcache._base.location import is_absolute, join, location_of, show
 from ssdcache._order.permutation import Indices
 from ssdcache._samples.archives import Archive, Archives
@@ -31,9 +32,9 @@ def _bytes_of(rows: Rows) -> NDArray[np.uint8]:
 
 def readable(archive: Archive, rows: Indices, number: int) -> Rows:
     """Return some members as a manifest has them, or refuse now rather than in mid-epoch."""
-    table = archive.table.members
-    found = table.rows.take(rows)
+    found = archive.rows.take(rows)
     for row in rows[found["kind"] > MemberKind.DANGLING][:1].tolist():
+        table = archive.table.members
         if error := refusal(table.name(row), table[row].kind):
             raise type(error)(error.errno, error.strerror, show(archive.version.location))
     return widened(found, number)
@@ -44,7 +45,8 @@ def folder_chunks(
 ) -> tuple[Iterator[Chunk], list[bytes]]:
     """Return the samples and the classes of a folder in an archive."""
     tree = {folder: listing.encode() for folder, listing in archive.tree.walk(top, rules)}
-    del archive.tree
+    archive.shrink()
+    libc.trim_memory()
     chunks = (
         Chunk(names, np.full(len(names), label), None, readable(archive, np.array(rows, int), 0))
         for names, rows, label in rules.samples(tree)

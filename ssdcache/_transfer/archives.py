@@ -18,6 +18,7 @@ from ssdcache._source.archives.members import (
     ArchiveFile,
     MemberKind,
     Members,
+    glued,
 )
 from ssdcache._source.archives.paths import place_of
 from ssdcache._source.archives.scan import scan
@@ -157,9 +158,7 @@ class SourceArchives:
             return archive
         return None
 
-    def table(
-        self, ask: TableAsk, copy_of: Callable[[Stat], Copy | None]
-    ) -> tuple[Stat, bytes | None]:
+    def table(self, ask: TableAsk, copy_of: Callable[[Stat], Copy | None]) -> tuple[Stat, Any]:
         """Return an archive's encoded table, unless the asker has a `copy_of` that version."""
         archive = ask.location[:-1]
         try:
@@ -178,7 +177,7 @@ class SourceArchives:
         may_be_listed = copy or ask.upgrades is None
         if not (ask.listed and may_be_listed and same_but_for_ctime(own.version, stat.version)):
             how = (ask.indexes, ask.threads, ask.warn)
-            return stat, Table(stat, self.members(archive, stat, *how)).encode()
+            return stat, glued(Table(stat, self.members(archive, stat, *how)).pieces())
         listed = ask.listed.members
         with self._file(archive, stat, ask.threads) as file:
             if ask.upgrades is None:
@@ -187,7 +186,7 @@ class SourceArchives:
                 members = scan(file, functools.partial(self._cached.cached_rows, archive, own))
             else:
                 members = upgrade.upgraded_tar(listed, file) or scan(file)
-        return stat, Table(own, members).encode()
+        return stat, glued(Table(own, members).pieces())
 
     def version(self, archive: bytes) -> Stat:
         stat, _ = self._backends.backend(archive).read(archive, lambda _: False, True)

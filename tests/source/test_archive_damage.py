@@ -160,7 +160,7 @@ def test_names_that_would_merge_or_split_classes_are_refused():
 
 
 def test_a_count_of_entries_that_has_overflowed_is_no_damage(monkeypatch):
-    monkeypatch.setattr("ssdcache._source.archives.zip._MOST_COUNTED", 3)
+    monkeypatch.setattr("ssdcache._source.archives.zip_directory._MOST_COUNTED", 3)
     data = bytearray(zip_bytes(files := dict.fromkeys("abcde", b"1")))
     for count in (1, 3):
         struct.pack_into("<HH", data, len(data) - 14, count, count)

@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from ssdcache import Cache, Dataset
+from ssdcache._samples.archives import Archive
 from ssdcache._source.archives import indexes
 from ssdcache._source.archives.extract import StaleIndexError
 from ssdcache._source.archives.members import REVISION, Members
 from ssdcache._source.archives.paths import index_beside
-from ssdcache._source.archives.table import Table
 from ssdcache._transfer.archives import SourceArchives
 from tests.support.archives import Ranges
 from tests.support.files import REPOSITORY
@@ -53,7 +53,7 @@ def cached(root):
     def fill(name, top=root):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(SourceArchives, "members", lambda *_: table_of(root, name))
-            patch.setattr(Table, "is_outdated", lambda _: False)
+            patch.setattr(Archive, "is_outdated", False)
             assert everything(f"{top}/{name}")
         return f"{top}/{name}"
 

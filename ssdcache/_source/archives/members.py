@@ -1,6 +1,8 @@
 """The table of an archive's members, and the limits on it."""
 
 import errno
+import io
+import itertools
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -63,9 +66,23 @@ class Member(NamedTuple):
 ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))))
 Rows = NDArray[np.void]
 _ROW = struct.Struct("<qqqIB?")
-_BATCH = 1 << 20  # bytes of names
+_BATCH = 256 << 10  # bytes of names
 _SYMLINK = int(MemberKind.SYMLINK)
 _HEADER = struct.Struct("<QQQ?B6x")
+
+
+class Header(NamedTuple):
+    """Of encoded `Members`."""
+
+    rows: int
+    own: int
+    names: int  #: their bytes
+    is_complete: bool
+    revision: int
+
+    @classmethod
+    def of(cls, data: bytes | memoryview) -> "Header":
+        return cls(*_HEADER.unpack_from(data))
 
 
 class ArchiveFile(NamedTuple):
@@ -112,29 +129,33 @@ class Members:
     def name(self, row: int) -> bytes:
         return self.joined[self.starts[row] : self.starts[row + 1] - 1]
 
-    def encode(self, prefix: bytes = b"") -> bytes:
+    def pieces(self, prefix: bytes = b"") -> list[bytes | memoryview]:
+        """Return its encoding, for `glued`."""
         counts = (len(self), self.own, len(self.joined))
         header = _HEADER.pack(*counts, self.is_complete, self.revision)
-        return b"".join((prefix, header, self.rows.data, self.joined, join(self.targets)))
+        return [prefix, header, self.rows.view(np.uint8).data, self.joined, join(self.targets)]
+
+    def encode(self, prefix: bytes = b"") -> bytes:
+        return b"".join(self.pieces(prefix))
 
     @classmethod
     def decode(cls, data: bytes | memoryview) -> "Members":
-        count, own, length, is_complete, revision = _HEADER.unpack_from(data)
-        rows = np.frombuffer(data, ROW, count, _HEADER.size)
+        _, own, length, is_complete, revision = Header.of(data)
+        rows = cls.rows_in(data)
         names = _HEADER.size + rows.nbytes
         targets = bytes(data[names + length :]).split(b"\0")[:-1]
         return cls(rows, bytes(data[names : names + length]), targets, own, is_complete, revision)
 
     @staticmethod
-    def revision_in(data: bytes | memoryview) -> int:
-        return int(_HEADER.unpack_from(data)[-1])
+    def rows_in(data: bytes | memoryview) -> Rows:
+        return np.frombuffer(data, ROW, Header.of(data).rows, _HEADER.size)
 
 
 class Builder:
     """Gathers members without keeping an object for each."""
 
     def __init__(self) -> None:
-        self._rows, self._names = bytearray(), bytearray()
+        self._rows, self._names = bytearray(), io.BytesIO()  # whose value is no copy
         self._targets: list[bytes] = []
 
     def __len__(self) -> int:
@@ -147,15 +168,24 @@ class Builder:
         if len(self._rows) >= MOST_MEMBERS * _ROW.size:
             raise too_many()
         self._rows += _ROW.pack(*member)
-        self._names += name + b"\0"
+        self._names.write(name + b"\0")
         _, _, _, _, kind, _ = member
         if kind == _SYMLINK:
             self._targets.append(target)
 
     def build(self) -> Members:
         """The builder is of no use afterwards."""
-        names, self._names = bytes(self._names), bytearray()
+        names, self._names = self._names.getvalue(), io.BytesIO()
         return Members(np.frombuffer(self._rows, ROW), names, self._targets, len(self))
+
+
+def glued(pieces: list[bytes | memoryview]) -> memoryview:
+    """Empty a list into one buffer. Unlike `join`, this frees each piece once it is copied."""
+    whole, at = np.empty(sum(map(len, pieces)), np.uint8).data, 0  # untouched, it takes no memory
+    while pieces:
+        end = at + len(pieces[0])
+        whole[at:end], at = pieces.pop(0), end
+    return whole
 
 
 def too_many() -> ArchiveError:
@@ -199,6 +229,11 @@ def in_batches(joined: bytes) -> Iterator[list[bytes]]:
         end = joined.find(b"\0", min(start + _BATCH, len(joined) - 1))
         yield joined[start:end].split(b"\0")
         start = end + 1
+
+
+def name_hashes(joined: bytes) -> NDArray[np.uint64]:
+    names = itertools.chain.from_iterable(in_batches(joined))
+    return np.fromiter(map(xxh3_64_intdigest, names), np.uint64, joined.count(0))
 
 
 def clean(name: bytes) -> bytes:

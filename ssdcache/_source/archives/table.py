@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ssdcache._base.location import show
 from ssdcache._source.archives import indexes
 from ssdcache._source.archives.extract import StaleIndexError
-from ssdcache._source.archives.members import REVISION, ArchiveError, ArchiveFile, Members
+from ssdcache._source.archives.members import ArchiveError, ArchiveFile, Header, Members, Rows
 from ssdcache._source.archives.scan import scan
 from ssdcache._source.base import Stat
 
@@ -23,8 +23,9 @@ class Table(NamedTuple):
     stat: Stat
     members: Members
 
-    def encode(self) -> bytes:
-        return self.members.encode(_STAT.pack(*self.stat))
+    def pieces(self) -> list[bytes | memoryview]:
+        """Return its encoding, for `glued`."""
+        return self.members.pieces(_STAT.pack(*self.stat))
 
     @classmethod
     def decode(cls, data: memoryview) -> "Table":
@@ -35,9 +36,12 @@ class Table(NamedTuple):
         return Stat(*_STAT.unpack_from(data))
 
     @staticmethod
-    def is_outdated(data: memoryview) -> bool:
-        """Tell whether it was made by a scan that checked less than today's."""
-        return Members.revision_in(data[_STAT.size :]) < REVISION
+    def rows_in(data: memoryview) -> Rows:
+        return Members.rows_in(data[_STAT.size :])
+
+    @staticmethod
+    def header_in(data: memoryview) -> Header:
+        return Header.of(data[_STAT.size :])
 
 
 class Indexes(NamedTuple):

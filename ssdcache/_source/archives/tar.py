@@ -10,6 +10,7 @@ import bisect
 import contextlib
 import dataclasses
 import itertools
+import re
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -81,7 +82,7 @@ def scan(file: ArchiveFile, listed: Members | None = None) -> Members:
 
 
 def inner_tars(members: Members, kinds: Sequence[MemberKind]) -> list[int]:
-    if b".tar\0" not in members.joined.lower():
+    if not re.search(rb"\.[tT][aA][rR]\0", members.joined):
         return []
     names = itertools.chain.from_iterable(in_batches(members.joined))
     rows = [row for row, name in enumerate(names) if is_inner_tar(name)]

@@ -7,24 +7,17 @@ page, at times with backslashes between the folders.
 
 import itertools
 import struct
-import zipfile
 import zlib
 from array import array
 from collections.abc import Iterator
 
 from ssdcache._source.archives.members import ArchiveError, in_batches, join
+from ssdcache._source.archives.zip_directory import UTF8, Entry, decoded, fields_in
 
-_UTF8 = 0x800
 _UNICODE_PATH = 0x7075
-_FIELD = struct.Struct("<HH")
 _WINDOWS = {0, 6, 10, 11, 14}  # the systems FAT, HPFS, NTFS under both its numbers, and VFAT
 _TWO_BYTE_PAGES = ("cp932", "gbk", "cp950")  # in which a letter may end with a backslash's byte
 _OTHER_PAGES = (*_TWO_BYTE_PAGES, "cp949", "cp850", "cp852", "cp857", "cp866", "cp737", "utf-8")
-
-
-def stored_name(info: zipfile.ZipInfo, decoded_as: str) -> bytes:
-    name = info.orig_filename
-    return name.encode() if name.isascii() or info.flag_bits & _UTF8 else name.encode(decoded_as)
 
 
 def ambiguous(name: bytes, cause: str) -> ArchiveError:
@@ -44,19 +37,19 @@ class Names:
         self._has_slashes = self._has_backslashes = False
         self._unicode_folders: set[bytes] = set()
 
-    def take(self, info: zipfile.ZipInfo, stored: bytes) -> bytes:
+    def take(self, entry: Entry) -> bytes:
         """Return an entry's name, as far as it is known yet."""
         self._count += 1
-        name, is_marked = stored, info.flag_bits & _UTF8
-        if not is_marked and b"up" in info.extra and (found := _unicode_path(info.extra, stored)):
+        name, is_marked = entry.name, entry.flags & UTF8
+        if not is_marked and b"up" in entry.extra and (found := _unicode_path(entry.extra, name)):
             name, is_marked = found, True
-        if info.create_system in _WINDOWS:
+        if entry.system in _WINDOWS:
             self._has_slashes |= b"/" in name
             if not is_marked and b"??" in name.replace(b"\\", b"/").rpartition(b"/")[0]:
                 raise ambiguous(name, "has lost the letters of its folder")
             if not (is_marked or name.isascii()):
                 self._unmarked.append(self._count - 1)
-                self._are_utf8 = self._are_utf8 and _decoded(name, "utf-8") is not None
+                self._are_utf8 = self._are_utf8 and decoded(name, "utf-8") is not None
                 self._has_backslashes |= b"\\" in name and not _may_hide_a_backslash(name)
                 return name
             if b"\\" in name:
@@ -97,7 +90,7 @@ class Names:
             if path.isascii() or path.decode("cp437").encode() in known:
                 continue
             for page in _OTHER_PAGES:
-                if (text := _decoded(path, page)) and text.encode() in known:
+                if (text := decoded(path, page)) and text.encode() in known:
                     raise ambiguous(path, f"may be the same folder as {text!r}")
 
 
@@ -107,27 +100,17 @@ def _with_parents(folder: bytes) -> Iterator[bytes]:
         folder = folder.rpartition(b"/")[0]
 
 
-def _decoded(name: bytes, page: str) -> str | None:
-    try:
-        return name.decode(page)
-    except UnicodeDecodeError:
-        return None
-
-
 def _may_hide_a_backslash(name: bytes) -> bool:
-    texts = filter(None, (_decoded(name, page) for page in _TWO_BYTE_PAGES))
+    texts = filter(None, (decoded(name, page) for page in _TWO_BYTE_PAGES))
     return any(text.count("\\") < name.count(b"\\") for text in texts)
 
 
 def _unicode_path(extra: bytes, stored: bytes) -> bytes | None:
     """Return the name in the Unicode Path field, unless the member has been renamed since."""
-    at = 0
-    while at + _FIELD.size <= len(extra):
-        kind, length = _FIELD.unpack_from(extra, at)
-        body = extra[at + _FIELD.size : (at := at + _FIELD.size + length)]
+    for kind, body in fields_in(extra):
         if kind == _UNICODE_PATH and body[:5] == struct.pack("<BI", 1, zlib.crc32(stored)):
             name = body[5:] or stored  # an empty field says that the stored name is UTF-8
-            if b"\0" in name or _decoded(name, "utf-8") is None:
+            if b"\0" in name or decoded(name, "utf-8") is None:
                 raise ArchiveError(
                     f"The zip is damaged: the Unicode name of {stored!r} is not UTF-8. Copy or "
                     "download it again"
