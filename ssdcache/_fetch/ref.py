@@ -78,8 +78,10 @@ class Ref(NamedTuple):
 class LazyRefs(Sequence[Ref]):
     """Refs that are made on first need, which a warm batch never has."""
 
-    def __init__(self, count: int, make: Callable[[], list[Ref]]) -> None:
-        self._count, self._make = count, make
+    def __init__(
+        self, count: int, make: Callable[[], list[Ref]], versions: Sequence[int] | None
+    ) -> None:
+        self._count, self._make, self.versions = count, make, versions
 
     def __len__(self) -> int:
         return self._count
@@ -99,7 +101,8 @@ class MountedFiles(LazyRefs):
     """Whole files on a mount."""
 
     def __init__(self, locations: list[bytes], versions: list[int] | None) -> None:
-        super().__init__(len(locations), functools.partial(whole_files, locations, versions))
+        make = functools.partial(whole_files, locations, versions)
+        super().__init__(len(locations), make, versions)
         self._locations = locations
 
     def keys(self, backends: Backends) -> list[bytes]:
@@ -116,7 +119,7 @@ class TarMembers(LazyRefs):
         sizes: list[int],
         make: Callable[[], list[Ref]],
     ) -> None:
-        super().__init__(len(archives), make)
+        super().__init__(len(archives), make, [version for _, (_, version) in archives])
         self._archives, self._starts, self._sizes = archives, starts, sizes
 
     def keys(self, backends: Backends) -> list[bytes]:

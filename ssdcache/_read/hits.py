@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ssdcache import _native
-from ssdcache._fetch.ref import MountedFiles, Ref
+from ssdcache._fetch.ref import LazyRefs, MountedFiles, Ref
 from ssdcache._run.state import Freshness, RunState
 from ssdcache._store.entry import OVERFLOWED, PACKED, Entry, Rows
 from ssdcache._store.packs import Bytes, Load
@@ -100,6 +100,9 @@ def _are_ready(freshness: Freshness, refs: Sequence[Ref], rows: Rows) -> NDArray
     kinds, times = rows["kind"], rows["checked"]
     are_packed = (kinds >= PACKED) & (kinds <= OVERFLOWED)
     ready: NDArray[np.bool_] = are_packed & freshness.covers(times)
+    if isinstance(refs, LazyRefs) and refs.versions:  # as `holds` would say, without a Ref for each
+        versions = np.array(refs.versions, np.uint64)
+        ready |= are_packed & (versions != 0) & (versions == rows["version"])
     if len(older := np.flatnonzero(are_packed & ~ready)):
         found = zip(older.tolist(), rows["version"][older].tolist(), times[older].tolist())
         ready[older] = [

@@ -1,6 +1,7 @@
 """The webdataset drop-in beside the native reader, and archives beside the same tree unpacked."""
 
 import random
+import tarfile
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from nvidia.dali.plugin.pytorch import DALIGenericIterator, LastBatchPolicy
 
 import ssdcache
 from ssdcache.dali import readers
-from tests.support.archives import pack, shards, tar_bytes, wds2idx
+from tests.support.archives import pack, shard_members, shards, tar_bytes, wds2idx
 from tests.support.files import contents_of, number_in, numbered, shared, write
 from tests.support.pipelines import built, examples, jobs, listed, samples
 
@@ -138,6 +139,27 @@ def test_an_unchanged_script_gets_the_drop_in(uneven, root, monkeypatch):
     with ssdcache.enable(root):
         assert samples(swapped := pipe(), 20) == expected
         assert ssdcache.dali.reader(swapped).data.cache.stats()["hits"]
+
+
+@pytest.mark.parametrize("form", [tarfile.USTAR_FORMAT, tarfile.PAX_FORMAT])
+def test_a_later_job_finds_what_a_dataset_has_cached_unless_its_shard_is_new(root, mount, form):
+    def read(reader):
+        chosen = {"paths": sorted(map(str, source.path.glob("*.tar"))), "ext": ["jpg", "cls"]}
+        return samples(built(lambda: reader(**chosen)), 5)
+
+    first, _ = shards(root, 2, 10, form=form)
+    source = mount(root)
+    with ssdcache.Cache() as cache:
+        data = ssdcache.WebDataset(source.path, cache=cache)
+        assert len(data.__getitems__(range(20))) == 20
+    source.counters()
+    found = read(readers.webdataset)
+    assert source.counters()["bytes"] == 0
+    assert found == read(fn.readers.webdataset)
+
+    first.write_bytes(tar_bytes(shard_members(range(100, 110)), form))  # at the same offsets
+    source.forget_attributes()
+    assert found != read(readers.webdataset) == read(fn.readers.webdataset)
 
 
 def test_a_real_shard():
