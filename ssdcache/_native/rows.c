@@ -41,24 +41,36 @@ static int64_t bucket_of(const Table *table, const uint8_t *key) {
     return hash * table->buckets >> 32;
 }
 
-void find_item(const Table *table, Item *item) {
+typedef struct {
+    int64_t start; /* in the table, or -1 if it holds nothing */
     union {
         Row rows[BUCKET / sizeof(Row)];
         uint8_t bytes[BUCKET];
-    } page;
+    };
+} Page;
+
+/* Read the item's bucket into `page`, unless that has it. */
+static void find_through(Page *page, const Table *table, Item *item) {
     int64_t start = bucket_of(table, item->row.key) * BUCKET;
     item->slot = -1, item->is_sound = 0;
-    if (!table->buckets || pread(table->descriptor, &page, BUCKET, start) != BUCKET) return;
-    for (size_t number = 0; number < BUCKET / sizeof(Row); number++) {
-        const Row *row = &page.rows[number];
+    if (page->start != start)
+        page->start = table->buckets && pread(table->descriptor, page->bytes, BUCKET, start) == BUCKET ? start : -1;
+    for (size_t number = 0; page->start >= 0 && number < BUCKET / sizeof(Row); number++) {
+        const Row *row = &page->rows[number];
         int64_t slot = table->base + start + number * sizeof(Row);
         if (!memcmp(row->key, item->row.key, KEY)) {
             item->slot = slot;
             if ((item->is_sound = row->crc == crc_of(row))) item->row = *row;
             return;
         }
-        if (item->slot < 0 && !row->used && !page.bytes[BUCKET - 1]) item->slot = slot;
+        if (item->slot < 0 && !row->used && !page->bytes[BUCKET - 1]) item->slot = slot;
     }
+}
+
+void find_item(const Table *table, Item *item) {
+    Page page;
+    page.start = -1;
+    find_through(&page, table, item);
 }
 
 static int has(const Table *table, int64_t slot) {
@@ -145,8 +157,9 @@ static PyObject *slots_of(Item *items, Py_ssize_t count) {
 static Item *look_up(const Table *table, PyObject *keys) {
     Py_ssize_t count = PyList_GET_SIZE(keys);
     Item *items = items_of(keys, NULL);
+    Page page = {.start = -1};
     Py_BEGIN_ALLOW_THREADS;
-    for (Py_ssize_t i = 0; items && i < count; i++) find_item(table, &items[i]);
+    for (Py_ssize_t i = 0; items && i < count; i++) find_through(&page, table, &items[i]);
     Py_END_ALLOW_THREADS;
     return items;
 }

@@ -179,6 +179,7 @@ class Watched:
         is_listed = self._under(roots if self._state.listed == since else ())
         overflow = np.array(self.overflow_packs(), np.uint64)
         waiting = np.flatnonzero(copies["trust"] == Trust.NOT_YET)
+        waiting = waiting[copies["key"][waiting].view(">u4")[::4].argsort()]  # by bucket
         for start in range(0, len(waiting), _LOOKED_UP_AT_ONCE):
             some = copies[numbers := waiting[start : start + _LOOKED_UP_AT_ONCE]]
             rows = self._store.index.rows(some["key"].tolist())

@@ -145,7 +145,10 @@ class Index:
         return [entry for entry, _ in found], [slot for _, slot in found]
 
     def rows(self, keys: list[bytes]) -> Rows:
-        """Like `find_all`, as an array. With the C extension, no object is made for each."""
+        """Like `find_all`, as an array. With the C extension, no object is made for each.
+
+        Keys that are sorted then share the reads of their buckets.
+        """
         if not _native.IS_USED:
             found = ((*one, slot) for one, slot in map(self.find, keys))
             return np.fromiter(found, FOUND, len(keys))
