@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from ssdcache._base import libc
 from ssdcache._base.location import AnyPath, show
 from ssdcache._cache import Cache, runtime_of
 from ssdcache._dataset import Indexed, checked_indices, samples_of
@@ -58,6 +59,7 @@ class WebDataset(Indexed):
         self._samples = runtime.lister(Recipe(b"/", Rules(), shards=shards)).samples()
 
     def _read(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        libc.keep_freed_memory()
         runtime, manifest = runtime_of(self.cache), self._manifest
         checked = checked_indices(indices, len(manifest))
         refs = samples_of(self).refs(checked, runtime.resolver)

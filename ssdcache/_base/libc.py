@@ -6,6 +6,7 @@ get it back. The thread that feeds them makes several small calls for each file,
 
 import ctypes
 import fcntl
+import functools
 import os
 import struct
 from ctypes import c_char_p, c_int, c_int64, c_long, c_size_t, c_ssize_t
@@ -28,6 +29,7 @@ _fadvise = _function("posix_fadvise", c_int, c_int, c_int64, c_int64, c_int)
 _readlink = _function("readlink", c_ssize_t, c_char_p, c_char_p, c_size_t)
 _lseek = _function("lseek", c_int64, c_int, c_int64, c_int)
 _MFD_CLOEXEC = 1
+_LARGEST_BLOCK_THAT_COUNTS = 30 << 20  # glibc learns nothing from one over 32 MiB
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
 
 
@@ -40,6 +42,16 @@ def trim_memory() -> None:
     """Give freed memory back to the system. glibc keeps what other threads allocated."""
     if trim := getattr(_libc, "malloc_trim", None):
         trim(0)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Once glibc has freed a large block, it keeps twice that much before it shrinks the heap.
+
+    Otherwise each batch gives its buffers back to the kernel, and the next faults them in again.
+    That can take a third of a reader's time.
+    """
+    bytes(_LARGEST_BLOCK_THAT_COUNTS)
 
 
 def anonymous_file(name: str) -> int:

@@ -65,21 +65,14 @@ def loading(real: Any) -> Any:
     return fetch
 
 
-def _keep_freed_memory() -> None:
-    """Once glibc has freed a large block, it keeps twice that much before it shrinks the heap.
-
-    Our copies change where a sample's buffers lie. If that is at the heap's end, each sample would
-    give them back to the kernel and fault them in again, which can take a third of a worker's time.
-    """
-    bytes(8 << 20)
-
-
 def working(real: Any) -> Any:
     """Wrap the main function of a process that does nothing else."""
 
     def _worker_loop(*arguments: Any, **options: Any) -> None:
         state.is_worker = True
-        _keep_freed_memory()
+        from ssdcache._base.libc import keep_freed_memory
+
+        keep_freed_memory()  # our copies can move a sample's buffers to the heap's end
         state.set_loading(False)
         _ = state.current and state.current.cache  # whose checks the hook goes by
         try:

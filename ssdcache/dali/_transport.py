@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ssdcache._base import libc
 from ssdcache._order.permutation import Indices
 from ssdcache._read.hits import Allocate, Joined
 from ssdcache._store.entry import Entry
@@ -36,7 +37,6 @@ NOTHING: Bytes = np.empty(0, np.uint8)
 # What follows the batch must fit as well, or DALI would move the chunk before it copies.
 _SPARE, _SPARE_PER_PIECE = 64 << 10, 528
 _ALIGNMENT = 64
-_KEPT_BY_MALLOC = 16 << 20
 _WORTH_COPYING = 24_000  # bytes in the mean piece; above that, a view of each is cheaper
 
 _chunk: Any = None
@@ -144,8 +144,7 @@ class InPlaceBatches:
         self._queued, self._is_plain, self._lends_views = queued, is_plain, lends_views
         self._lent: deque[Any] = deque()
         self._size = 0  # of the next block, or 0 for views
-        # Having freed this much at once, glibc keeps what DALI frees of each batch for the next.
-        np.empty(_KEPT_BY_MALLOC, np.uint8)
+        libc.keep_freed_memory()  # for what DALI frees of each batch
 
     def read(self, read: Read) -> Packed:
         memory = self._memory()
