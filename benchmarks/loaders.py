@@ -1,10 +1,9 @@
 """ssdcache and its peers, each as a function that returns a shuffled epoch's files a second."""
 
-import multiprocessing
 import os
 import random
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from nvidia.dali import Pipeline, fn
@@ -106,31 +105,17 @@ def disk_cache(root, scratch):
     return read
 
 
-def bare_loop(root, names, scratch, processes=1, threads=128):
-    """The ceiling: threads that read each file and append it to a pack, and nothing else."""
+def bare_loop(root, names, scratch, threads):
+    """Threads that read each file and append it to a pack, and nothing else."""
 
-    def work(share, pack):
-        for name in share:
+    def work(pack):
+        for name in order:
             source = os.open(f"{root}/{name}", os.O_RDONLY)
             os.write(pack, os.read(source, os.fstat(source).st_size))
             os.close(source)
 
-    def process(number):
-        share = iter(order[number::processes])
-        packs = [
-            os.open(scratch / f"{number}-{i}", os.O_WRONLY | os.O_CREAT) for i in range(threads)
-        ]
-        run_all(threading.Thread(target=work, args=(share, pack)) for pack in packs)
-
-    order, began = shuffled(names), time.perf_counter()
-    fork = multiprocessing.get_context("fork")
-    run_all(fork.Process(target=process, args=(number,)) for number in range(processes))
+    order, began = iter(shuffled(names)), time.perf_counter()
+    packs = [os.open(scratch / str(number), os.O_WRONLY | os.O_CREAT) for number in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(work, packs))
     return len(names) / (time.perf_counter() - began)
-
-
-def run_all(workers):
-    for worker in (workers := list(workers)):
-        worker.start()
-    for worker in workers:
-        worker.join()
-        assert not getattr(worker, "exitcode", 0)
