@@ -17,7 +17,7 @@ from ssdcache._prefetch.window import SAMPLES_AHEAD
 
 _ANNOUNCED_AT_ONCE = 256
 _BATCHES_AHEAD = 8
-_MOST_FAILED_FORKS = 3  # in a row
+_MOST_FAILED_FORKS = 3  # in a row, after which the pass is no longer announced
 _WORTH_A_FORK = 8 * SAMPLES_AHEAD  # samples guessed right, after which a fork has not failed
 
 

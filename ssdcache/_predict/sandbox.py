@@ -2,6 +2,13 @@
 
 A fork keeps changes to memory, random generators included, to itself. What it would still share
 is cut off here: file offsets, locks, sockets, shared memory, signal handlers and writing to files.
+
+- Readable files are opened again, and all other descriptors become `/dev/null`. A trainer that
+  holds a lock waits for this.
+- Shared memory is copied if it is small, and else made private or read-only.
+- On FUSE, a file that was renamed over shares the old one's page cache, so it is read directly.
+- A seccomp filter fails writes, locks, signals and connections, or only reports success.
+- The copy dies when a pipe from the trainer closes.
 """
 
 import builtins

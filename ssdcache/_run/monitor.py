@@ -1,4 +1,10 @@
-"""The trainer's thread that logs for the run, and keeps its record for `status` and `report`."""
+"""The trainer's thread that logs for the run, and keeps its record for `status` and `report`.
+
+The record is JSON with `pid`, `job`, `rank`, `started`, `datasets`, `stats`, `epochs` (the fields
+of each `Epoch`) and `timeline`. A node server's also has `for_peers`. A point of the timeline has
+seconds, hits, misses, the waits for the source and the SSD, and the bytes that were read, missed,
+and missed from other nodes. Version 0.1 lacks an epoch's last number and a point's last three.
+"""
 
 import logging
 import os

@@ -1,4 +1,23 @@
-"""The manifest: a dataset's names, labels and homes in one immutable, mapped file."""
+"""The manifest: a dataset's names, labels and homes in one immutable, mapped file.
+
+It starts with the N names, each ended by a NUL. These arrays follow, each at a multiple of 8:
+
+    starts    N + 1 signed 64-bit offsets of the names, from the start of the file
+    labels    N signed 64-bit labels. For DALI's reader of shards, the shards' numbers
+    homes     N 64-bit hashes of the names. A name that comes again is scrambled each further time
+    versions  N 64-bit versions, or none
+    by_home   N 32-bit indices, in the order of the homes
+    members   A `MEMBER` of 38 bytes for each, if samples lie in archives. Kind 252 is a name that
+              the archive lacks, and 253 a folder
+    firsts    For shards, whose names are the samples' keys: N + 1 signed 64-bit numbers, the rows
+              at which each sample's members start
+
+Then comes JSON with `classes`, `fingerprint`, `plain`, `secret` and `arrays`: each one's NumPy
+type, count and offset. With members it also has `archives` (location, size and version) and
+`extensions`, as Latin-1. The `_TRAILER` is last.
+
+The fingerprint is the 128-bit hash of the names and then the labels, as they are stored.
+"""
 
 import contextlib
 import json

@@ -87,7 +87,15 @@ _WITH_ALL_KEYS = b"\0/"  # a last field, which no name in a URL's listing could 
 
 
 class Listing(NamedTuple):
-    """One folder's entries, sorted by their bytes: for files, those of their `plain_name`."""
+    """One folder's entries, sorted by their bytes: for files, those of their `plain_name`.
+
+    What follows `//` or `/./` in an object store's key is listed in the folder before that, with
+    the extra `/` or `./` at the start of its name.
+
+    Encoded, it has the numbers of files, versions and folders, and then the versions, 8 bytes
+    each. The files, the folders, their targets and `/` follow, joined by NULs. A URL's listing
+    without that `/` is made again if the source answers, even with `immutable`.
+    """
 
     files: list[bytes]
     versions: list[int]  #: for each file, 0 where unknown; or empty if listing reveals none

@@ -1,4 +1,7 @@
-"""The datasets that this cache has seen, for `ssdcache status`."""
+"""The datasets that this cache has seen, for `ssdcache status`.
+
+A record is JSON with `root`, `endpoint`, `manifest` (its id) and `files`.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,7 @@
-"""Sharing `max_in_flight` among the processes of a job on one node, and the cores among all."""
+"""Sharing `max_in_flight` among the processes of a job on one node, and the cores among all.
+
+The file `throttle` starts with a byte that counts the leases, padded to the 32 bytes of each lease.
+"""
 
 import os
 import struct
@@ -17,12 +20,12 @@ from ssdcache._store.store import Store
 class _Lease(NamedTuple):
     """One that is not renewed lapses, so a killed or stopped process keeps nothing for long."""
 
-    job: int
+    job: int  #: the hash of its name
     holder: int
     held: int  #: requests that it may have open
     wanted: int
-    renewed: float
-    core: int
+    renewed: float  #: in seconds since 1970
+    core: int  #: on which its threads run
 
 
 _LEASE = struct.Struct("<QQHHdI")

@@ -219,7 +219,11 @@ class DropIns:
         return saved["readers"][len(self.added)]  # type: ignore[no-any-return]
 
     def state(self, position: int) -> str:
-        """Return the text for the "ssdcache" key of a checkpoint."""
+        """Return the text for the "ssdcache" key of a checkpoint's pipeline data.
+
+        It is JSON, in hex. A reader in DALI's own order adds `native`: its position, and DALI's
+        checkpoint of that order.
+        """
         readers = []
         for one in self.added:
             saved = {"start_epoch": one.reader.start_epoch, "identity": identity(one.reader)}

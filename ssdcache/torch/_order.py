@@ -126,6 +126,18 @@ class Order:
         self._marked = dataclasses.replace(at, finished=False, digests=deque([at.digests[0]]))
 
     def state(self) -> State:
+        """Return what a checkpoint holds. One that is loaded may lack the keys from `now` on.
+
+        format          1
+        epoch, step     The next batch. On an epoch's last step, step 0 of the next epoch
+        finished        The loop over `epoch` has ended, so the next one follows
+        identity        What a resuming loader must match
+        random, digest  For other samplers than ours: their generators' states when the pass
+                        began, and a hash of the indices so far
+        now             Those generators' states when it was saved
+        rank, seeds     Who saved it. Another rank takes over only the generators seeded alike
+        steps_before    On an epoch's last step, the number of steps that it had
+        """
         epoch, at = self._sampler_epoch, self._marked or self.latest
         if saved := self._resume:
             if epoch in (None, self._passes, of_its_pass(saved)["epoch"]):

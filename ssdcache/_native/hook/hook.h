@@ -1,9 +1,22 @@
-/* The door for libraries that open files in C. docs/design.md, "Open files", has the rules.
+/* The door for libraries that open files in C.
 
    This code runs on any thread, with or without the GIL. So it runs no Python (but in the dry run),
    stores no bytes in the cache, and waits for nobody without a deadline. Whatever fails, the script's
    own call is made as it was given. It keeps no descriptor of the cache past a batch, and trusts no
-   descriptor's number without its device and inode, or a checksum. */
+   descriptor's number without its device and inode, or a checksum.
+
+   A read     `fstat` shows that the descriptor still has its version. The bytes come from a row of
+              that version, checked by slices, or else from the descriptor.
+   A miss     The filler gets a *note*, and is lent the descriptor. It reads through the page cache,
+              so the source sends each byte once, and then asks whether the version still holds.
+   A mapping  It starts on the source. A thread counts its touched pages, and maps checked parts over
+              it. A second mapping of the source is kept, to undo that.
+   A write    The writer first marks the path, inode and version in a Bloom filter that the job
+              shares, and waits until every process has moved its mappings back.
+   A copy     A sample's is an anonymous file or, for Python's `open`, plain memory until a
+              descriptor is needed.
+   A listing  Threads in C list ahead, since one that took the GIL would make the walker wait. The
+              entries are replayed to the real `scandir`. */
 #ifndef _GNU_SOURCE
 #define _GNU_SOURCE 1
 #endif

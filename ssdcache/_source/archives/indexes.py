@@ -2,6 +2,10 @@
 
 An index is a hint. It is tried against the archive before it is used, and each member's header is
 checked again when that member is fetched.
+
+Ours has the bytes `ssdindex`, and then 8 bytes each for its format and the fields of its `Origin`.
+The encoded `Members` follow, and lastly the 64-bit hash of all that, in canonical byte order. In a
+chosen folder it is called `NAME.HASH.ssdindex`, with the `place` in 16 hex digits.
 """
 
 import struct

@@ -1,4 +1,12 @@
-"""The table of an archive's members, and the limits on it."""
+"""The table of an archive's members, and the limits on it.
+
+Encoded, it has in this order:
+
+- a `Header` of 32 bytes: three counts of 8 bytes, a byte for each other field, and zeros;
+- 30 bytes for each `Member`: three numbers of 8 bytes, a check of 4, and two single bytes;
+- the names, as a tar stores them or as decoded from a zip, each ended by a NUL;
+- the targets of the symbolic links in order, each ended by a NUL.
+"""
 
 import errno
 import io
@@ -57,7 +65,7 @@ class Member(NamedTuple):
     length: int  #: of the range that holds its headers and data
     size: int  #: once extracted
     #: In a tar, the CRC-32 of its name. In a zip, that of its contents, XOR its `name_check`
-    #: unless the scan has seen its header.
+    #: unless the scan has seen its header, as it has for a stored member over `LARGEST_WHOLE`.
     check: int
     kind: int
     is_link: bool = False  #: a hard link, whose other fields are its target's

@@ -18,7 +18,11 @@ _NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.
 
 
 class Table(NamedTuple):
-    """The members of one version of an archive."""
+    """The members of one version of an archive.
+
+    The cache has the size and the version, 8 bytes each, and then the encoded members. For a path
+    that is a real folder it has no bytes.
+    """
 
     stat: Stat
     members: Members

@@ -2,6 +2,10 @@
 
 The scan that made it took any zeros in a tar for its end. It believed a zip's directory unchecked,
 and kept the bytes of the names in it, whatever their encoding.
+
+Such a table or index is upgraded on first use, even for an immutable source, and the cached members
+stay. That reads the end of a tar and of each tar inside it, or a zip's directory and the header of
+each cached member. If the archive is out of reach, a table that `looks_sound` is used as it is.
 """
 
 import dataclasses
