@@ -7,7 +7,7 @@ casts doubt on all the others moves the run's `since`, so that each is checked a
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,15 +16,16 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 from ssdcache._base.cluster import sharing_cluster
 from ssdcache._base.launcher import job_name, ranks_or_alone
 from ssdcache._base.location import as_folder, is_url, parent
+from ssdcache._base.notices import Warn
 from ssdcache._base.processes import is_alive
-from ssdcache._fetch.request import Kind, Request
+from ssdcache._fetch.fetcher import FetchContext
+from ssdcache._fetch.request import Kind
 from ssdcache._read.reader import Reader
 from ssdcache._recheck import history
 from ssdcache._recheck.history import History
-from ssdcache._recheck.questions import UnsureError
+from ssdcache._recheck.questions import UnsureError, answers, prompt_answers
 from ssdcache._recheck.watched import Numbers, Sort, Trust, Watched
-from ssdcache._run.counters import REPLACED, Counters
-from ssdcache._run.state import RunState
+from ssdcache._run.counters import REPLACED
 from ssdcache._source.base import Listing, ctime_in
 from ssdcache._store.entry import NOTHING, Entry
 from ssdcache._store.index import Index
@@ -35,8 +36,6 @@ _SHORT_FOLDER = 1000  # files, which an object store lists in one reply
 _LONG_LISTING = 1 << 20  # bytes, which are not worth decoding to count them
 _SECOND, _CLOCK_SKEW, _CTIME_STEP = 10**9, 10**8, 300_000  # ns
 _GATHER_FROM, _GATHER_FOR = 200, 0.1  # with this many copies, seconds to wait for the other ranks
-
-Ask = Callable[[Iterable[Request]], dict[bytes, Entry | None]]
 
 
 def _draw_key() -> bytes:
@@ -53,13 +52,13 @@ class Check:
         self,
         watched: Watched,
         reader: Reader,
-        state: RunState,
-        counters: Counters,
-        ask: Ask,
+        context: FetchContext,
+        warn: Warn,
         began: int,
     ) -> None:
-        self._watched, self._reader, self._state, self._ask = watched, reader, state, ask
-        self._counters, self._index = counters, reader.store.index
+        self._watched, self._reader, self._context, self._warn = watched, reader, context, warn
+        _, _, self._state, self._counters = context
+        self._index = context.store.index
         self._began = began  # only what the source says after this counts
         self._folder_times: dict[bytes, int] = {}  # the ctimes of those whose entries have changed
         self._asked: set[bytes] = set()  # the keys of our questions
@@ -135,7 +134,7 @@ class Check:
         for request in requests:
             request.since = self._began
             self._asked.add(request.key)
-        return self._ask(requests) if requests else {}
+        return answers(self._context, self._warn, requests) if requests else {}
 
     def _has_a_link_moved(self, numbers: Numbers) -> bool:
         """Resolve one folder again for each link, such as `current`, that the run has followed."""
@@ -221,17 +220,19 @@ class Check:
             for number, location in chosen
             if location in listed and listed[location].version == int(copies["version"][number])
         }
+        found |= prompt_answers(self._context, [one for _, one in chosen if not is_url(one)])
         found |= self._answers(Kind.VERSION, (one for _, one in chosen if one not in found))
+        versions, times = copies["version"], copies["as_of"]
         for number, location in chosen:
             if location not in found:
                 continue
-            copy, now = copies[number], found[location]
-            old, new = int(copy["version"]), now.version if now else 0
-            copy["version"], copy["as_of"] = new, now.checked if now else self._began
-            if now and (old == new or self._is_upgrade(now, copy["key"].tobytes(), old)):
+            now = found[location]
+            old, new = versions.item(number), now.version if now else 0
+            versions[number], times[number] = new, now.checked if now else self._began
+            if now and (old == new or self._is_upgrade(now, copies["key"][number].tobytes(), old)):
                 continue
-            if copy["sort"] == Sort.ARCHIVE:  # readers hold its version, and have to let go of it
-                rewritten.add(parent(location))
+            if (copy := copies[number])["sort"] == Sort.ARCHIVE:
+                rewritten.add(parent(location))  # readers hold its version, and must let go of it
                 continue
             is_known = copy["trust"] == Trust.LISTED and self._is_listed_otherwise(location, old)
             outdated[number] = new

@@ -1,6 +1,5 @@
 """When a process checks: for each pass, and once for all the workers of a DALI reader."""
 
-import functools
 import os
 import threading
 import time
@@ -10,7 +9,6 @@ from ssdcache._base.stall import profiled
 from ssdcache._fetch.fetcher import FetchContext
 from ssdcache._read.reader import Reader
 from ssdcache._recheck.check import Check, latest_draw
-from ssdcache._recheck.questions import answers
 from ssdcache._recheck.watched import Watched
 from ssdcache._run.counters import Tally
 from ssdcache._run.memory import RunMemory
@@ -31,10 +29,10 @@ class Passes:
         posix: Posix,
         notices: Notices,
     ) -> None:
-        self._store, self._transfers, self._state, self._counters = context
+        self._store, self._transfers, self._state, _ = context
         self._memory, self._reader, self._posix = memory, reader, posix
         self._watched = Watched(reader, self._store, self._state, run)
-        self._ask = functools.partial(answers, context, notices.warn)
+        self._context, self._warn = context, notices.warn
         self._slots = memory.regions["passes"].cast("q")  # the first word counts those taken
         self._epochs: dict[int, int] = {}  # by reader: the last that is known to be checked
         self._mutex = threading.Lock()
@@ -65,7 +63,7 @@ class Passes:
 
     def _check(self, began: int) -> None:
         self._posix.begin_check()
-        Check(self._watched, self._reader, self._state, self._counters, self._ask, began).run()
+        Check(self._watched, self._reader, self._context, self._warn, began).run()
 
     def check_once(self, reader: int, epoch: int, is_restart: bool = False) -> None:
         """Check for an epoch of a reader, unless another process has, or is about to finish."""

@@ -1,8 +1,10 @@
 """Asking the source for versions, once for all the ranks of a node that ask together."""
 
+import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from ssdcache._base.launcher import ranks_or_alone
 from ssdcache._base.notices import Notice, Warn
 from ssdcache._fetch.demand import DemandFetcher
 from ssdcache._fetch.fetcher import FetchContext
@@ -10,7 +12,10 @@ from ssdcache._fetch.request import Kind, Request
 from ssdcache._run.counters import UNCHECKED
 from ssdcache._source.source import is_silence, is_transient
 from ssdcache._store.entry import NOTHING, Entry
-from ssdcache._transfer.asks import Reply
+from ssdcache._transfer.asks import Reply, VersionAsk
+from ssdcache._transfer.channel import Channel
+
+_PROMPTLY = 1.0  # seconds between replies
 
 
 class UnsureError(Exception):
@@ -36,6 +41,28 @@ def answers(
                     found[request.ref.location] = None if request.error else request.entry
     finally:
         fetcher.close()
+    return found
+
+
+def prompt_answers(context: FetchContext, files: Sequence[bytes]) -> dict[bytes, Entry]:
+    """Like `answers`, at half the CPU, for a job with no other rank to share them with.
+
+    It writes no rows. Whatever fails or is late is left out, for `answers` to deal with.
+    """
+    transfers, found = context.transfers, dict[bytes, Entry]()
+    if ranks_or_alone().world_size > 1 or transfers.peers or transfers.health.is_in_doubt:
+        return found
+    began = heard = time.monotonic()
+    with contextlib.closing(Channel(transfers, False)) as channel:
+        left = len(channel.send(list(map(VersionAsk, files))))
+        while left and time.monotonic() < heard + _PROMPTLY:
+            if replies := channel.take(True):
+                left, heard = left - len(replies), time.monotonic()
+            channel.send(())
+            for ticket, error, asked, _, size, version, checksum, *_ in replies:
+                if not error:
+                    found[files[ticket]] = Entry(0, size, checksum, version, asked)
+    context.counters.this_thread.waited += int((time.monotonic() - began) * 1e9)
     return found
 
 

@@ -12,7 +12,7 @@ import ssdcache
 import ssdcache.torch
 from ssdcache import Cache, Dataset
 from ssdcache._cache import runtime_of
-from ssdcache._recheck import check
+from ssdcache._recheck import check, questions
 from ssdcache._transfer import health
 from tests.support.archives import tar_bytes
 from tests.support.files import LARGE, TICK, contents_of, rewrite_keeping_times, write
@@ -156,6 +156,17 @@ def test_one_file_found_changed_in_place_has_all_checked(root, small_sample, wit
         rewrite_keeping_times(root / name, new := files[name][::-1])
         files[name] = new
     assert a_pass(data) == files
+
+
+def test_answers_that_are_late_are_still_awaited(root, mount, monkeypatch):
+    files, source = tree(root, 4, 1), mount(root)
+    data = Dataset(source.path)
+    assert a_pass(data) == files
+    time.sleep(TICK)
+    (root / "c0/0002").write_bytes(b"late")
+    monkeypatch.setattr(questions, "_PROMPTLY", 0.01)
+    source.set(latency_us=100_000)
+    assert a_pass(data) == files | {"c0/0002": b"late"}
 
 
 def test_the_draw_finds_any_file_in_time(root, small_sample):
