@@ -1,8 +1,4 @@
-"""Deciding when a dry run is worth its fork.
-
-It ends with the first epoch, or after many samples in a row that needed no request. It starts again
-at a miss, after some waiting, or with an epoch that follows one with misses.
-"""
+"""Deciding when a dry run is worth its fork."""
 
 import contextlib
 import operator
