@@ -16,6 +16,7 @@ from ssdcache._transfer.asks import Reply, VersionAsk
 from ssdcache._transfer.channel import Channel
 
 _PROMPTLY = 1.0  # seconds between replies
+_LONGEST_POLL = 0.05  # seconds. Beyond that it was we who were held up, not the source
 
 
 class UnsureError(Exception):
@@ -52,12 +53,13 @@ def prompt_answers(context: FetchContext, files: Sequence[bytes]) -> dict[bytes,
     transfers, found = context.transfers, dict[bytes, Entry]()
     if ranks_or_alone().world_size > 1 or transfers.peers or transfers.health.is_in_doubt:
         return found
-    began = heard = time.monotonic()
+    began, quiet = time.monotonic(), 0.0
     with contextlib.closing(Channel(transfers, False)) as channel:
         left = len(channel.send(list(map(VersionAsk, files))))
-        while left and time.monotonic() < heard + _PROMPTLY:
-            if replies := channel.take(True):
-                left, heard = left - len(replies), time.monotonic()
+        while left and quiet < _PROMPTLY:
+            polled = time.monotonic()
+            left -= len(replies := channel.take(True))
+            quiet = 0 if replies else quiet + min(time.monotonic() - polled, _LONGEST_POLL)
             channel.send(())
             for ticket, error, asked, _, size, version, checksum, *_ in replies:
                 if not error:

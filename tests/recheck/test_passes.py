@@ -14,6 +14,7 @@ from ssdcache import Cache, Dataset
 from ssdcache._cache import runtime_of
 from ssdcache._recheck import check, questions
 from ssdcache._transfer import health
+from ssdcache._transfer.channel import Channel
 from tests.support.archives import tar_bytes
 from tests.support.files import LARGE, TICK, contents_of, rewrite_keeping_times, write
 from tests.support.processes import finish, start
@@ -167,6 +168,27 @@ def test_answers_that_are_late_are_still_awaited(root, mount, monkeypatch):
     monkeypatch.setattr(questions, "_PROMPTLY", 0.01)
     source.set(latency_us=100_000)
     assert a_pass(data) == files | {"c0/0002": b"late"}
+
+
+def test_a_pause_of_our_own_has_no_file_asked_about_twice(root, mount, monkeypatch):
+    def take(*arguments):
+        replies = real(*arguments)
+        time.sleep(0 if replies or not pauses else pauses.pop())
+        return replies
+
+    def prompt_answers(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(Channel, "take", take)
+            answered.append(len(found := questions.prompt_answers(*arguments)))
+        return found
+
+    files, source = tree(root, 4, 1), mount(root)
+    data, real, pauses, answered = Dataset(source.path), Channel.take, [1.2], []
+    assert a_pass(data) == files
+    source.set(latency_us=100_000)
+    monkeypatch.setattr(check, "prompt_answers", prompt_answers)
+    assert a_pass(data) == files
+    assert answered == [4] and not pauses
 
 
 def test_the_draw_finds_any_file_in_time(root, small_sample):

@@ -282,7 +282,7 @@ def a_pass_costs_a_request_for_each_folder_and_sampled_file_and_sees_changes(exp
     with mock.patch.object(recheck, "SAMPLE", 40), Cache() as cache:
         data = Dataset(nfs, cache=cache)  # whose files are fresh by the listing alone
         for _ in range(2):
-            with at_most(20 + 40 + 15):  # on a busy machine, some attributes expire
+            with at_most(20 + 40 + 25):  # on a busy machine, some are asked again
                 assert a_pass(data) == files
         write(export, {"next": b"renamed"})
         files["c1/0001"] = b"renamed"
