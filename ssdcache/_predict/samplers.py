@@ -26,7 +26,7 @@ _FIRST_STEP_WAIT = 1.0  # seconds in all
 _NEXT_MESSAGE_WAIT = 0.005  # seconds, which only a slow sampler exceeds
 _SENT_AT_ONCE = 256  # samples
 #: A fork ends after so many samples, since it holds on to each page that training rewrites.
-SAMPLES_OF_A_FORK = 1 << 18  #: then it ends, since it keeps each page that training rewrites
+SAMPLES_OF_A_FORK = 1 << 18
 
 
 def copy_of(sampler: Any) -> Any:

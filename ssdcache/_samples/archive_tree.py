@@ -19,9 +19,9 @@ from ssdcache._source.archives.members import (
     MemberKind,
     Members,
     clean,
+    hashes_of,
     in_batches,
     join,
-    name_hashes,
     starts_of,
 )
 from ssdcache._source.archives.tar import inner_tars
@@ -181,7 +181,7 @@ class Tree:
 
     def _exact(self, paths: Sequence[bytes]) -> list[int]:
         if self._hashes is None:  # a dictionary would take ten times the memory, in each process
-            hashes = name_hashes(self._joined)
+            hashes = hashes_of(self._joined)
             self._by_hash = np.argsort(hashes, kind="stable").astype(np.uint32)
             self._hashes = hashes[self._by_hash]
         wanted = np.fromiter(map(xxh3_64_intdigest, paths), np.uint64, len(paths))

@@ -25,7 +25,7 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -237,7 +237,8 @@ def build(
             starts.add(ends)
             numbers.add(labels)
             homes.add(name_hashes(names))
-            listed.add(() if versions is None else versions)
+            if versions is not None:
+                listed.add(versions)
             plain &= is_listed or not (
                 b"://" in joined or b"../" in joined or b"\0/" in b"\0" + joined
             )
@@ -263,7 +264,8 @@ def build(
         write("homes", array)
         write("versions", listed.take())
         write("by_home", by_home)
-        packed.write(write)
+        for name, array in packed.arrays():
+            write(name, array)
         facts: dict[str, Any] = {"classes": list(classes), "fingerprint": fingerprint.hexdigest()}
         if packing and packing.archives:
             archives, extensions = packing
@@ -312,13 +314,14 @@ class _PackedColumns:
         if members is not None or self._members:
             if self._outside:
                 self._members.add(outside_any_archive(self._outside).view(np.uint8))
-            self._members.add(() if members is None else members.view(np.uint8))
+            if members is not None:
+                self._members.add(members.view(np.uint8))
             self._outside = 0
         if counts is not None:
             self._counts.add(counts)
 
-    def write(self, write: Callable[[str, NDArray[Any]], None]) -> None:
+    def arrays(self) -> Iterator[tuple[str, NDArray[Any]]]:
         if self._members:
-            write("members", self._members.take())
+            yield "members", self._members.take()
         if len(self._counts) > 1:
-            write("firsts", self._counts.take().cumsum())
+            yield "firsts", self._counts.take().cumsum()

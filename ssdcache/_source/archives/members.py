@@ -239,7 +239,7 @@ def in_batches(joined: bytes) -> Iterator[list[bytes]]:
         start = end + 1
 
 
-def name_hashes(joined: bytes) -> NDArray[np.uint64]:
+def hashes_of(joined: bytes) -> NDArray[np.uint64]:
     names = itertools.chain.from_iterable(in_batches(joined))
     return np.fromiter(map(xxh3_64_intdigest, names), np.uint64, joined.count(0))
 

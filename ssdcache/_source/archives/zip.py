@@ -30,8 +30,8 @@ from ssdcache._source.archives.members import (
     MemberKind,
     Members,
     Rows,
+    hashes_of,
     name_check,
-    name_hashes,
     nest,
 )
 from ssdcache._source.archives.zip_directory import Directory, Entry, MalformedError
@@ -137,10 +137,10 @@ def _check_names(
 
 def _repeated(members: Members) -> list[int]:
     """Return the rows that a later one hides, which a damaged name may be the cause of."""
-    (hashes := name_hashes(members.joined)).sort()
+    (hashes := hashes_of(members.joined)).sort()
     if (hashes[1:] != hashes[:-1]).all():
         return []
-    order = np.argsort(hashes := name_hashes(members.joined), kind="stable")
+    order = np.argsort(hashes := hashes_of(members.joined), kind="stable")
     hidden: list[int] = order[:-1][np.diff(hashes[order]) == 0].tolist()
     for name in map(members.name, hidden):
         if b"?" in name:  # which Windows writes for a letter that its code page lacks
