@@ -34,8 +34,8 @@ class EnabledInterceptor:
         if cache := self._state.cache:
             handle_of(cache).latest.state.is_unforeseen = True
 
-    def begin_dry_run(self, redirect: Callable[[str], str]) -> None:
-        state.begin_dry_run(redirect)
+    def begin_dry_run(self, redirect: Callable[[str], str], in_c: Callable[[str], str]) -> None:
+        state.begin_dry_run(redirect, in_c)
 
     def become_a_worker(self) -> None:
         """Many datasets work only after `worker_init_fn`, or ask which worker they are."""

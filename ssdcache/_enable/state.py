@@ -69,11 +69,11 @@ class unpatched:
         this_thread.is_ours = self._before
 
 
-def begin_dry_run(redirect: Callable[[str], str]) -> None:
+def begin_dry_run(redirect: Callable[[str], str], in_c: Callable[[str], str]) -> None:
     global spy, is_worker
     assert current
     spy, is_worker = redirect, True
-    current.hook.begin_dry_run(redirect)
+    current.hook.begin_dry_run(in_c)
 
 
 def is_in_sample() -> bool:

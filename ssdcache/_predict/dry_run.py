@@ -72,9 +72,17 @@ class _Redirection:
     def __call__(self, path: str) -> str:
         return self.choose(path) if self.choose else path
 
+    def for_a_library(self, path: str) -> str:
+        try:
+            return self(path)
+        except _Stop:
+            _stop_the_caller()
+            raise
+
 
 def serve(datasets: list[Any], interceptor: Interceptor, connection: Connection) -> None:
-    interceptor.begin_dry_run(redirection := _Redirection())
+    redirection = _Redirection()
+    interceptor.begin_dry_run(redirection, redirection.for_a_library)
     learners = [_Learner(dataset, interceptor, redirection, connection) for dataset in datasets]
     request = connection.recv_bytes()  # first, since files are lent only while one is open
     learners[0].run(interceptor.become_a_worker)
@@ -211,7 +219,6 @@ class _Learner:
                 stops += 1
                 if stops > _MOST_SWALLOWED:  # a bare `except:` that tries again for ever
                     os._exit(1)
-                _stop_the_caller()
                 raise _Stop
             return supply(paths.index(path), path)
 
@@ -259,9 +266,10 @@ class _Learner:
 
 
 def _stop_the_caller() -> None:
-    """Have _Stop raised in the code that is opening a file, if the one about to be raised is lost.
+    """Have _Stop raised in the code that has called a C library, which loses the one it is given.
 
-    A C library turns it into a failed open, and the dataset would then retry, or drop the sample.
+    That makes a failed open of it, and the dataset would then retry, or drop the sample. From
+    Python 3.12, tracing has all code on the stack prepared anew, so Python's own opens go without.
     """
     frame: FrameType | None = inspect.currentframe()
     while frame and str(frame.f_globals.get("__name__")).startswith("ssdcache."):

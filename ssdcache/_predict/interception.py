@@ -33,8 +33,11 @@ class Interceptor(Protocol):
 
     # The rest is called in the sandbox.
 
-    def begin_dry_run(self, redirect: Callable[[str], str]) -> None:
-        """From now on, open `redirect(path)` in place of each path under a root."""
+    def begin_dry_run(self, redirect: Callable[[str], str], in_c: Callable[[str], str]) -> None:
+        """From now on, open `redirect(path)` in place of each path under a root.
+
+        A library's opens ask `in_c`, and fail if that raises.
+        """
 
     def become_a_worker(self) -> None:
         """Do what a worker of the loader that is drawing indices does before its first sample."""

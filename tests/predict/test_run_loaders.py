@@ -20,6 +20,7 @@ from torch.utils import data
 import ssdcache
 from ssdcache._enable import state
 from ssdcache._enable.summary import summary
+from ssdcache._predict import dry_run
 from tests.support.files import contents_of, number_in, numbered, write
 from tests.support.processes import wait_until
 
@@ -377,10 +378,18 @@ def test_a_sample_that_is_stopped_inside_a_lock_holds_up_nobody(source, tmp_path
     assert sorted(seen) == list(range(COUNT))
 
 
+def test_a_dry_run_of_pythons_own_opens_traces_nothing(source, monkeypatch):
+    """From Python 3.12, that would cost each sample up to a millisecond."""
+    monkeypatch.setattr(dry_run, "_stop_the_caller", lambda: os._exit(1))
+    with ssdcache.enable(source.path):
+        seen = epoch(Files(source.path), lambda: wait_until(lambda: source.peek("opens") >= COUNT))
+    assert sorted(seen) == list(range(COUNT))
+
+
 def in_c_unless_stopped(path):
     """Stand for a library in C, from which an exception of ours cannot come out."""
     if state.spy:
-        ctypes.PYFUNCTYPE(None, ctypes.py_object)(state.spy)(str(path))
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(state.spy.for_a_library)(str(path))
     return cv2.imread(str(path))
 
 
