@@ -34,8 +34,8 @@ _CLUTTER = b"__MACOSX"
 _UNTIDY = (b"\0.", b"\0/", b"/.", b"//", b"/\0")
 _COMPRESSED = (MemberKind.DEFLATED, MemberKind.TOO_LARGE)
 
-Rows = NDArray[np.int64]
-_NO_ROWS = np.empty(0, np.int64)
+Rows = NDArray[np.int32]
+_NO_ROWS = np.empty(0, np.int32)
 
 
 class Tree:
@@ -163,7 +163,8 @@ class Tree:
         parent_of = np.fromiter(map(numbers.__getitem__, parents), np.int32, len(kinds))
         parent_of[is_folder | (np.diff(self._starts) <= 1)] = len(numbers)  # which sorts last
         ends = np.bincount(parent_of, minlength=len(numbers))[: len(numbers)].cumsum()
-        files = dict(zip(numbers, np.split(np.argsort(parent_of, kind="stable"), ends)))
+        by_parent = np.argsort(parent_of, kind="stable").astype(np.int32)
+        files = dict(zip(numbers, np.split(by_parent, ends)))
         for row in (*np.flatnonzero(kinds == MemberKind.FOLDER).tolist(), *self._refused):
             files.setdefault(self._path(row), _NO_ROWS)
         folders: dict[bytes, set[bytes]] = {b"": set()}

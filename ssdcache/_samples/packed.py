@@ -16,6 +16,8 @@ from ssdcache._source.archives.extract import refusal
 from ssdcache._source.archives.members import ROW, MemberKind, Rows
 from ssdcache._source.archives.paths import may_enter_archive
 
+_TRIMMED_EVERY = 50_000  # samples
+
 
 def widened(rows: Rows, archive: Any) -> Rows:
     """Turn rows of an archive's table into those of a manifest."""
@@ -47,11 +49,17 @@ def folder_chunks(
     tree = {folder: listing.encode() for folder, listing in archive.tree.walk(top, rules)}
     archive.shrink()
     libc.trim_memory()
-    chunks = (
-        Chunk(names, np.full(len(names), label), None, readable(archive, np.array(rows, int), 0))
-        for names, rows, label in rules.samples(tree)
-    )
-    return chunks, rules.classes(tree)
+
+    def chunks() -> Iterator[Chunk]:
+        untrimmed = 0
+        for names, rows, label in rules.samples(tree):
+            members = readable(archive, np.array(rows, int), 0)
+            yield Chunk(names, np.full(len(names), label), None, members)
+            if (untrimmed := untrimmed + len(names)) > _TRIMMED_EVERY:
+                untrimmed = 0
+                libc.trim_memory()  # of the listings, as the manifest's columns grow
+
+    return chunks(), rules.classes(tree)
 
 
 def with_members(

@@ -71,10 +71,8 @@ class Rules:
     def classes(self, tree: Mapping[Subpath, bytes]) -> list[bytes]:
         return sorted({plain_name(folder[0]) for folder in tree if len(folder) == 1})
 
-    def samples(
-        self, tree: Mapping[Subpath, bytes]
-    ) -> Iterator[tuple[list[bytes], list[int], int]]:
-        """Yield the names, versions and label of each folder of a tree of encoded listings."""
+    def samples(self, tree: dict[Subpath, bytes]) -> Iterator[tuple[list[bytes], list[int], int]]:
+        """Empty a tree of encoded listings, and yield each folder's names, versions and label."""
         labels: dict[Subpath, int] = {(name,): i for i, name in enumerate(self.classes(tree))}
         spellings: dict[Subpath, list[Subpath]] = {}  # only an object store has several
         for folder in sorted(tree):
@@ -83,7 +81,7 @@ class Rules:
         # A tree may span mounts, of which only some list versions.
         is_versioned = any(map(Listing.has_versions, tree.values()))
         for folder in order:
-            found = [self.select(one, Listing.decode(tree[one])) for one in spellings[folder]]
+            found = [self.select(one, Listing.decode(tree.pop(one))) for one in spellings[folder]]
             names, versions = found[0] if len(found) == 1 else _merged(found)
             unknown = [0] * len(names) if is_versioned else []
             yield names, versions or unknown, labels.get(folder[:1], -1)

@@ -8,7 +8,7 @@ import zipfile
 import pytest
 
 from ssdcache._source.archives import zip_directory
-from ssdcache._source.archives.members import ArchiveError, ArchiveFile
+from ssdcache._source.archives.members import ArchiveError, ArchiveFile, Builder, glued
 from ssdcache._source.archives.zip_directory import UTF8, Directory, MalformedError
 
 
@@ -70,3 +70,17 @@ def test_a_damaged_one_is_refused_or_read_as_zipfile_reads_it(monkeypatch):
         else:
             assert found == theirs(bytes(data))
     assert 100 < refused < 1900
+
+
+@pytest.mark.parametrize("is_in_use", [False, True])
+@pytest.mark.parametrize("count", [0, 1, 100_000])
+def test_gluing_a_table_gives_its_encoding_and_spoils_none_that_is_in_use(count, is_in_use):
+    builder = Builder()
+    for number in range(count):
+        builder.add(b"folder/%020d" % number, (number, 1, 2, 3, 0, False))
+    table = builder.build()
+    del builder
+    expected, pieces = table.encode(b"before"), table.pieces(b"before")
+    table = table if is_in_use else None
+    assert glued(pieces) == expected and not pieces
+    assert table is None or table.encode(b"before") == expected

@@ -8,9 +8,10 @@ Encoded, it has in this order:
 - the targets of the symbolic links in order, each ended by a NUL.
 """
 
+import contextlib
 import errno
 import io
-import itertools
+import mmap
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,10 +19,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_64_intdigest
 
 T = TypeVar("T")
@@ -73,8 +74,10 @@ class Member(NamedTuple):
 
 ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))))
 Rows = NDArray[np.void]
+Piece = bytes | bytearray | memoryview
 _ROW = struct.Struct("<qqqIB?")
 _BATCH = 256 << 10  # bytes of names
+_MOVED_AT_ONCE = 1 << 20  # bytes
 _SYMLINK = int(MemberKind.SYMLINK)
 _HEADER = struct.Struct("<QQQ?B6x")
 
@@ -137,11 +140,14 @@ class Members:
     def name(self, row: int) -> bytes:
         return self.joined[self.starts[row] : self.starts[row + 1] - 1]
 
-    def pieces(self, prefix: bytes = b"") -> list[bytes | memoryview]:
+    def pieces(self, prefix: bytes = b"") -> list[Piece]:
         """Return its encoding, for `glued`."""
         counts = (len(self), self.own, len(self.joined))
         header = _HEADER.pack(*counts, self.is_complete, self.revision)
-        return [prefix, header, self.rows.view(np.uint8).data, self.joined, join(self.targets)]
+        built = getattr(self.rows.base, "obj", None)  # by a `Builder`
+        is_whole = type(built) is bytearray and len(built) == self.rows.nbytes
+        rows = built if built and is_whole else self.rows.view(np.uint8).data
+        return [prefix, header, rows, self.joined, join(self.targets)]
 
     def encode(self, prefix: bytes = b"") -> bytes:
         return b"".join(self.pieces(prefix))
@@ -187,13 +193,30 @@ class Builder:
         return Members(np.frombuffer(self._rows, ROW), names, self._targets, len(self))
 
 
-def glued(pieces: list[bytes | memoryview]) -> memoryview:
-    """Empty a list into one buffer. Unlike `join`, this frees each piece once it is copied."""
-    whole, at = np.empty(sum(map(len, pieces)), np.uint8).data, 0  # untouched, it takes no memory
+def glued(pieces: list[Piece]) -> memoryview:
+    """Empty a list into one buffer. Unlike `join`, this frees each piece as it is copied."""
+    whole = np.empty(end := sum(map(len, pieces)), np.uint8).data  # untouched, it takes no memory
     while pieces:
-        end = at + len(pieces[0])
-        whole[at:end], at = pieces.pop(0), end
+        start = end - len(pieces[-1])
+        _move_the_last(pieces, whole[start:end])
+        end = start
     return whole
+
+
+def _move_the_last(pieces: list[Piece], into: memoryview) -> None:
+    """Copy it from its end. Python shrinks a buffer in place, unless something else uses it."""
+    source = io.BytesIO(pieces.pop()) if type(pieces[-1]) is bytes else pieces.pop()
+    for start in reversed(range(0, len(into), _MOVED_AT_ONCE)):
+        part = into[start : start + _MOVED_AT_ONCE]
+        if isinstance(source, io.BytesIO):
+            source.seek(start)
+            source.readinto(part)
+            source.truncate(start)
+        else:
+            part[:] = source[start : start + _MOVED_AT_ONCE]
+            if isinstance(source, bytearray):
+                with contextlib.suppress(BufferError):
+                    del source[start:]
 
 
 def too_many() -> ArchiveError:
@@ -240,8 +263,16 @@ def in_batches(joined: bytes) -> Iterator[list[bytes]]:
 
 
 def hashes_of(joined: bytes) -> NDArray[np.uint64]:
-    names = itertools.chain.from_iterable(in_batches(joined))
-    return np.fromiter(map(xxh3_64_intdigest, names), np.uint64, joined.count(0))
+    hashes, count = outside_the_heap(joined.count(0), np.uint64), 0
+    for names in in_batches(joined):
+        hashes[count : (count := count + len(names))] = list(map(xxh3_64_intdigest, names))
+    return hashes
+
+
+def outside_the_heap(count: int, kind: DTypeLike) -> NDArray[Any]:
+    """Return an array of zeros. The heap of a scan's thread would never give its memory back."""
+    size = max(1, count * np.dtype(kind).itemsize)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), kind, count)
 
 
 def clean(name: bytes) -> bytes:

@@ -8,7 +8,14 @@ from typing import NamedTuple
 from ssdcache._base.location import show
 from ssdcache._source.archives import indexes
 from ssdcache._source.archives.extract import StaleIndexError
-from ssdcache._source.archives.members import ArchiveError, ArchiveFile, Header, Members, Rows
+from ssdcache._source.archives.members import (
+    ArchiveError,
+    ArchiveFile,
+    Header,
+    Members,
+    Piece,
+    Rows,
+)
 from ssdcache._source.archives.scan import scan
 from ssdcache._source.base import Stat
 
@@ -27,7 +34,7 @@ class Table(NamedTuple):
     stat: Stat
     members: Members
 
-    def pieces(self) -> list[bytes | memoryview]:
+    def pieces(self) -> list[Piece]:
         """Return its encoding, for `glued`."""
         return self.members.pieces(_STAT.pack(*self.stat))
 

@@ -33,6 +33,7 @@ from ssdcache._source.archives.members import (
     hashes_of,
     name_check,
     nest,
+    outside_the_heap,
 )
 from ssdcache._source.archives.zip_directory import Directory, Entry, MalformedError
 from ssdcache._source.archives.zip_names import Names, ambiguous
@@ -91,8 +92,8 @@ def _bound(rows: Rows, directory_start: int) -> None:
 
     That header's length is not in the directory, but a member ends where the next one starts.
     """
-    starts = np.full(len(rows) + 1, directory_start)
-    starts[:-1] = rows["offset"]
+    starts = outside_the_heap(len(rows) + 1, np.int64)
+    starts[:-1], starts[-1] = rows["offset"], directory_start
     starts[:-1].sort()
     if starts[0] < 0 or (starts[1:] <= starts[:-1]).any():
         raise _overlapping()
