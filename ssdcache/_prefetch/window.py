@@ -12,12 +12,13 @@ SAMPLES_AHEAD = 4096
 _STEPS_AHEAD = 8  # at least, however large a batch is
 
 
-def steps_ahead(batch_size: int) -> int:
-    return max(_STEPS_AHEAD, SAMPLES_AHEAD // batch_size)
+def reach_of(schedule: Schedule) -> int:
+    """Return how many steps to look ahead."""
+    return min(max(_STEPS_AHEAD, SAMPLES_AHEAD // schedule.batch_size), 2 * len(schedule))
 
 
-def steps_before_rest(schedule: Schedule) -> int:
-    return max(len(schedule), min(steps_ahead(schedule.batch_size), 2 * len(schedule)))
+def rest_for(schedule: Schedule, later_by: int = 0) -> Rest:
+    return Rest(reach_of(schedule) + later_by, len(schedule) + later_by)
 
 
 class Plan(NamedTuple):
@@ -28,17 +29,12 @@ class Plan(NamedTuple):
 
 
 class Window(Paced):
-    """The steps of a plan that lie just ahead of its readers, across the ends of epochs.
-
-    After a whole epoch that needed neither the source nor the disk, looking ahead only takes CPU
-    from the trainer, so it rests until a reader needs either.
-    """
+    """The steps of a plan that lie just ahead of its readers, across the ends of epochs."""
 
     def __init__(self, plan: Plan, lane_context: LaneContext) -> None:
         super().__init__(lane_context)
         self.plan = plan
-        self._reach = min(steps_ahead(plan.schedule.batch_size), 2 * len(plan.schedule))
-        self._next, self._rest = 0, Rest(steps_before_rest(plan.schedule))
+        self._next, self._reach, self._rest = 0, reach_of(plan.schedule), rest_for(plan.schedule)
 
     def is_restart(self, step: int) -> bool:
         return step < self.position - 1 - max(self._reach, STRAGGLER_STEPS)

@@ -12,7 +12,7 @@ from typing import Any
 from ssdcache._cache import runtime_of
 from ssdcache._dataset import Indexed
 from ssdcache._order.schedule import identity_of, require_same, unpair
-from ssdcache._prefetch.window import steps_ahead
+from ssdcache._prefetch.window import reach_of
 from ssdcache.dali._native import (
     Define,
     NativeOrder,
@@ -156,7 +156,7 @@ class DropIns:
             functools.partial(drop_in.native_indices, **drop_in.native_arguments),
             pipeline,
             seeds_before,
-            reach=min(steps_ahead(pipeline.max_batch_size), 2 * steps),
+            reach=reach_of(drop_in.reader.schedule),
             prefetch=drop_in.reader.data.prefetch,
         )
         # Weak, or the twin would die with the graph's cycles: perhaps in a fork, without threads.

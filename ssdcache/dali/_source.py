@@ -25,7 +25,7 @@ from ssdcache._order.permutation import Indices
 from ssdcache._order.schedule import Schedule, plain_copy, require_size, unpadded_batch
 from ssdcache._prefetch.feeds import STRAGGLER_STEPS
 from ssdcache._prefetch.rest import Rest
-from ssdcache._prefetch.window import Plan, steps_before_rest
+from ssdcache._prefetch.window import Plan, rest_for
 from ssdcache._read import reader as core
 from ssdcache._read.hits import Allocate, Joined
 from ssdcache._run.counters import Tally
@@ -114,7 +114,7 @@ class Source:
     @functools.cached_property
     def _rest(self) -> Rest:
         """Once the helper rests, as it will have by then, news would only wake it."""
-        return Rest(steps_before_rest(self.schedule) + STRAGGLER_STEPS)
+        return rest_for(self.schedule, STRAGGLER_STEPS)
 
     def _enter_worker(self) -> None:
         """DALI's workers outlive a killed trainer unless they watch it."""

@@ -5,6 +5,7 @@ import random
 import signal
 import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from nvidia.dali import Pipeline, backend, fn, ops, pipeline_def
 from nvidia.dali.plugin.pytorch import DALIClassificationIterator, LastBatchPolicy
 
 import ssdcache
+from ssdcache._prefetch.rest import Rest
 from ssdcache.dali import _tensors, readers
 from tests.support.files import contents_of, images, number_in, numbered, shared, write
 from tests.support.processes import finish, run, start, started_here, wait_until
@@ -324,6 +326,18 @@ def test_fetching_ahead_wakes_from_its_rest_when_a_reader_needs_the_source(root,
     cache.refresh()
     numbers(pipe, 1)
     wait_until(lambda: cache.stats()["checks"] >= 400)
+
+
+def test_rare_misses_end_few_rests_and_a_long_quiet_still_begins_one():
+    counters, rest, woken = Mock(), Rest(10, 1000), 0
+    for step in range(5000):
+        counters.total.return_value, was_resting = step // 100, rest.has_begun
+        rest.add_step(counters, read_the_disk=False)
+        woken += was_resting and not rest.has_begun
+    assert woken == 4  # after 10, 20, 40 and 80 quiet steps
+    for _ in range(160):
+        rest.add_step(counters, read_the_disk=False)
+    assert rest.has_begun
 
 
 def test_fetching_runs_on_across_the_end_of_an_epoch(root):
