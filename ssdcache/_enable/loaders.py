@@ -75,7 +75,6 @@ def working(real: Any) -> Any:
         keep_freed_memory()  # our copies can move a sample's buffers to the heap's end
         state.set_loading(False)
         _ = state.current and state.current.cache  # whose checks the hook goes by
-        _await_the_check()
         try:
             real(*arguments, **options)
         finally:
@@ -93,38 +92,14 @@ def _new_pass(real: Any) -> Any:
             return real(self)
         is_ours = hasattr(self, "_resumable")  # which has checked, and logs its epochs
         epoch = None if is_ours else current.epochs.begin(self)
-        is_overlapped = not is_ours and _will_fork(self)
-        current.begin_pass(is_checked=is_ours or is_overlapped)
+        current.begin_pass(is_checked=is_ours)
         current.runtime.state.is_unforeseen = _is_unforeseen(self.dataset)
-        if is_overlapped:
-            state.this_thread.check = current.runtime.passes.check_in_background()
-        try:
-            iterator = real(self)
-        finally:
-            _await_the_check()
+        iterator = real(self)
         if epoch and hasattr(iterator, "__dict__"):
             iterator._ssdcache_epoch = epoch
         return iterator
 
     return __iter__
-
-
-def _will_fork(loader: Any) -> bool:
-    """Tell whether torch's own code is about to fork a loader's workers."""
-    import torch.multiprocessing
-    from torch.utils.data import DataLoader
-
-    is_torchs = type(loader)._get_iterator is DataLoader._get_iterator
-    if not (is_torchs and loader.num_workers) or loader._iterator is not None:
-        return False
-    context = loader.multiprocessing_context or torch.multiprocessing
-    return bool(context.get_start_method() == "fork")
-
-
-def _await_the_check() -> None:
-    check, state.this_thread.check = state.this_thread.check, None
-    if check:
-        check.wait()
 
 
 def _is_unforeseen(dataset: Any) -> bool:
@@ -182,7 +157,6 @@ def _next_index(real: Any) -> Any:
     def _next_index(self: Any) -> Any:
         drawn, batches = vars(self).get("_ssdcache_pass", (None, None))
         if drawn is not self._sampler_iter:  # a new pass
-            _await_the_check()
             batches = _batches(self)
             self._ssdcache_pass = self._sampler_iter, batches
         state.this_thread.drawing = self

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from ssdcache._enable.hook import Hook
     from ssdcache._enable.nohook import NoHook
     from ssdcache._enable.walks import Walk
-    from ssdcache._recheck.background import BackgroundCheck
     from ssdcache._runtime import Runtime
     from ssdcache._store.answers import SavedAnswers
 
@@ -46,7 +45,6 @@ class _Thread(threading.local):
     is_loading = False  #: it is making a batch for a torch loader
     drawing: Any = None  #: the iterator of the torch loader that is asking its sampler for indices
     walk: "Walk | None" = None
-    check: "BackgroundCheck | None" = None  #: of the pass whose workers it is forking
 
 
 this_thread = _Thread()

@@ -23,7 +23,7 @@ from ssdcache._fetch.request import Kind
 from ssdcache._read.reader import Reader
 from ssdcache._recheck import history
 from ssdcache._recheck.history import History
-from ssdcache._recheck.questions import OnWaiting, UnsureError, answers, prompt_answers
+from ssdcache._recheck.questions import UnsureError, answers, prompt_answers
 from ssdcache._recheck.watched import Numbers, Sort, Trust, Watched
 from ssdcache._run.counters import REPLACED
 from ssdcache._source.base import Listing, ctime_in
@@ -55,13 +55,11 @@ class Check:
         context: FetchContext,
         warn: Warn,
         began: int,
-        on_waiting: OnWaiting,
     ) -> None:
         self._watched, self._reader, self._context, self._warn = watched, reader, context, warn
         _, _, self._state, self._counters = context
         self._index = context.store.index
         self._began = began  # only what the source says after this counts
-        self._on_waiting = on_waiting
         self._folder_times: dict[bytes, int] = {}  # the ctimes of those whose entries have changed
         self._asked: set[bytes] = set()  # the keys of our questions
         self._listings: dict[bytes, dict[bytes, int] | None] = {}
@@ -86,7 +84,6 @@ class Check:
         if not (count := int(is_file.sum())):
             return False
         if count >= _GATHER_FROM and (ranks_or_alone().local_size > 1 or sharing_cluster()):
-            self._on_waiting()
             time.sleep(_GATHER_FOR)
         if self._has_a_link_moved(np.flatnonzero(is_link)):
             return True
@@ -223,9 +220,7 @@ class Check:
             for number, location in chosen
             if location in listed and listed[location].version == int(copies["version"][number])
         }
-        mounted = [one for _, one in chosen if not is_url(one)]
-        found |= prompt_answers(self._context, mounted, self._on_waiting)
-        self._on_waiting()
+        found |= prompt_answers(self._context, [one for _, one in chosen if not is_url(one)])
         found |= self._answers(Kind.VERSION, (one for _, one in chosen if one not in found))
         versions, times = copies["version"], copies["as_of"]
         for number, location in chosen:

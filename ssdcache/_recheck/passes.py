@@ -8,9 +8,7 @@ from ssdcache._base.processes import is_working
 from ssdcache._base.stall import profiled
 from ssdcache._fetch.fetcher import FetchContext
 from ssdcache._read.reader import Reader
-from ssdcache._recheck.background import BackgroundCheck
 from ssdcache._recheck.check import Check, latest_draw
-from ssdcache._recheck.questions import OnWaiting
 from ssdcache._recheck.watched import Watched
 from ssdcache._run.counters import Tally
 from ssdcache._run.memory import RunMemory
@@ -45,21 +43,13 @@ class Passes:
 
     def check(self) -> None:
         """Return when what has changed by now will be read anew, as far as a check can tell."""
-        if not self._store.settings.immutable:
-            with profiled("wait for the source"), self._reader.timed(Tally()):
-                self._begin_pass()
-
-    def check_in_background(self) -> BackgroundCheck | None:
         if self._store.settings.immutable:
-            return None
-        return BackgroundCheck(self._begin_pass, self._context.counters)
-
-    def _begin_pass(self, on_waiting: OnWaiting = bool) -> None:
+            return
         self._state.pass_began = time.time_ns()
         if peers := self._transfers.peers:
             peers.announce_a_pass()
-        with self._mutex:
-            self._check(time.time_ns(), on_waiting)
+        with self._mutex, profiled("wait for the source"), self._reader.timed(Tally()):
+            self._check(time.time_ns())
 
     def check_for_a_peer(self, pass_began: int) -> int:
         """Check for a pass on another node, and return the time since which that counts.
@@ -71,9 +61,9 @@ class Passes:
             self._check(began := drawn if pass_began <= drawn <= now else now)
         return began
 
-    def _check(self, began: int, on_waiting: OnWaiting = bool) -> None:
+    def _check(self, began: int) -> None:
         self._posix.begin_check()
-        Check(self._watched, self._reader, self._context, self._warn, began, on_waiting).run()
+        Check(self._watched, self._reader, self._context, self._warn, began).run()
 
     def check_once(self, reader: int, epoch: int, is_restart: bool = False) -> None:
         """Check for an epoch of a reader, unless another process has, or is about to finish."""

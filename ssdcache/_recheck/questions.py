@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from ssdcache._base.launcher import ranks_or_alone
 from ssdcache._base.notices import Notice, Warn
@@ -17,9 +17,6 @@ from ssdcache._transfer.channel import Channel
 
 _PROMPTLY = 1.0  # seconds between replies
 _LONGEST_POLL = 0.05  # seconds. Beyond that it was we who were held up, not the source
-
-#: Is called when a check's longest wait begins.
-OnWaiting = Callable[[], object]
 
 
 class UnsureError(Exception):
@@ -48,9 +45,7 @@ def answers(
     return found
 
 
-def prompt_answers(
-    context: FetchContext, files: Sequence[bytes], on_waiting: OnWaiting
-) -> dict[bytes, Entry]:
+def prompt_answers(context: FetchContext, files: Sequence[bytes]) -> dict[bytes, Entry]:
     """Like `answers`, at half the CPU, for a job with no other rank to share them with.
 
     It writes no rows. Whatever fails or is late is left out, for `answers` to deal with.
@@ -61,7 +56,6 @@ def prompt_answers(
     began, quiet = time.monotonic(), 0.0
     with contextlib.closing(Channel(transfers, False)) as channel:
         left = len(channel.send(list(map(VersionAsk, files))))
-        on_waiting()
         while left and quiet < _PROMPTLY:
             polled = time.monotonic()
             left -= len(replies := channel.take(True))

@@ -1,6 +1,5 @@
 """Each pass checks the source again: its folders, its large files and a sample of the rest."""
 
-import multiprocessing
 import os
 import random
 import time
@@ -18,7 +17,7 @@ from ssdcache._transfer import health
 from ssdcache._transfer.channel import Channel
 from tests.support.archives import tar_bytes
 from tests.support.files import LARGE, TICK, contents_of, rewrite_keeping_times, write
-from tests.support.processes import finish, start, wait_until
+from tests.support.processes import finish, start
 from tests.support.servers import s3_server, serving
 from tests.support.slowfs import stopped
 
@@ -114,58 +113,6 @@ def in_a_child(function, paths):
     theirs.close()
     os.waitpid(pid, 0)
     return ours.recv()
-
-
-class ReadEarly(torch.utils.data.IterableDataset):
-    """It reads before its worker has been given any index."""
-
-    def __init__(self, paths):
-        self.paths = paths
-
-    def read(self, _):
-        self.at_the_start = list(map(read_plainly, self.paths))
-
-    def __iter__(self):
-        return iter([self.at_the_start, list(map(read_plainly, self.paths))])
-
-
-@pytest.mark.parametrize("reader", ["sample", "worker's start"])
-def test_workers_are_forked_during_the_check_and_read_nothing_before_its_end(
-    root, monkeypatch, reader
-):
-    def ask_late(context, files, on_waiting):
-        on_waiting()
-        wait_until(lambda: len(multiprocessing.active_children()) == 2)
-        time.sleep(0.2)
-        return questions.prompt_answers(context, files, on_waiting)
-
-    paths = [root / name for name in tree(root, 6, 2)]
-    if reader == "sample":
-        data, options = Files([paths] * 2, lambda some: list(map(read_plainly, some))), {}
-    else:
-        options = {"worker_init_fn": (data := ReadEarly(paths)).read}
-    with Cache() as cache, ssdcache.enable(root, cache=cache):
-        list(map(cache.read, paths))
-        monkeypatch.setattr(check, "prompt_answers", ask_late)
-        loader = torch.utils.data.DataLoader(data, None, num_workers=2, **options)
-        for path in paths[:2]:
-            in_a_child(lambda path: rewrite_keeping_times(path, b"news"), [path])
-            assert set(map(tuple, loader)) == {tuple(in_a_child(read_plainly, paths))}
-
-
-def test_a_check_that_fails_while_workers_are_forked_fails_the_pass(root, monkeypatch):
-    def fail(context, files, on_waiting):
-        on_waiting()
-        raise TimeoutError("stalled")
-
-    paths = [root / name for name in tree(root, 6, 2)]
-    with Cache() as cache, ssdcache.enable(root, cache=cache):
-        loader = torch.utils.data.DataLoader(Files(paths, read_plainly), None, num_workers=2)
-        list(map(cache.read, paths))
-        with monkeypatch.context() as patch, pytest.raises(TimeoutError, match="stalled"):
-            patch.setattr(check, "prompt_answers", fail)
-            iter(loader)
-        assert list(loader) == in_a_child(read_plainly, paths)
 
 
 def test_a_pass_costs_its_folders_and_the_sample_and_opens_nothing(root, mount, small_sample):
