@@ -2,7 +2,24 @@
 
 Whoever asks the source for something first puts a claim in its row, and others wait for that row.
 A claim is void once its holder is gone, stopped or slow, so nobody depends on anybody.
-docs/design.md has the states of a request.
+
+Listings, resolved folders and tables are requests too. A request that is to do:
+
+- is done if its row is fresh and its bytes are sound. Ahead of need, they are not loaded;
+- is awaited if a working process has a recent claim, and looked at again four times a second.
+  Ahead of need it is dropped, as it is if a reader has had it;
+- is otherwise claimed and asked. The row keeps its copy, unless that is damaged or outdated.
+
+One that is asked is done when:
+
+- the source has the copy's version, and the time of checking moves;
+- the source sends bytes, which are appended before the row is written. Ahead of need, they go to
+  an overflow pack if the cache is full;
+- it fails, after retries. Ahead of need, the error is left for the reader to meet again.
+
+While a reply is slow, the claim is renewed, an outdated copy leaves the row, and a hung ask is
+repeated. If the source is down, a reader gets, *unchecked*, a copy not known to be outdated. A
+large file becomes a request for each part. If it changes, it starts again, at most four times.
 """
 
 import os

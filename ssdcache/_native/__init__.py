@@ -1,4 +1,9 @@
-"""The C extension, if it was built and is wanted. Every caller has the same loop in Python."""
+"""The C extension, if it was built and is wanted. Every caller has the same loop in Python.
+
+It holds the loops that would run once for each file: index rows, copying hits, DALI's
+`source_info`, and threads without the GIL that read or check files and members on a mount. The C
+takes only the usual case; Python alone retries and words errors.
+"""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-/* A row of the index, as docs/format.md has it. */
+/* A row of the index, as `_store/entry.py` has it. */
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>

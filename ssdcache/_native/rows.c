@@ -1,4 +1,4 @@
-/* Batches of index rows. `_store/index.py` has each loop in Python, and docs/format.md the bytes. */
+/* Batches of index rows. `_store/index.py` has each loop in Python, and `entry.py` the bytes. */
 #include "module.h"
 
 #include <fcntl.h>

@@ -13,4 +13,9 @@
   source was already sending here is not fetched again by an owner.
 - A writer's marks are set on every peer, which moves its mappings back before it answers. No node
   caches a file that changed in the job and in the last 5 s.
+
+At 1,000 nodes, the limit is that every node knows every other: a million connections, a thread and
+a digest (2 bytes a key) for each peer, and calls that carry a want or two at ten times the CPU.
+Every node's check also reaches the source. Owners within groups of some dozen nodes would cost a
+copy a group.
 """

@@ -1,4 +1,15 @@
-"""What every kind of source answers."""
+"""What every kind of source answers.
+
+A URL's version is the 64-bit hash of `SIZE STAMP`, where the stamp is its ETag or date. A mounted
+file's is the top 24 bits of that hash, with the mtime in ns for the stamp, and then bits 57 to 18
+of its ctime in ns. So versions tell which files changed last, and whether only a `chmod` happened,
+which must not stop a reader of ranges or spoil an index. The version of a listing or resolved
+folder is 0, or that of its folder, with the inode number for the size.
+
+A mounted file's row may instead have the whole hash. Its copy is kept if that hash still matches
+and the ctime is no later than the row's time of checking. The row then gets the full version. A
+table of members that is kept in this way retains the old version in its bytes and members' keys.
+"""
 
 import errno
 import os

@@ -1,4 +1,30 @@
-"""What the index knows about one file, and the row that holds it."""
+"""What the index knows about one file, and the row that holds it.
+
+    Offset  Bytes  Field
+         0     16  Key
+        16      8  Pack id
+        24      8  Length
+        32      8  64-bit checksum of the bytes
+        40      8  Version; 0 if unknown
+        48      8  The time of checking: when the source last had this version, in ns since 1970.
+                   For a file that was not kept, when it was fetched
+        56      4  Offset in the pack, or the number of a 4 MiB part
+        60   4, 4  The pid that claims it, and since when in seconds; or 0
+        68      1  Kind: 0 absent, 1 packed, 2 in an overflow pack, 3 standalone,
+                   4 part of a standalone file, 5 sparse
+        69      1  1 if the row is in use
+        72      4  CRC-32 of bytes 0 to 71. It covers key and checksum, so a misdirected row fails
+                   without a seed for each checksum
+        76      1  0, unless prefetched and not yet read: then 1, or 2 to 255 if from another node
+
+The rest of the 80 bytes are zero. A standalone file's row has its whole length and no checksum;
+each of its parts has a row with the part's length and checksum. A part's time of checking is when
+its checksum last matched, or 0.
+
+A sparse file's row has its whole length too. Its pack holds its name and none of its bytes. Its
+checksum field is 0, or random if it has no version. Its parts and smaller blocks are stored as
+files are, under its name plus `/..`, and the last of them may fall short of its size.
+"""
 
 import struct
 import zlib

@@ -5,6 +5,11 @@ safety: a torn, stale or junk row fails its CRC or its checksum, and reads as a 
 without a lock whose holder is stuck. Rows are never deleted or moved, so a row whose slot is known
 is changed without its bucket's lock. A full bucket makes the table be written anew, without the
 rows whose packs are gone; only that makes all the other writers wait.
+
+There is a power of two of 4,096-byte buckets. A key's bucket is the top bits of its first four
+bytes. A bucket has 51 rows, filled from the front, and then 16 zero bytes. It is read with `pread`,
+not through a map, since truncating the index must be a miss and not SIGBUS. A rank that lost its
+core while it held a lock on the whole table would stall the others.
 """
 
 import contextlib

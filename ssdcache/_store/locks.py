@@ -2,6 +2,11 @@
 
 They are POSIX byte locks, because flock and OFD locks outlive a killed holder through its forked
 children. Closing any descriptor of the file drops them all, so a process opens it only once.
+
+Each has a mutex for threads. A stopped holder is not waited for: checksums guard correctness, not
+locks. Take them in this order: `manifest` or `adopt`; the store's mutex; `reclaim`; `catalog`;
+`index`; one bucket; `space`; the pool's mutex; `throttle` or the mutex of the threads in C; the
+run's memory.
 """
 
 import contextlib
