@@ -48,6 +48,7 @@ UNLIMITED = 1 << 40
 
 _REVIEW_EVERY, _RENEW_EVERY = 0.25, 1.0
 _LOOKUPS_AT_ONCE = 512
+_MOST_BEYOND_ROOM = 8  # members that finish a sample, which would otherwise take a second read
 _MEMORY_FOR_PARTS = 128 << 20
 
 
@@ -211,7 +212,11 @@ class Fetcher(ABC):
                 if is_usable and not is_fresh and not self._store.packs.exists(entry, request.name):
                     self._note_damage(request, entry)
                 wanted.append((request, entry))
-            if len(wanted) >= room or loaded > self._memory:
+            if (beyond := len(wanted) - room) >= 0:
+                is_mid_sample = self.todo and request.ref.is_just_before(self.todo[0].ref)
+                if not is_mid_sample or beyond >= _MOST_BEYOND_ROOM:
+                    break
+            if loaded > self._memory:
                 break
         return wanted
 

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from ssdcache._base.location import public_name
-from ssdcache._source.archives.members import Member, MemberKind
+from ssdcache._source.archives.members import LONGEST_RUN, Member, MemberKind
 from ssdcache._source.base import Stat
 from ssdcache._source.source import Backends, mounted_key
 from ssdcache._store.entry import LARGEST_PACKED, ranges_key
 
 WHOLE = -1
+_HEADERS = 4096  # and padding, between the data of two members
 COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _MEMBER_FIELDS, _KIND = len(Member._fields), Member._fields.index("kind")
 _SLASH, _RANGE = ord("/"), b"%s %d+%d %d"
@@ -57,6 +58,12 @@ class Ref(NamedTuple):
     def name(self) -> bytes:
         """What it is called in the cache folder."""
         return public_name(self.path)
+
+    def is_just_before(self, other: "Ref") -> bool:
+        """Tell whether a small member comes next to this one in its archive."""
+        gap = other.offset - self.offset - self.length
+        is_alike = self.member and other.member and self.location == other.location
+        return bool(is_alike) and 0 <= gap <= _HEADERS and other.length <= LONGEST_RUN
 
     def key(self, backends: Backends) -> bytes:
         """Return what the index knows it by."""

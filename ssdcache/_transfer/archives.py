@@ -14,6 +14,7 @@ from ssdcache._source.archives.extract import Data, StaleIndexError, check_heade
 from ssdcache._source.archives.indexes import Origin
 from ssdcache._source.archives.members import (
     LARGEST_WHOLE,
+    LONGEST_RUN,
     ArchiveError,
     ArchiveFile,
     MemberKind,
@@ -37,7 +38,6 @@ T = TypeVar("T")
 
 NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that names no file
 _ATTEMPTS_IN_A_SCAN = 4
-_LONGEST_RUN = 512 << 10  # of members that one read brings; more would cost parallelism
 _WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
 _TAR, _DEFLATED = int(MemberKind.TAR), int(MemberKind.DEFLATED)
 
@@ -76,7 +76,7 @@ class MemberGroup:
         """Take in a member if it comes next."""
         offset, end = ask.member.offset, ask.member.offset + ask.member.length
         is_alike = ask.location == self.first.location and ask.archive == self.first.archive
-        if is_alike and 0 <= offset - self.end <= _WIDEST_GAP and end - self.start <= _LONGEST_RUN:
+        if is_alike and 0 <= offset - self.end <= _WIDEST_GAP and end - self.start <= LONGEST_RUN:
             self.asks[ticket], self.end = ask, end
             return True
         return False
@@ -112,7 +112,7 @@ def neighbours(asks: Iterable[tuple[int, Ask]]) -> tuple[list[MemberGroup], list
 def _may_share_a_read(ask: MemberAsk) -> bool:
     size = ask.member.size
     return (
-        size <= _LONGEST_RUN
+        size <= LONGEST_RUN
         and size <= ask.largest
         and ask.member.kind <= _DEFLATED
         and not ask.copy

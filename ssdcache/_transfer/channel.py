@@ -37,13 +37,15 @@ class Channel:
         self.has_peers = self._peers is not None
         self._open: dict[int, Ask] = {}
         self._attempts: dict[int, Attempt] = {}  # of an ask in C, only once a review has seen it
+        self._riders: set[int] = set()  # open asks that come with another's read
         self._replies: SimpleQueue[list[Reply]] = SimpleQueue()
         self.sent = 0  #: how many asks, in all
 
     def capacity(self) -> int:
         """Return how many open asks keep the threads busy."""
         rounds = _ROUNDS_IN_C if self._is_mostly_in_c() else _ROUNDS
-        return rounds * max(self._pool.width, _FEWEST_THREADS) + _AT_PEERS * self.has_peers
+        reads = rounds * max(self._pool.width, _FEWEST_THREADS)
+        return reads + len(self._riders) + _AT_PEERS * self.has_peers
 
     def send(self, asks: Sequence[Ask], private: Collection[int] = ()) -> range:
         """Start on some asks, and return their tickets. Call it often, if only with none.
@@ -71,7 +73,7 @@ class Channel:
         if wait and count + elsewhere >= _GATHER_FROM:
             if crew:
                 longest = _GATHER_FOR_IN_C if self._is_mostly_in_c() else _GATHER_FOR
-                crew.gather((count + elsewhere) // _ROUNDS_IN_C, longest)
+                crew.gather((count - len(self._riders) + elsewhere) // _ROUNDS_IN_C, longest)
             else:
                 time.sleep(_GATHER_FOR)
         at_source = count - (len(self._peers.open) if self._peers else 0)
@@ -120,6 +122,7 @@ class Channel:
 
     def cancel(self, ticket: int) -> None:
         del self._open[ticket]
+        self._riders.discard(ticket)
         if attempt := self._attempts.pop(ticket, None):
             attempt.is_over = True
         if self._crew:
@@ -130,6 +133,7 @@ class Channel:
         for attempt in self._attempts.values():
             attempt.is_over = True
         self._open.clear()
+        self._riders.clear()
         self._attempts.clear()
         if self._crew:
             self._crew.close()
@@ -162,6 +166,7 @@ class Channel:
         for ticket, ask in others:
             self._submit(ask, self._attempt(ticket))
         for group in groups:
+            self._riders.update(list(group.asks)[1:])
             if self._crew and (archive := self._source.archives.for_direct_reads(group.first)):
                 self._crew.send_together(group, archive)
             else:
@@ -198,5 +203,7 @@ class Channel:
                     attempt.is_over, crowds[-1] = True, max(crowd, attempt.crowd)
                     if attempt.is_repeated and self._crew:
                         self._crew.cancel(ticket)
+        if self._riders:
+            self._riders.difference_update([reply.ticket for reply in counted])
         self._transfers.learn(asks, counted, crowds)
         return counted

@@ -1,7 +1,8 @@
-"""Members that the threads in C fetch, as they do in the helper."""
+"""Members that share a read, as in the threads in C, which the helper uses."""
 
 import os
 import random
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from ssdcache._cache import runtime_of
 from ssdcache._transfer.crew import CrewLine
 from tests.support.archives import tar_bytes, zip_bytes
 from tests.support.files import write
+from tests.support.servers import serving_files
 
 COUNT = 60
 
@@ -76,3 +78,24 @@ def test_every_member_of_a_hung_read_is_asked_for_again(shard):
         found = read(data, [5, 20, 35, 50])
     assert len(found) == 8 and found.items() <= members(1).items()
     source.server.kill()
+
+
+@pytest.mark.parametrize("each", [1, 2, 5])
+def test_samples_of_many_members_are_fetched_as_widely_as_files(root, each):
+    """The members of a sample share a request, so they must count as one towards the limit."""
+    files = {f"{n:03}.{x}": b"%d" % n for n in range(240) for x in "abcde"[:each]}
+    write(root, {"0.tar": tar_bytes(files)})
+    wanted, waiting, crowds = range(0, 240, 4), [], []
+
+    def delay(*_):
+        waiting.append(None)
+        crowds.append(len(waiting))
+        time.sleep(0.08)
+        waiting.pop()
+
+    with serving_files(root) as web:
+        data = WebDataset(f"{web.url}/0.tar")
+        web.before = delay
+        assert [one["a"] for one in data.__getitems__(wanted)] == [b"%d" % n for n in wanted]
+    assert len(crowds) == len(wanted)
+    assert max(crowds) > 12

@@ -32,6 +32,7 @@ MOST_MEMBERS = 50_000_000
 LONGEST_NAME = 4096
 MOST_EXPANDED = 1 << 30  #: a deflated member is expanded in memory, and must be smaller than this
 LARGEST_WHOLE = 8 << 20  #: a larger member is read in parts, unless it is deflated
+LONGEST_RUN = 512 << 10  #: of members that one read brings; more would cost parallelism
 #: Of the checks that a scan makes. A table that passed fewer is checked again before it is used.
 REVISION = 1
 
