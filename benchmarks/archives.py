@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 import zipfile
+from functools import partial
 
 from nvidia.dali import fn
 
 import ssdcache
 from benchmarks import loaders
-from benchmarks.harness import private_mb, seconds
+from benchmarks.harness import drop_from_page_cache, private_mb, seconds
 from tests.support.archives import shards, wds2idx
 from tests.support.slowfs import slow_mount
 
@@ -71,6 +72,10 @@ def _rates(bench, title, contenders):
 def cold(bench):
     import ssdcache.torch  # once, rather than inside each timing
 
+    def from_cold(run, scratch):
+        drop_from_page_cache(mount.path)  # or its first opens would free what the last one read
+        return run(scratch)
+
     with slow_mount(_shards(bench), 2) as mount:
         paths, native = sorted(map(str, mount.path.glob("*.tar"))), fn.readers.webdataset
         contenders = {
@@ -78,6 +83,7 @@ def cold(bench):
             "webdataset, its cache": lambda s: _epoch(lambda: _webdataset(paths, str(s))),
             "fn.readers.webdataset": lambda _: loaders.cold(_dali(native, mount.path), COUNT // 2),
         }
+        contenders = {name: partial(from_cold, run) for name, run in contenders.items()}
         _rates(bench, "Epoch 1, 8,000 x 110 kB, 2 ms", contenders)
 
 
