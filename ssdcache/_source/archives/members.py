@@ -145,9 +145,9 @@ class Members:
         """Return its encoding, for `glued`."""
         counts = (len(self), self.own, len(self.joined))
         header = _HEADER.pack(*counts, self.is_complete, self.revision)
-        built = getattr(self.rows.base, "obj", None)  # by a `Builder`
-        is_whole = type(built) is bytearray and len(built) == self.rows.nbytes
-        rows = built if built and is_whole else self.rows.view(np.uint8).data
+        rows = getattr(self.rows.base, "obj", None)
+        if not (type(rows) is bytearray and len(rows) == self.rows.nbytes):  # as a `Builder` has it
+            rows = self.rows.view(np.uint8).data
         return [prefix, header, rows, self.joined, join(self.targets)]
 
     def encode(self, prefix: bytes = b"") -> bytes:
