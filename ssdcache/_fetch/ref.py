@@ -14,7 +14,6 @@ from ssdcache._source.source import Backends, mounted_key
 from ssdcache._store.entry import LARGEST_PACKED, ranges_key
 
 WHOLE = -1
-_HEADERS = 4096  # and padding, between the data of two members
 COMPLETED = b"completed"  #: the variant of a table that wds2idx's file left incomplete
 _MEMBER_FIELDS, _KIND = len(Member._fields), Member._fields.index("kind")
 _SLASH, _RANGE = ord("/"), b"%s %d+%d %d"
@@ -61,9 +60,10 @@ class Ref(NamedTuple):
 
     def is_just_before(self, other: "Ref") -> bool:
         """Tell whether a small member comes next to this one in its archive."""
-        gap = other.offset - self.offset - self.length
-        is_alike = self.member and other.member and self.location == other.location
-        return bool(is_alike) and 0 <= gap <= _HEADERS and other.length <= LONGEST_RUN
+        if not (self.member and other.member and self.location == other.location):
+            return False
+        own = self.listed
+        return other.listed.comes_next(own.offset + own.length) and other.length <= LONGEST_RUN
 
     def key(self, backends: Backends) -> bytes:
         """Return what the index knows it by."""

@@ -38,7 +38,6 @@ T = TypeVar("T")
 
 NOT_THERE, A_FOLDER = 252, 253  #: in place of a Member's kind, for a path that names no file
 _ATTEMPTS_IN_A_SCAN = 4
-_WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
 _TAR, _DEFLATED = int(MemberKind.TAR), int(MemberKind.DEFLATED)
 
 
@@ -74,9 +73,9 @@ class MemberGroup:
 
     def add(self, ticket: int, ask: MemberAsk) -> bool:
         """Take in a member if it comes next."""
-        offset, end = ask.member.offset, ask.member.offset + ask.member.length
+        end = ask.member.offset + ask.member.length
         is_alike = ask.location == self.first.location and ask.archive == self.first.archive
-        if is_alike and 0 <= offset - self.end <= _WIDEST_GAP and end - self.start <= LONGEST_RUN:
+        if is_alike and ask.member.comes_next(self.end) and end - self.start <= LONGEST_RUN:
             self.asks[ticket], self.end = ask, end
             return True
         return False

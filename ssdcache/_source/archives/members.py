@@ -33,6 +33,7 @@ LONGEST_NAME = 4096
 MOST_EXPANDED = 1 << 30  #: a deflated member is expanded in memory, and must be smaller than this
 LARGEST_WHOLE = 8 << 20  #: a larger member is read in parts, unless it is deflated
 LONGEST_RUN = 512 << 10  #: of members that one read brings; more would cost parallelism
+_WIDEST_GAP = 2048  # padding, and the PAX header that wds2idx leaves out
 #: Of the checks that a scan makes. A table that passed fewer is checked again before it is used.
 REVISION = 1
 
@@ -71,6 +72,10 @@ class Member(NamedTuple):
     check: int
     kind: int
     is_link: bool = False  #: a hard link, whose other fields are its target's
+
+    def comes_next(self, end: int) -> bool:
+        """Tell whether a read that ends there could go on into this member."""
+        return 0 <= self.offset - end <= _WIDEST_GAP
 
 
 ROW = np.dtype(list(zip(Member._fields, ("<i8", "<i8", "<i8", "<u4", "u1", "?"))))
