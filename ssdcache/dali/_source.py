@@ -79,6 +79,10 @@ class Source:
             samples = reader.read(refs, Packs.views, tally)
         return samples, list(labels_of(self.data, batch.indices))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_rest", None)  # it counts the steps and requests of the process that made it
+        vars(self).update(state)
+
     def names(self, epoch: int, step: int) -> list[str]:
         """Return the names of the files in one batch."""
         return list(map(samples_of(self.data).name, self._indices(epoch, step)))
@@ -189,7 +193,7 @@ class EndlessSource(Source):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_lender" in state:  # pickled by 0.1.0
             state["_in_place"] = state.pop("_lender")
-        vars(self).update(state)
+        super().__setstate__(state)
         if _is_dali_worker():
             self._called_in = os.getpid()
             self._enter_worker()

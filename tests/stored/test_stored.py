@@ -15,7 +15,9 @@ import pytest
 from nvidia.dali import Pipeline
 
 import ssdcache
+from ssdcache._prefetch.rest import Rest
 from tests.support.archives import tar_bytes
+from tests.support.files import numbered
 
 pytestmark = pytest.mark.quick
 
@@ -85,3 +87,12 @@ def test_a_dali_checkpoint_resumes(cache):
         options = {"file_root": ROOT, "shuffle_after_epoch": True, "cache": cache}
         pipe.set_outputs(*ssdcache.dali.readers.file(**options))
     assert [pipe.run()[0].as_array().tobytes() for _ in range(2)] == [SAMPLES[i] for i in REST]
+
+
+def test_a_source_that_was_pickled_while_its_helper_rested_reads_on(root):
+    data = ssdcache.Dataset(numbered(root, 40))
+    source = ssdcache.dali.Source(data, schedule := ssdcache.Schedule(data, 10))
+    vars(source)["_rest"] = rest = object.__new__(Rest)
+    vars(rest).update(_after=4, _quiet_steps=5, _requests=(0, 0))  # all that 0.1.0 gave it
+    samples, _ = pickle.loads(pickle.dumps(source))(SimpleNamespace(epoch_idx=0, iteration=1))
+    assert list(map(bytes, samples)) == [bytes(data[i][0]) for i in schedule.batch(0, 1)]
