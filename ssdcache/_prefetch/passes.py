@@ -80,7 +80,11 @@ class Pass:
 
 
 class Span(NamedTuple):
-    """Some steps of a pass."""
+    """Some steps of a pass.
+
+    A loader calls `prefetch` inside one, so the helper knows when each file is due even through a
+    method that the user wrote.
+    """
 
     owner: Pass
     first: float
